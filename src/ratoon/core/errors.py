@@ -1,0 +1,41 @@
+"""The failures that Ratoon explains to its user instead of showing a traceback."""
+
+
+class RatoonError(Exception):
+    """Base of every error whose message is written for the user."""
+
+
+class ConfigError(RatoonError, ValueError):
+    """The settings are wrong or contradict each other."""
+
+
+class DataError(RatoonError, ValueError):
+    """A file, or one record in it, cannot be used.
+
+    Args:
+        problem: What is wrong and, where possible, how to mend it.
+        origin: The file, or ``file:line`` for one record.
+        field: The field at fault, such as ``messages[2].role``.
+    """
+
+    def __init__(self, problem: str, origin: str = "", field: str = "") -> None:
+        super().__init__(": ".join(part for part in (origin, field, problem) if part))
+        self.problem = problem
+        self.origin = origin
+        self.field = field
+
+
+class ModelError(RatoonError):
+    """A model or adapter is missing, or cannot do what was asked."""
+
+
+class TaskError(RatoonError):
+    """A task or a reward function failed."""
+
+
+class RunError(RatoonError):
+    """A run cannot start or go on."""
+
+
+class RunInterruptedError(RunError):
+    """A signal stopped the run, which can be resumed."""
