@@ -1,0 +1,129 @@
+"""Bring messages and tools into the one form that Hugging Face chat templates take."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    model_validator,
+)
+
+from ratoon.core.chats import Message, Tool
+from ratoon.formats.json_files import parse_json
+from ratoon.formats.validation import encodable, validate
+
+
+def _role(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    role = value.strip().lower()
+    return "system" if role == "developer" else role
+
+
+def _joined(content: Any) -> Any:
+    if isinstance(content, list):
+        return "".join(map(_part_text, content))
+    return "" if content is None else content
+
+
+def _part_text(part: Any) -> str:
+    match part:
+        case str(text) | {"type": "text" | "input_text" | "output_text", "text": str(text)}:
+            return text
+        case {"type": str(kind)} if kind != "text":
+            raise ValueError(f"has a part of type {kind!r}; only text is supported")
+    raise ValueError('has a part that is not {"type": "text", "text": "..."}')
+
+
+def _parsed(value: Any) -> Any:
+    """Accept a value that is given as JSON text, and take blank text as no value."""
+    if isinstance(value, str):
+        return parse_json(value) if value.strip() else None
+    return value
+
+
+def _arguments(value: Any) -> Any:
+    arguments = _parsed(value)
+    return {} if arguments is None else arguments
+
+
+def _nested(value: Any) -> Any:
+    """Move the fields of a flat tool or tool call under ``function``."""
+    if not isinstance(value, dict) or "function" in value:
+        return value
+    outer = {key: value[key] for key in ("type", "id") if key in value}
+    return outer | {"function": {key: value[key] for key in value if key not in outer}}
+
+
+_Text = Annotated[str, AfterValidator(encodable)]
+_Name = Annotated[str, Field(min_length=1)]
+_Object = Annotated[dict[str, Any], AfterValidator(encodable)]
+Content = Annotated[_Text, BeforeValidator(_joined)]
+
+
+class _Invocation(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    name: _Name
+    arguments: Annotated[_Object, BeforeValidator(_arguments)] = {}
+
+
+class _ToolCall(BaseModel):
+    type: Literal["function"] = "function"
+    id: _Text | None = None
+    function: _Invocation
+
+
+class _Message(BaseModel):
+    role: Annotated[Literal["system", "user", "assistant", "tool"], BeforeValidator(_role)]
+    content: Content = ""
+    tool_calls: list[Annotated[_ToolCall, BeforeValidator(_nested)]] | None = None
+    name: _Text | None = None
+    tool_call_id: _Text | None = None
+    reasoning_content: _Text | None = None
+
+    @model_validator(mode="after")
+    def _check_turn(self) -> Self:
+        self.tool_calls = self.tool_calls or None
+        if self.tool_calls and self.role != "assistant":
+            raise ValueError("only an assistant turn can have tool calls")
+        if self.role == "assistant" and not (self.content.strip() or self.tool_calls):
+            raise ValueError("the assistant turn has neither text nor tool calls")
+        if self.role == "user" and not self.content.strip():
+            raise ValueError("the user turn has no content")
+        if self.role != "assistant" and "content" not in self.model_fields_set:
+            raise ValueError("has no content")
+        return self
+
+
+class _Signature(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    name: _Name
+
+
+class _Tool(BaseModel):
+    type: Literal["function"] = "function"
+    function: Annotated[_Signature, BeforeValidator(encodable)]
+
+
+_MESSAGES: TypeAdapter[list[_Message]] = TypeAdapter(
+    Annotated[list[_Message], Field(min_length=1), BeforeValidator(_parsed)]
+)
+_TOOLS: TypeAdapter[list[_Tool] | None] = TypeAdapter(
+    Annotated[list[Annotated[_Tool, BeforeValidator(_nested)]] | None, BeforeValidator(_parsed)]
+)
+
+
+def to_messages(value: Any, field: str) -> list[Message]:
+    """Normalise the list of messages in ``field``, or raise ``DataError``."""
+    return [message.model_dump(exclude_none=True) for message in validate(_MESSAGES, value, field)]
+
+
+def to_tools(value: Any) -> tuple[Tool, ...]:
+    """Normalise a list of tools, which may be absent, or raise ``DataError``."""
+    return tuple(tool.model_dump() for tool in validate(_TOOLS, value, "tools") or ())

@@ -1,0 +1,36 @@
+"""What reading a file gives."""
+
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from ratoon.core.chats import Chat
+from ratoon.core.errors import DataError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Record:
+    """One JSON object or CSV row, and the ``path:line`` at which it starts."""
+
+    fields: dict[str, Any]
+    origin: str
+
+
+@dataclass(frozen=True)
+class ChatRow:
+    """A conversation, with the rest of its record in ``fields`` for reward functions."""
+
+    chat: Chat
+    score: float | None
+    fields: dict[str, Any]
+    origin: str
+
+
+@dataclass(frozen=True)
+class Reading(Generic[T]):
+    """The usable rows of a file, and an account of those that were left out."""
+
+    rows: list[T]
+    refused: list[DataError]
+    below_min_score: int = 0

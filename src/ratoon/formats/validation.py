@@ -1,0 +1,43 @@
+"""Pydantic validation that reports in Ratoon's terms."""
+
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
+
+from ratoon.core.errors import DataError
+
+T = TypeVar("T")
+
+_PROBLEMS = {
+    "missing": "is missing",
+    "too_short": "is empty",
+    "string_type": "must be text",
+    "string_unicode": "holds half a surrogate pair, which no tokenizer can encode",
+    "list_type": "must be a list",
+    "dict_type": "must be an object",
+    "model_type": "must be an object",
+}
+
+
+def validate(adapter: TypeAdapter[T], value: Any, field: str = "") -> T:
+    """Validate the value of ``field``, or raise a ``DataError`` with the path of its fault."""
+    try:
+        return adapter.validate_python(value)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        path = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in fault["loc"])
+        problem = _PROBLEMS.get(fault["type"], fault["msg"].removeprefix("Value error, "))
+        raise DataError(problem, field=(field + path).lstrip(".")) from None
+
+
+def encodable(value: T) -> T:
+    """Refuse a JSON value that holds, at any depth, text without a UTF-8 encoding."""
+    if isinstance(value, str):
+        try:
+            value.encode()
+        except UnicodeEncodeError:
+            raise DataError(_PROBLEMS["string_unicode"]) from None
+    elif isinstance(value, dict | list):
+        for item in [*value, *value.values()] if isinstance(value, dict) else value:
+            encodable(item)
+    return value
