@@ -1,0 +1,122 @@
+"""Attention over a prefix tree, plugged into the stock model through `AttentionInterface`.
+
+Shapes: H key-value heads, G query heads for each of them, D head size, Q queries, K keys.
+"""
+
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface, PreTrainedModel
+
+from ratoon.backends.torch.tree import Pack, PrefixTree
+
+IMPLEMENTATION = "ratoon_tree"
+
+BLOCK = 128
+"""Queries that attend together. Masked pairs are computed only within a block."""
+
+KeysValues = Mapping[int, Tensor]
+"""For each layer, its keys and values stacked as (2, H, K, D)."""
+
+
+class Attention(Protocol):
+    """Decides what the tokens of one forward pass can see."""
+
+    def __call__(self, layer: int, query: Tensor, kv: Tensor, scale: float, window: int) -> Tensor:
+        """Map queries (H, G, Q, D) and their tokens' own kv (2, H, Q, D) to (H, G, Q, D).
+
+        A ``window`` other than 0 hides keys that many positions back, or further.
+        """
+
+
+def hidden_states(
+    model: PreTrainedModel, tokens: Tensor, positions: Tensor, attention: Attention
+) -> Tensor:
+    """Run the model without its head on a flat list of tokens."""
+    output = model.base_model(
+        input_ids=tokens[None], position_ids=positions[None], use_cache=False, ratoon=attention
+    )
+    hidden: Tensor = output.last_hidden_state.squeeze(0)
+    return hidden
+
+
+def _attend(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: None,
+    *,
+    ratoon: Attention,
+    scaling: float | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, None]:
+    # Some models with a sliding window leave it to the mask, and do not pass it here.
+    window = kwargs.get("sliding_window", getattr(module.config, "sliding_window", None))
+    grouped = query.squeeze(0).unflatten(0, (key.shape[1], -1)).to(value.dtype)
+    kv = torch.cat([key.to(value.dtype), value])
+    output = ratoon(module.layer_idx, grouped, kv, scaling or key.shape[-1] ** -0.5, window or 0)
+    return output.permute(2, 0, 1, 3).flatten(1, 2)[None].contiguous(), None
+
+
+AttentionInterface.register(IMPLEMENTATION, _attend)
+
+
+class TreeAttention:
+    """Lets each node of a pack see itself and its ancestors.
+
+    Attributes:
+        seen: After the pass, the keys and values of the ``context`` followed by the pack's own.
+    """
+
+    def __init__(self, tree: PrefixTree, pack: Pack, context: KeysValues) -> None:
+        """``context`` holds the keys and values of the ancestors of the pack's first node."""
+        self.seen: dict[int, Tensor] = {}
+        self._tree = tree
+        self._context = context
+        self._blocks = [
+            np.arange(start, min(start + BLOCK, pack.stop))
+            for start in range(pack.start, pack.stop, BLOCK)
+        ]
+        self._nodes = np.concatenate([tree.ancestors(pack.start), *self._blocks])
+        self._plans: dict[int, tuple[Tensor, list[Tensor]]] = {}
+
+    def __call__(self, layer: int, query: Tensor, kv: Tensor, scale: float, window: int) -> Tensor:
+        if self._context:
+            kv = torch.cat([self._context[layer], kv], dim=2)
+        self.seen[layer] = kv
+        if window not in self._plans:
+            self._plans[window] = self._plan(window, query)
+        index, masks = self._plans[window]
+
+        # One gather and one split for all blocks keep the backward pass linear too.
+        visible = kv.index_select(2, index).split([mask.shape[1] for mask in masks], dim=2)
+        outputs = []
+        for queries, block, mask in zip(query.split(BLOCK, dim=2), visible, masks, strict=True):
+            keys, values = block.split(1)
+            output = scaled_dot_product_attention(
+                queries.flatten(1, 2)[None], keys, values, attn_mask=mask, scale=scale
+            )
+            outputs.append(output.squeeze(0).unflatten(1, queries.shape[1:3]))
+        return torch.cat(outputs, dim=2)
+
+    def _plan(self, window: int, query: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """Where the keys of all blocks are, and each block's (G * Q, K) additive mask."""
+        tree = self._tree
+        needed, masks = [], []
+        for block in self._blocks:
+            keys = np.concatenate([tree.ancestors(block[0]), block])
+            queries = block[:, None]
+            sees = (keys <= queries) & (queries < tree.ends[keys])
+            if window:
+                sees &= tree.positions[queries] - tree.positions[keys] < window
+            used = sees.any(axis=0)
+            needed.append(keys[used])
+            mask = torch.from_numpy(np.where(sees[:, used], 0.0, -np.inf))
+            masks.append(mask.to(query).repeat(query.shape[1], 1))
+        index = np.searchsorted(self._nodes, np.concatenate(needed))
+        return torch.from_numpy(index).to(query.device), masks

@@ -1,0 +1,137 @@
+"""Loading a model and its adapter, and checking both before any weights are read."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
+from safetensors import SafetensorError, safe_open
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from ratoon.backends.torch.settings import TorchSettings
+from ratoon.core.errors import ConfigError, ModelError
+
+logger = logging.getLogger(__name__)
+
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+UNSTATED_CONTEXT = 2**20
+"""For architectures, such as recurrent ones, that state no limit."""
+
+
+def read_config(model: str) -> PreTrainedConfig:
+    """The configuration of a hub model or a folder."""
+    with _explained(model):
+        config: PreTrainedConfig = AutoConfig.from_pretrained(model, trust_remote_code=False)
+    return config
+
+
+def context_length(config: PreTrainedConfig) -> int:
+    """The most tokens that the model can read."""
+    return getattr(config.get_text_config(), "max_position_embeddings", None) or UNSTATED_CONTEXT
+
+
+def read_adapter(adapter: Path) -> LoraConfig:
+    """The configuration of a LoRA adapter folder."""
+    for name in ("adapter_config.json", ADAPTER_WEIGHTS):
+        if not (adapter / name).is_file():
+            raise ModelError(
+                f"{adapter} is not a PEFT adapter folder: it has no {name}. "
+                "A run keeps its adapter in adapter/, and a fully tuned model/ goes to --model."
+            )
+    try:
+        config = PeftConfig.from_pretrained(str(adapter))
+    except (KeyError, TypeError, ValueError) as error:
+        raise ModelError(f"{adapter / 'adapter_config.json'} is damaged: {error}") from error
+    if not isinstance(config, LoraConfig):
+        raise ModelError(f"{adapter} is not a LoRA adapter.")
+    return config
+
+
+def check_adapter(adapter: Path, model: str) -> None:
+    """Refuse an adapter that was made for another model."""
+    base = read_adapter(adapter).base_model_name_or_path or model
+    mismatch = ModelError(f"The adapter {adapter} was made for {base}, and does not fit {model}.")
+    # A folder may be a copy of any model, so only its shapes can be held against it.
+    folders = any(Path(name).is_absolute() or Path(name).is_dir() for name in (base, model))
+    if not folders and base.lower() != model.lower():
+        raise mismatch
+
+    with _explained(model), torch.device("meta"):
+        empty = AutoModelForCausalLM.from_config(read_config(model))
+    sizes = {
+        name: module.weight.shape for name, module in empty.named_modules() if _is_linear(module)
+    }
+    try:
+        with safe_open(adapter / ADAPTER_WEIGHTS, "pt") as file:
+            shapes = {key: file.get_slice(key).get_shape() for key in list(file.keys())}
+    except SafetensorError as error:
+        raise ModelError(f"{adapter / ADAPTER_WEIGHTS} is damaged: {error}") from error
+    for key, shape in shapes.items():
+        if key.endswith(".lora_A.weight"):
+            name = key.removeprefix("base_model.model.").removesuffix(".lora_A.weight")
+            size = shape[1], shapes[key.replace("lora_A", "lora_B")][0]
+            if sorted(size) != sorted(sizes.get(name, ())):
+                raise mismatch
+    if folders and Path(base).resolve() != Path(model).resolve():
+        logger.warning("The adapter was made for %s. %s has the same shapes.", base, model)
+
+
+def load_base(model: str, dtype: torch.dtype) -> PreTrainedModel:
+    """The stock model, with dropout off."""
+    with _explained(model):
+        loaded: PreTrainedModel = AutoModelForCausalLM.from_pretrained(
+            model, dtype=dtype, trust_remote_code=False
+        )
+    return loaded.eval()
+
+
+def attach_adapter(model: PreTrainedModel, settings: TorchSettings) -> PeftModel:
+    """Add the given adapter to the model, or a new one."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(settings.seed)
+        if settings.adapter and not settings.reset_adapter:
+            adapted = PeftModel.from_pretrained(model, settings.adapter, is_trainable=True)
+        else:
+            config = read_adapter(settings.adapter) if settings.adapter else _lora(model, settings)
+            config.inference_mode = False
+            adapted = get_peft_model(model, config)
+    assert isinstance(adapted, PeftModel)
+    return adapted.eval()
+
+
+def _lora(model: PreTrainedModel, settings: TorchSettings) -> LoraConfig:
+    head = model.get_output_embeddings()
+    linear = {name: m for name, m in model.named_modules() if _is_linear(m) and m is not head}
+    if model.config.model_type in {"mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h"}:
+        # These read the output projection's weight directly, which would bypass an adapter.
+        linear = {name: m for name, m in linear.items() if not name.endswith("out_proj")}
+    depth = model.config.get_text_config().num_hidden_layers
+    if (top := settings.lora_layers) and top > depth:
+        raise ConfigError(f"--lora-layers is {top}, but {settings.model} has {depth} layers.")
+    return LoraConfig(
+        task_type="CAUSAL_LM",
+        r=settings.lora_rank,
+        lora_alpha=settings.lora_alpha,
+        target_modules=sorted({name.rpartition(".")[2] for name in linear}),
+        layers_to_transform=list(range(depth - top, depth)) if top else None,
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in linear.values()),
+    )
+
+
+def _is_linear(module: torch.nn.Module) -> bool:
+    return isinstance(module, torch.nn.Linear | Conv1D)
+
+
+@contextmanager
+def _explained(model: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, SafetensorError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise ModelError(
+            f"Cannot load the model {model!r}. Give a Hugging Face name that this machine can "
+            f"reach, or a folder with a causal language model's config.json and weights. ({reason})"
+        ) from error

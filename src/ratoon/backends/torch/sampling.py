@@ -1,0 +1,126 @@
+"""Drawing answers, on either engine."""
+
+import random
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from ratoon.backends.torch.engine import Branch, Engine
+from ratoon.backends.torch.tree import common_prefix
+from ratoon.core.backend import Completion, Request, Sampling, Tokens
+from ratoon.core.errors import RunError
+
+MAX_ANSWERS = 256
+"""Answers under way at once, which bounds the logits of a decoding step."""
+
+
+@dataclass
+class _Answer:
+    index: int
+    randomness: random.Random
+    limit: int
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    stopped: bool = False
+
+
+_Wave = list[tuple[Tokens, list[_Answer]]]
+
+
+@dataclass(frozen=True)
+class Generation:
+    """One call of `Sampler.sample`."""
+
+    engine: Engine
+    sampling: Sampling
+    decode: Callable[[list[int]], str]
+    on_token: Callable[[int, int], None] | None
+
+    def run(self, requests: Sequence[Request], context: int, cache_tokens: int) -> list[Completion]:
+        """Answer the requests, as many at a time as ``cache_tokens`` allows."""
+        answers = []
+        by_prompt = defaultdict(list)
+        for index, request in enumerate(requests):
+            limit = min(self.sampling.max_tokens, context - len(request.prompt))
+            answers.append(_Answer(index, random.Random(request.seed), limit))
+            by_prompt[request.prompt].append(answers[-1])
+        for wave in self._waves(by_prompt, cache_tokens):
+            self._finish(wave)
+        return [Completion(tuple(a.tokens), tuple(a.logprobs), not a.stopped) for a in answers]
+
+    def _waves(self, by_prompt: dict[Tokens, list[_Answer]], budget: int) -> Iterator[_Wave]:
+        """Batches of like prompts whose cache fits the budget."""
+        max_tokens = self.sampling.max_tokens
+        most = max(1, min(MAX_ANSWERS, budget // max_tokens))
+        wave: _Wave = []
+        for prompt, answers in sorted(by_prompt.items()):
+            for start in range(0, len(answers), most):
+                grown = [*wave, (prompt, answers[start : start + most])]
+                shared = common_prefix(grown[0][0], prompt)
+                padded = len(grown) * (max(len(tokens) for tokens, _ in grown) - shared)
+                slots = len(grown) * max(len(members) for _, members in grown)
+                if wave and (slots > most or shared + padded + slots * max_tokens > budget):
+                    yield wave
+                    grown = grown[-1:]
+                wave = grown
+        if wave:
+            yield wave
+
+    def _finish(self, wave: _Wave) -> None:
+        prompts, groups = zip(*wave, strict=True)
+        decoder = self.engine.decoder(prompts, max(map(len, groups)), self.sampling.max_tokens)
+        branches = [Branch(index, list(range(len(group)))) for index, group in enumerate(groups)]
+        while branches:
+            live = [(row, b.prompt, m) for row, b in enumerate(branches) for m in b.members]
+            tokens, logprobs = draw(
+                decoder.logits(branches),
+                [row for row, _, _ in live],
+                [groups[prompt][member].randomness.random() for _, prompt, member in live],
+                self.sampling,
+            )
+            grown: dict[tuple[int, int], Branch] = {}
+            for (row, prompt, member), token, logprob in zip(live, tokens, logprobs, strict=True):
+                answer = groups[prompt][member]
+                if self._extend(answer, token, logprob):
+                    branch = grown.setdefault((row, token), Branch(prompt, [], (*answer.tokens,)))
+                    branch.members.append(member)
+            branches = list(grown.values())
+
+    def _extend(self, answer: _Answer, token: int, logprob: float) -> bool:
+        """Add a token, and say whether the answer goes on."""
+        answer.tokens.append(token)
+        answer.logprobs.append(logprob)
+        if self.on_token:
+            self.on_token(answer.index, token)
+        answer.stopped = token in self.sampling.stop_tokens
+        if stop := self.sampling.stop:
+            # A token holds at least a byte, so a stop string that ends here lies in this tail.
+            tail = self.decode(answer.tokens[-1 - max(len(text.encode()) for text in stop) :])
+            answer.stopped |= any(text in tail for text in stop)
+        return not answer.stopped and len(answer.tokens) < answer.limit
+
+
+def draw(
+    logits: Tensor, rows: list[int], uniforms: list[float], sampling: Sampling
+) -> tuple[list[int], list[float]]:
+    """Turn each uniform number into a token of its row of logits, with its log-probability."""
+    logprobs = (logits.float() / (sampling.temperature or 1.0)).log_softmax(-1)
+    if logprobs[:, 0].isnan().any():
+        raise RunError("The model's outputs are not numbers. Lower --lr, or use float32.")
+    index = torch.tensor(rows, device=logits.device)
+    if sampling.temperature == 0:
+        tokens = logprobs.argmax(-1)[index]
+    else:
+        probabilities = logprobs.exp()
+        if sampling.top_p < 1:
+            ranked, order = probabilities.sort(descending=True, stable=True)
+            outside = ranked.cumsum(-1) - ranked >= sampling.top_p
+            probabilities.scatter_(-1, order, ranked.masked_fill(outside, 0))
+        cumulative = probabilities.cumsum(-1)[index]
+        # Counting down from 1 keeps the threshold above 0, where impossible tokens lie.
+        shares = torch.tensor([[1 - uniform] for uniform in uniforms], device=logits.device)
+        tokens = torch.searchsorted(cumulative, shares * cumulative[:, -1:]).squeeze(1)
+    return tokens.tolist(), logprobs[index, tokens].tolist()

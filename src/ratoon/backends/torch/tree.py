@@ -1,0 +1,94 @@
+"""Token sequences merged by common prefix, and cut into forward passes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ratoon.core.backend import Tokens
+
+Nodes = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Pack:
+    """The nodes ``start:stop``, which one forward pass computes.
+
+    Either whole sibling subtrees, or a *trunk*: a chain whose descendants are too many for one
+    pass, and follow in ``branches``.
+    """
+
+    start: int
+    stop: int
+    branches: tuple["Pack", ...] = ()
+
+
+class PrefixTree:
+    """A node for each distinct prefix of the sequences, numbered depth first.
+
+    In this order node ``j`` is ``i`` or an ancestor of ``i`` exactly when ``j <= i < ends[j]``,
+    and a range of nodes needs nothing outside itself but the ancestors of its first node.
+
+    Attributes:
+        tokens: Each node's token.
+        positions: Each node's depth, which is its position in its sequences.
+        ends: The first node past each node's subtree.
+        paths: For each sequence, in the order given, the node of each of its tokens.
+    """
+
+    def __init__(self, sequences: Sequence[Tokens]) -> None:
+        tokens: list[int] = []
+        paths: dict[Tokens, Nodes] = {}
+        previous: Tokens = ()
+        path = np.empty(0, np.int64)
+        for sequence in sorted(set(sequences)):
+            shared = common_prefix(previous, sequence)
+            new = np.arange(len(tokens), len(tokens) + len(sequence) - shared)
+            path = paths[sequence] = np.concatenate([path[:shared], new])
+            tokens += sequence[shared:]
+            previous = sequence
+
+        self.tokens = np.array(tokens, np.int64)
+        self.positions = np.empty_like(self.tokens)
+        self.ends = np.empty_like(self.tokens)
+        for path in paths.values():
+            self.positions[path] = np.arange(len(path))
+            self.ends[path] = path[-1] + 1
+        self.paths = [paths[sequence] for sequence in sequences]
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def ancestors(self, node: int) -> Nodes:
+        """The nodes above this one, from the root down."""
+        return np.flatnonzero(self.ends[:node] > node)
+
+    def packs(self, budget: int) -> tuple[Pack, ...]:
+        """Cover every node once, in passes of at most ``budget`` nodes or of a single chain."""
+        return self._cut(0, len(self), budget)
+
+    def _cut(self, start: int, stop: int, budget: int) -> tuple[Pack, ...]:
+        packs = []
+        root = start
+        while root < stop:
+            end = int(self.ends[root])
+            if end - start > budget and root > start:
+                packs.append(Pack(start, root))
+                start = root
+            if end - root > budget:
+                # The nodes of a chain all end together; the first child of a fork ends sooner.
+                forks = np.flatnonzero(self.ends[root:end] != end)
+                fork = root + int(forks[0]) if len(forks) else end
+                packs.append(Pack(root, fork, self._cut(fork, end, budget)))
+                start = end
+            root = end
+        if start < stop:
+            packs.append(Pack(start, stop))
+        return tuple(packs)
+
+
+def common_prefix(first: Tokens, second: Tokens) -> int:
+    """How many leading tokens two sequences share."""
+    differences = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differences, min(len(first), len(second)))

@@ -1,0 +1,140 @@
+"""What samples and learns, described in token ids alone."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+Tokens = tuple[int, ...]
+Logprobs = tuple[float, ...]
+
+CURRENT = "current"
+"""The version that training changes. Other versions are made by `Backend.freeze`."""
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How answers are drawn. A model's own generation defaults never apply."""
+
+    max_tokens: int
+    temperature: float = 1.0
+    """0 takes the likeliest token."""
+    top_p: float = 1.0
+    stop: tuple[str, ...] = ()
+    stop_tokens: Tokens = ()
+
+
+@dataclass(frozen=True)
+class Request:
+    """One answer to draw. Its seed decides it, whatever else is in the batch."""
+
+    prompt: Tokens
+    seed: int
+
+
+@dataclass(frozen=True)
+class Completion:
+    """A drawn answer, up to and including whatever stopped it."""
+
+    tokens: Tokens
+    logprobs: Logprobs
+    """At the sampling temperature (1 for greedy), before the top-p cut."""
+    cut_off: bool
+    """It reached the token limit or the end of the model's context."""
+
+
+@dataclass(frozen=True)
+class Continuation:
+    """Tokens to score, and the tokens before them. Neither is empty."""
+
+    prompt: Tokens
+    tokens: Tokens
+
+
+@dataclass(frozen=True)
+class Example(Continuation):
+    """A continuation to learn from.
+
+    The loss of a step is the sum of ``weight`` times each token's loss. The caller normalises
+    through the weights, so the update is the same however a backend splits the batch.
+    """
+
+    weight: float
+    advantage: float = 1.0
+    sampled_logprobs: Logprobs | None = None
+    """Given, the loss is the clipped ratio against these. Otherwise it is the log-likelihood."""
+    reference_logprobs: Logprobs | None = None
+    """Given, the KL penalty pulls towards these."""
+
+
+@dataclass(frozen=True)
+class Update:
+    """The settings of one AdamW step."""
+
+    learning_rate: float
+    max_grad_norm: float = 1.0
+    """0 turns clipping off."""
+    weight_decay: float = 0.0
+    temperature: float = 1.0
+    clip_low: float = 0.2
+    clip_high: float = 0.2
+    kl_weight: float = 0.0
+    entropy_bonus: float = 0.0
+
+
+@dataclass(frozen=True)
+class StepResult:
+    """What the model looked like just before an update."""
+
+    loss: float
+    grad_norm: float
+    logprobs: list[Logprobs]
+
+
+class Sampler(Protocol):
+    """A model that draws and scores tokens."""
+
+    @property
+    def context_length(self) -> int:
+        """The most tokens that a prompt and its answer may hold together."""
+
+    def sample(
+        self,
+        requests: Sequence[Request],
+        sampling: Sampling,
+        *,
+        version: str = CURRENT,
+        on_token: Callable[[int, int], None] | None = None,
+    ) -> list[Completion]:
+        """Answer each request, calling ``on_token(request index, token)`` as tokens arrive."""
+
+    def logprobs(
+        self,
+        continuations: Sequence[Continuation],
+        *,
+        temperature: float = 1.0,
+        version: str = CURRENT,
+    ) -> list[Logprobs]:
+        """The log-probability of each token of each continuation."""
+
+
+class Backend(Sampler, Protocol):
+    """A sampler that also learns. The next sample always reflects the last update."""
+
+    def train_step(self, examples: Sequence[Example], update: Update) -> StepResult:
+        """Make one optimizer step on all the examples."""
+
+    def freeze(self, version: str) -> None:
+        """Keep the current weights under a name."""
+
+    def reset_optimizer(self) -> None:
+        """Forget the optimizer's moments."""
+
+    def export(self, folder: Path) -> None:
+        """Write the current weights for other programs: a PEFT adapter or a whole model."""
+
+    def save(self, folder: Path) -> None:
+        """Write what `export` does, and everything else that `load` needs."""
+
+    def load(self, folder: Path) -> None:
+        """Restore the weights, the frozen versions and the optimizer."""

@@ -1,0 +1,24 @@
+import pytest
+import torch
+
+from ratoon.backends.torch import TorchBackend, TorchSettings
+
+CUDA = pytest.param(
+    "cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+)
+
+
+@pytest.fixture(params=["cpu", CUDA])
+def make_backend(request, tiny_models):
+    """Builds a backend whose adapter is not the identity, so that all its weights matter."""
+
+    def make(architecture="llama", **options):
+        settings = TorchSettings(model=tiny_models(architecture), device=request.param, **options)
+        backend = TorchBackend(settings)
+        generator = torch.Generator().manual_seed(1)
+        for name, parameter in backend.parameters.items():
+            if "lora_B" in name:
+                parameter.data.copy_(0.05 * torch.randn(parameter.shape, generator=generator))
+        return backend
+
+    return make

@@ -1,0 +1,68 @@
+"""Tiny models with random weights, and a byte-level tokenizer, made on the spot."""
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+_SHAPE = {
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "max_position_embeddings": 1024,
+}
+
+ARCHITECTURES = {
+    "llama": ("llama", _SHAPE),
+    "wide": ("llama", {**_SHAPE, "hidden_size": 64}),
+    "qwen3": ("qwen3", _SHAPE),
+    "gpt2": ("gpt2", {"n_embd": 32, "n_layer": 2, "n_head": 4}),
+    "sliding": ("mistral", {**_SHAPE, "sliding_window": 9}),
+    "partly_sliding": (
+        "qwen3",
+        {**_SHAPE, "use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1},
+    ),
+    "recurrent": ("mamba", {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4}),
+    "scaled_logits": ("granite", {**_SHAPE, "logits_scaling": 4.0}),
+}
+
+
+def make_tokenizer(template=CHATML):
+    """One token a byte, and one merge ("ab"), so that a text can have two spellings in tokens."""
+    alphabet = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "ab"]
+    backend = Tokenizer(models.BPE({text: i for i, text in enumerate(alphabet)}, [("a", "b")]))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        bos_token="<|im_start|>",
+        eos_token="<|im_end|>",
+        pad_token="<|im_end|>",
+        chat_template=template,
+    )
+
+
+def make_model(folder, architecture):
+    tokenizer = make_tokenizer()
+    model_type, shape = ARCHITECTURES[architecture]
+    config = transformers.AutoConfig.for_model(
+        model_type,
+        vocab_size=len(tokenizer),
+        bos_token_id=tokenizer.bos_token_id,
+        eos_token_id=tokenizer.eos_token_id,
+        initializer_range=0.2,
+        **shape,
+    )
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
