@@ -16,3 +16,11 @@ class Chat:
 
     messages: tuple[Message, ...]
     tools: tuple[Tool, ...] = ()
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    """A function that the model asked to have run."""
+
+    name: str
+    arguments: dict[str, Any]

@@ -1,5 +1,16 @@
 """The failures that Ratoon explains to its user instead of showing a traceback."""
 
+import sysconfig
+import traceback
+from pathlib import Path
+
+_NOT_USERS_CODE = (
+    "<",
+    str(Path(__file__).parents[1]),
+    sysconfig.get_path("stdlib"),
+    sysconfig.get_path("purelib"),
+)
+
 
 class RatoonError(Exception):
     """Base of every error whose message is written for the user."""
@@ -39,3 +50,13 @@ class RunError(RatoonError):
 
 class RunInterruptedError(RunError):
     """A signal stopped the run, which can be resumed."""
+
+
+def describe(error: BaseException) -> str:
+    """One line on an exception from the user's code, with the place in that code."""
+    if isinstance(error, RatoonError):
+        return str(error)
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if not frame.filename.startswith(_NOT_USERS_CODE)]
+    place = f" ({own[-1].filename}:{own[-1].lineno}, in {own[-1].name})" if own else ""
+    return f"{type(error).__name__}: {error}{place}"

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 from peft import set_peft_model_state_dict
@@ -59,7 +60,7 @@ class TorchBackend:
             self._adapter = None
         if settings.tuning != "lora":
             self._model.requires_grad_(full)
-        self._model.to(self._device)  # type: ignore[arg-type]
+        self._model.to(self._device)
 
         self.context_length = loading.context_length(self._model.config)
         self.parameters = {n: p for n, p in self._model.named_parameters() if p.requires_grad}
@@ -68,7 +69,7 @@ class TorchBackend:
             if settings.prefix_tree
             else PlainEngine(self._model)
         )
-        self._tokenizer = AutoTokenizer.from_pretrained(settings.model)
+        self._tokenizer: Any = AutoTokenizer.from_pretrained(settings.model)
         self._versions: dict[str, dict[str, Tensor]] = {}
         self._optimizer = torch.optim.AdamW(
             [{"params": list(self.parameters.values())}], betas=(0.9, 0.95), eps=1e-8, fused=True

@@ -86,7 +86,7 @@ class DecodeCache:
         ]
         weights = (torch.cat(scores, dim=-1) + self._mask(window)).softmax(-1).to(query.dtype)
         on_shared, on_prompts, on_answers = weights.split([s.shape[-1] for s in scores], dim=-1)
-        output = (
+        output: Tensor = (
             on_answers @ answers[1]
             + torch.einsum("phmgk,phkd->phmgd", on_prompts, prompts[1])
             + torch.einsum("phmgk,hkd->phmgd", on_shared, shared[1])

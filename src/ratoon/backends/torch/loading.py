@@ -85,7 +85,8 @@ def load_base(model: str, dtype: torch.dtype) -> PreTrainedModel:
         loaded: PreTrainedModel = AutoModelForCausalLM.from_pretrained(
             model, dtype=dtype, trust_remote_code=False
         )
-    return loaded.eval()
+    loaded.eval()
+    return loaded
 
 
 def attach_adapter(model: PreTrainedModel, settings: TorchSettings) -> PeftModel:
@@ -114,7 +115,7 @@ def _lora(model: PreTrainedModel, settings: TorchSettings) -> LoraConfig:
     return LoraConfig(
         task_type="CAUSAL_LM",
         r=settings.lora_rank,
-        lora_alpha=settings.lora_alpha,
+        lora_alpha=settings.lora_alpha,  # type: ignore[arg-type]
         target_modules=sorted({name.rpartition(".")[2] for name in linear}),
         layers_to_transform=list(range(depth - top, depth)) if top else None,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in linear.values()),

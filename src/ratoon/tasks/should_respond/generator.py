@@ -13,9 +13,10 @@ from dataclasses import dataclass
 from importlib import resources
 from typing import Literal, TypeVar
 
+from ratoon.core.task import Split
+
 Action = Literal["RESPOND", "IGNORE", "STOP"]
 Channel = Literal["direct", "group", "voice"]
-Split = Literal["train", "validation", "test"]
 
 _T = TypeVar("_T")
 _Setting = Literal["chatter", "agent spoke", "person spoke", "direct"]

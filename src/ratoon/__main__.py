@@ -1,0 +1,5 @@
+"""``python -m ratoon``."""
+
+from ratoon.cli.app import main
+
+main()

@@ -1,0 +1,1 @@
+"""Arguments in, a library call, tables and progress out."""

@@ -1,0 +1,176 @@
+"""The ``ratoon`` command."""
+
+import io
+import json
+import logging
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Annotated, Any, NoReturn, Protocol, TypeVar
+
+from cyclopts import App, CycloptsError, Group, Parameter
+
+import ratoon
+from ratoon.cli import tables
+from ratoon.cli.terminal import Notices, showing_progress, stderr
+from ratoon.core.progress import Progress
+from ratoon.workflows.config import EvalConfig, ModelConfig, TrainConfig
+
+FAILED, USAGE_ERROR = 1, 2
+
+app = App(
+    name="ratoon",
+    help="Train an LLM agent from what it did, and show with statistics whether it got better.",
+    default_parameter=Parameter(negative_iterable=(), negative_none=()),
+    result_action="return_value",
+)
+
+Settings = Parameter(name="*", group=Group("Settings"))
+Json = Annotated[
+    bool, Parameter(name="--json", negative=(), help="Print the result as one JSON object.")
+]
+Switch = Annotated[bool, Parameter(negative=())]
+
+
+class Result(Protocol):
+    @property
+    def refused(self) -> tuple[str, ...]: ...
+
+    def summary(self) -> dict[str, Any]: ...
+
+
+R = TypeVar("R", bound=Result)
+
+
+@app.command
+def train(
+    config: Path | None = None,
+    /,
+    *,
+    resume: Switch = False,
+    dry_run: Switch = False,
+    as_json: Json = False,
+    settings: Annotated[TrainConfig | None, Settings] = None,
+) -> int:
+    """Train a model, and test it against its starting point on unseen problems.
+
+    Example: `ratoon train --task chat --data chats.jsonl --epochs 2`
+
+    Args:
+        config: A TOML file of settings. Flags override it.
+        resume: Go on with the run in --output.
+        dry_run: Check the settings and the data, and print the resolved config.
+    """
+    given = {"config": config, "resume": resume, **_given(settings)}
+    if dry_run:
+        return _run(lambda p: ratoon.dry_run(progress=p, **given), tables.show_dry_run, as_json)
+    return _run(lambda p: ratoon.train(progress=p, **given), tables.show_training, as_json)
+
+
+@app.command(name="eval")
+def evaluate(
+    *, as_json: Json = False, settings: Annotated[EvalConfig | None, Settings] = None
+) -> int:
+    """Score a model or an adapter, with a 95% interval.
+
+    Example: `ratoon eval --task should-respond --adapter runs/first/adapter`
+    """
+    given = _given(settings)
+    return _run(lambda p: ratoon.evaluate(progress=p, **given), tables.show_evaluation, as_json)
+
+
+@app.command
+def chat(
+    *,
+    system: str | None = None,
+    lines: Switch = False,
+    as_json: Json = False,
+    settings: Annotated[ModelConfig | None, Settings] = None,
+) -> int:
+    """Talk to a model. Piped input is one message.
+
+    Example: `echo "Hello" | ratoon chat --adapter runs/first/adapter`
+
+    Args:
+        system: The system message.
+        lines: Take each line of piped input as a turn of its own.
+    """
+    conversation = ratoon.Conversation(system, **_given(settings))
+    for message in filter(None, map(str.strip, _messages(lines))):
+        if as_json:
+            conversation.say(message)
+        else:
+            conversation.say(message, lambda text: print(text, end="", flush=True))
+            print()
+    if as_json:
+        print(json.dumps({"messages": conversation.messages}))
+    return 0
+
+
+@app.command
+def doctor(*, as_json: Json = False) -> int:
+    """Say what this machine can run.
+
+    Example: `ratoon doctor --json`
+    """
+    checks = ratoon.doctor()
+    if as_json:
+        print(json.dumps({"checks": [vars(check) for check in checks]}))
+    else:
+        tables.show_checks(checks)
+    return 0
+
+
+def main(arguments: list[str] | None = None) -> NoReturn:
+    """Run a command, and turn the errors that a user can mend into a message and an exit code."""
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    logger, notices = logging.getLogger("ratoon"), Notices()
+    logger.setLevel(logging.INFO)
+    logger.addHandler(notices)
+    try:
+        sys.exit(app(arguments, exit_on_error=False, print_error=False))
+    except (CycloptsError, ratoon.ConfigError) as error:
+        _fail(error, USAGE_ERROR)
+    except (ratoon.RatoonError, OSError, UnicodeError) as error:
+        _fail(error, FAILED)
+    finally:
+        logger.removeHandler(notices)
+
+
+def _fail(error: Exception, code: int) -> NoReturn:
+    stderr.print(f"Error: {error}", style="red")
+    sys.exit(code)
+
+
+def _given(settings: ModelConfig | None) -> dict[str, Any]:
+    return settings.model_dump(exclude_unset=True) if settings else {}
+
+
+def _run(work: Callable[[Progress], R], show: Callable[[R], None], as_json: bool) -> int:
+    # Whatever a user's task prints must not end up in the result.
+    with redirect_stdout(sys.stderr), showing_progress() as progress:
+        result = work(progress)
+    if as_json:
+        print(json.dumps(result.summary()))
+    else:
+        show(result)
+    if result.refused:
+        stderr.print(f"Records refused, as listed above: {len(result.refused)}.", style="yellow")
+    return FAILED if result.refused else 0
+
+
+def _messages(by_line: bool) -> Iterator[str]:
+    if not sys.stdin.isatty():
+        yield from sys.stdin if by_line else [sys.stdin.read()]
+        return
+    stderr.print("Type a message. Ctrl-D ends the chat.")
+    try:
+        while True:
+            yield stderr.input("> ")
+    except EOFError:
+        stderr.print()

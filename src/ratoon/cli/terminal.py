@@ -1,0 +1,68 @@
+"""Progress and notices, on stderr."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import (
+    BarColumn,
+    MofNCompleteColumn,
+    Progress,
+    TaskID,
+    TextColumn,
+    TimeRemainingColumn,
+)
+
+SECONDS_BETWEEN_LINES = 10
+
+stderr = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+class Notices(logging.Handler):
+    """Shows the library's log to the user."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno >= logging.WARNING:
+            stderr.print(f"Warning: {record.getMessage()}", style="yellow")
+        else:
+            stderr.print(record.getMessage())
+
+
+class Display:
+    """A `Progress`: live bars on a terminal, and a line now and then in a log."""
+
+    def __init__(self, bars: Progress) -> None:
+        self._bars = bars
+        self._tasks: dict[str, TaskID] = {}
+        self._printed = 0.0
+
+    def __call__(self, activity: str, done: int, total: int, detail: str = "") -> None:
+        if activity not in self._tasks:
+            self._tasks[activity] = self._bars.add_task(activity, completed=done, detail="")
+        self._bars.update(self._tasks[activity], completed=done, total=total, detail=detail)
+        if done == total:
+            self._bars.remove_task(self._tasks.pop(activity))
+        overdue = time.monotonic() - self._printed > SECONDS_BETWEEN_LINES
+        if done == total or (overdue and not stderr.is_terminal):
+            stderr.print(f"{activity} {done}/{total}  {detail}".rstrip())
+            self._printed = time.monotonic()
+
+
+@contextmanager
+def showing_progress() -> Iterator[Display]:
+    """Show progress while the block runs."""
+    with Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(bar_width=20),
+        MofNCompleteColumn(),
+        TimeRemainingColumn(),
+        TextColumn("{task.fields[detail]}", markup=False),
+        console=stderr,
+        transient=True,
+        refresh_per_second=2,
+        speed_estimate_period=300,
+        disable=not stderr.is_terminal,
+    ) as bars:
+        yield Display(bars)

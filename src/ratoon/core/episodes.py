@@ -1,0 +1,74 @@
+"""What happened when a problem was played."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ratoon.core.backend import Continuation, Logprobs
+from ratoon.core.chats import Chat, Message
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One thing to attempt."""
+
+    id: str
+    row: Mapping[str, Any] = field(default_factory=dict)
+    """Whatever the task needs to play it."""
+    demonstration: Chat | None = None
+    """A conversation to imitate in supervised training."""
+    label: str | None = None
+    """The right answer, where the task is a choice among a few."""
+    family: str | None = None
+    """Problems of one family are alike: they are batched, held out and counted together."""
+    seed: int = 0
+    """Set each time the problem is played. All members of the group get the same one."""
+
+
+@dataclass(frozen=True)
+class Turn(Continuation):
+    """One reply, with exactly the tokens that the model saw before it."""
+
+    logprobs: Logprobs | None = None
+    """The sampler's. A demonstration has none."""
+    cut_off: bool = False
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A task's verdict on an episode."""
+
+    reward: float | None
+    """``None`` is no score, which is not the same as zero."""
+    parts: Mapping[str, float] = field(default_factory=dict)
+    """Named parts of the reward, for the metrics."""
+    turn_rewards: tuple[float, ...] = ()
+    """What each turn earned, where the task can tell."""
+    prediction: str | None = None
+    """The choice that was made, to hold against `Problem.label`."""
+    valid: bool | None = None
+    """Whether the reply had the required format, where there is one."""
+
+
+@dataclass(frozen=True)
+class Episode:
+    """One attempt at a problem."""
+
+    turns: tuple[Turn, ...]
+    messages: tuple[Message, ...]
+    """The conversation as of the last reply, for people and judges to read."""
+    outcome: Outcome = field(default_factory=lambda: Outcome(None))
+    error: str | None = None
+    """Why the episode failed, if it did."""
+
+    @property
+    def reward(self) -> float | None:
+        return self.outcome.reward
+
+
+@dataclass(frozen=True)
+class Group:
+    """Attempts at one problem, which are compared with each other."""
+
+    problem: Problem
+    episodes: tuple[Episode, ...]

@@ -1,0 +1,66 @@
+"""Problems, and how to play them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Any, Literal, Protocol
+
+from ratoon.core.chats import Message, Tool, ToolCall
+from ratoon.core.episodes import Episode, Outcome, Problem
+
+Split = Literal["train", "validation", "test"]
+Metric = Literal["mean reward", "balanced accuracy", "loss per token"]
+
+Verdict = Outcome | float | Sequence[float] | None
+"""An `Outcome`, or only a reward, or a reward for each turn, or ``None`` for no score."""
+
+
+@dataclass(frozen=True)
+class Reply:
+    """What a policy said."""
+
+    text: str
+    tool_calls: tuple[ToolCall, ...] = ()
+    """The well-formed ``<tool_call>`` blocks of the text."""
+    cut_off: bool = False
+
+    @property
+    def message(self) -> Message:
+        """The reply, ready to append to the conversation."""
+        return {"role": "assistant", "content": self.text}
+
+
+class Policy(Protocol):
+    """The model, as a task sees it."""
+
+    async def __call__(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> Reply:
+        """Reply to a conversation."""
+
+
+class Task(ABC):
+    """Subclass this to train on problems of your own."""
+
+    metric: Metric = "mean reward"
+    """The headline score. Balanced accuracy needs labelled problems and predictions."""
+
+    defaults: Mapping[str, Any] = MappingProxyType({})
+    """Settings that suit this task. A config file and flags override them."""
+
+    refused: Sequence[str] = ()
+    """A message for each record of the task's files that could not be read."""
+
+    @abstractmethod
+    def problems(self, split: Split) -> Sequence[Problem]:
+        """The problems of a split, in the same order every time. Validation may be empty."""
+
+    @abstractmethod
+    async def play(self, problem: Problem, policy: Policy) -> Verdict:
+        """Play one episode. Any randomness should come from ``problem.seed``."""
+
+    async def score_group(self, problem: Problem, episodes: Sequence[Episode]) -> Sequence[Verdict]:
+        """Score a group's finished episodes together. By default each keeps its own outcome."""
+        return [episode.outcome for episode in episodes]
+
+    async def check(self) -> None:  # noqa: B027 - optional for subclasses
+        """Raise, before a model is loaded, if the task cannot work."""

@@ -1,0 +1,67 @@
+"""What a run has to show for itself."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+from ratoon.evaluation.results import Comparison, Evaluation, compare
+
+START = "start"
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """One suite's results at the start of a run and after each of its stages."""
+
+    evaluations: dict[str, Evaluation]
+    """By stage, in order, beginning with `START`."""
+
+    @property
+    def first(self) -> Evaluation:
+        return self.evaluations[START]
+
+    @property
+    def last(self) -> Evaluation:
+        return list(self.evaluations.values())[-1]
+
+    @property
+    def overall(self) -> Comparison:
+        """The gain of the whole run."""
+        return compare(self.first, self.last)
+
+    @property
+    def gains(self) -> dict[str, Comparison]:
+        """The gain of each stage over the one before."""
+        stages = pairwise(self.evaluations.items())
+        return {name: compare(before, after) for (_, before), (name, after) in stages}
+
+    @property
+    def conclusion(self) -> str:
+        """The result in one sentence."""
+        overall, last = self.overall, self.last
+        return (
+            f"{overall.in_words.capitalize()}: {last.metric} went from "
+            f"{last.format(self.first.score)} to {last.format(last.score)} on {overall.n} unseen "
+            f"problems, a gain of {last.describe(overall.gain, '+')}."
+        )
+
+    def table(self) -> list[list[str]]:
+        """A header, and a row of text for each stage."""
+        gains = self.gains
+        rows = [
+            ["Stage", f"{self.last.metric.capitalize()} (95% interval)", "Paired gain", "Verdict"]
+        ]
+        for name, result in self.evaluations.items():
+            gain = gains.get(name)
+            change = [result.describe(gain.gain, "+"), gain.in_words] if gain else ["", ""]
+            rows.append([name, result.describe(result.estimate), *change])
+        results = self.evaluations.values()
+        if self.last.valid_format is not None:
+            _add_column(rows, "Valid format", [f"{r.valid_format or 0:.1%}" for r in results])
+        if any(result.failed for result in results):
+            _add_column(rows, "No score", [str(result.failed) for result in results])
+        return rows
+
+
+def _add_column(rows: list[list[str]], header: str, cells: list[str]) -> None:
+    for row, cell in zip(rows, [header, *cells], strict=True):
+        row.append(cell)

@@ -1,0 +1,136 @@
+"""How a policy did on held-out problems, and how two policies compare."""
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import fmean
+from typing import Literal
+
+from ratoon.core.chats import Message
+from ratoon.core.errors import TaskError
+from ratoon.core.task import Metric
+from ratoon.evaluation.statistics import Estimate, Observation, estimate
+
+MAX_PREDICTION_COLUMNS = 7
+OTHER_PREDICTIONS = "(other)"
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One problem's part in an evaluation."""
+
+    problem: str
+    value: float | None
+    """``None`` if it failed or got no score."""
+    weight: float = 1.0
+    label: str | None = None
+    family: str | None = None
+    prediction: str | None = None
+    valid: bool | None = None
+    cut_off: bool = False
+    messages: tuple[Message, ...] = ()
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """A policy's trials, at least one of which has a value."""
+
+    metric: Metric
+    trials: tuple[Trial, ...]
+
+    @cached_property
+    def estimate(self) -> Estimate:
+        """The headline score, over the trials that have a value."""
+        seen = [_observe(self.metric, t, t.value) for t in self.trials if t.value is not None]
+        return estimate(seen, (0.0, 1.0) if self.is_right_or_wrong else None)
+
+    @property
+    def score(self) -> float:
+        return self.estimate.value
+
+    @property
+    def interval(self) -> tuple[float, float] | None:
+        return self.estimate.interval
+
+    @property
+    def n(self) -> int:
+        """How many problems have a score."""
+        return len(self.trials) - self.failed
+
+    @property
+    def failed(self) -> int:
+        """How many problems have none. They are left out of the score, not counted as zero."""
+        return sum(trial.value is None for trial in self.trials)
+
+    @property
+    def valid_format(self) -> float | None:
+        """The share of replies in the task's format, if it has one."""
+        verdicts = [trial.valid for trial in self.trials if trial.valid is not None]
+        return fmean(verdicts) if verdicts else None
+
+    @property
+    def is_right_or_wrong(self) -> bool:
+        return all(trial.value in (0, 1, None) for trial in self.trials)
+
+    @property
+    def confusion(self) -> dict[str, dict[str, int]]:
+        """For each label, how often each prediction was made. The rarest share one column."""
+        pairs = [(t.label, t.prediction) for t in self.trials if t.label and t.prediction]
+        labels = sorted({label for label, _ in pairs})
+        strays = Counter(prediction for _, prediction in pairs if prediction not in labels)
+        columns = labels + [p for p, _ in strays.most_common(MAX_PREDICTION_COLUMNS - len(labels))]
+        counts = Counter((label, p if p in columns else OTHER_PREDICTIONS) for label, p in pairs)
+        if strays.keys() - columns:
+            columns.append(OTHER_PREDICTIONS)
+        return {label: {column: counts[label, column] for column in columns} for label in labels}
+
+    def format(self, value: float, sign: str = "") -> str:
+        """A score or a gain, as people read this metric."""
+        return f"{value:{sign}.1%}" if self.metric == "balanced accuracy" else f"{value:{sign}.4g}"
+
+    def describe(self, estimate: Estimate, sign: str = "") -> str:
+        """A score or a gain with its interval."""
+        ends = " to ".join(self.format(end, sign) for end in estimate.interval or ())
+        return f"{self.format(estimate.value, sign)} ({ends or 'too few problems for an interval'})"
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """How much better one policy is than another on the same problems. Positive is better."""
+
+    gain: Estimate
+    n: int
+    """The problems on which both have a score."""
+
+    @property
+    def verdict(self) -> Literal["better", "worse", "inconclusive"]:
+        low, high = self.gain.interval or (0, 0)
+        return "better" if low > 0 else "worse" if high < 0 else "inconclusive"
+
+    @property
+    def in_words(self) -> str:
+        return "no measurable gain" if self.verdict == "inconclusive" else self.verdict
+
+
+def compare(before: Evaluation, after: Evaluation) -> Comparison:
+    """Pair two evaluations of one suite, problem by problem."""
+    gains = [
+        _observe(after.metric, new, direction(after.metric) * (new.value - old.value))
+        for old, new in zip(before.trials, after.trials, strict=True)
+        if old.value is not None and new.value is not None
+    ]
+    if not gains:
+        raise TaskError("No problem got a score both times, so there is nothing to compare.")
+    right_or_wrong = before.is_right_or_wrong and after.is_right_or_wrong
+    return Comparison(estimate(gains, (-1.0, 1.0) if right_or_wrong else None), len(gains))
+
+
+def direction(metric: Metric) -> int:
+    """1 where a higher score is better, and -1 where a lower one is."""
+    return -1 if metric == "loss per token" else 1
+
+
+def _observe(metric: Metric, trial: Trial, value: float) -> Observation:
+    stratum = trial.label if metric == "balanced accuracy" else None
+    return Observation(value, trial.weight, stratum, trial.family)

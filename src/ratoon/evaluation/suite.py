@@ -1,0 +1,104 @@
+"""Scoring a policy on fixed problems."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from statistics import fmean
+
+from ratoon.core.episodes import Group, Problem
+from ratoon.core.errors import TaskError
+from ratoon.core.progress import Progress, no_progress
+from ratoon.core.seeds import derive_seed
+from ratoon.evaluation.results import Evaluation, Trial
+from ratoon.rollout import Player, demonstrate
+
+logger = logging.getLogger(__name__)
+
+BATCH = 100
+SAMPLE_ANSWERS = 4
+
+
+@dataclass(frozen=True)
+class Suite:
+    """Problems that meet the same randomness every time, so that two results can be paired."""
+
+    player: Player
+    problems: Sequence[Problem]
+    seed: int
+
+    def evaluate(
+        self, progress: Progress = no_progress, activity: str = "Evaluating"
+    ) -> Evaluation:
+        """Score the current weights. A problem that fails is counted, and the others go on.
+
+        Raises:
+            TaskError: No problem got a score.
+        """
+        metric = self.player.task.metric
+        trials: list[Trial] = []
+        total = len(self._demonstrations if metric == "loss per token" else self.problems)
+        for start in range(0, total, BATCH):
+            progress(activity, start, total)
+            trials += self._read(start) if metric == "loss per token" else self._play(start)
+        progress(activity, total, total)
+
+        evaluation = Evaluation(metric, tuple(trials))
+        if evaluation.failed:
+            first = next(trial for trial in trials if trial.value is None)
+            cause = f"{first.problem}: {first.error or 'the reward was None'}"
+            if not evaluation.n:
+                raise TaskError(f"None of {total} problems got a score. The first, {cause}")
+            logger.warning("%d of %d got no score. The first, %s", evaluation.failed, total, cause)
+        return evaluation
+
+    def with_sample_answers(self, evaluation: Evaluation) -> Evaluation:
+        """Add a few answers for people to read, where scoring drew none."""
+        if evaluation.metric != "loss per token":
+            return evaluation
+        problems = [group.problem for group in self._demonstrations[:SAMPLE_ANSWERS]]
+        trials = list(evaluation.trials)
+        for index, group in enumerate(self.player.play(problems, 1, self.seed)):
+            trials[index] = replace(trials[index], messages=group.episodes[0].messages)
+        return replace(evaluation, trials=tuple(trials))
+
+    @cached_property
+    def _demonstrations(self) -> list[Group]:
+        return demonstrate(self.problems, self.player.renderer, self.player.max_length)
+
+    def _read(self, start: int) -> list[Trial]:
+        """The loss on each demonstration of a batch, weighted by its tokens."""
+        groups = self._demonstrations[start : start + BATCH]
+        turns = [turn for group in groups for turn in group.episodes[0].turns]
+        scored = iter(self.player.sampler.logprobs(turns))
+        trials = []
+        for group in groups:
+            logprobs = [value for _ in group.episodes[0].turns for value in next(scored)]
+            problem = group.problem
+            trials.append(Trial(problem.id, -fmean(logprobs), len(logprobs), family=problem.family))
+        return trials
+
+    def _play(self, start: int) -> list[Trial]:
+        problems = self.problems[start : start + BATCH]
+        return [
+            self._trial(g) for g in self.player.play(problems, 1, derive_seed(self.seed, start))
+        ]
+
+    def _trial(self, group: Group) -> Trial:
+        problem, (episode,) = group.problem, group.episodes
+        value = episode.reward
+        if value is not None and self.player.task.metric == "balanced accuracy":
+            if problem.label is None:
+                raise TaskError(f"Balanced accuracy needs labels, and {problem.id} has none.")
+            value = float(episode.outcome.prediction == problem.label)
+        return Trial(
+            problem.id,
+            value,
+            label=problem.label,
+            family=problem.family,
+            prediction=episode.outcome.prediction,
+            valid=episode.outcome.valid,
+            cut_off=any(turn.cut_off for turn in episode.turns),
+            messages=episode.messages,
+            error=episode.error,
+        )

@@ -1,0 +1,45 @@
+"""A task, played by the model under training."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ratoon.core.episodes import Group, Problem
+from ratoon.core.errors import TaskError
+from ratoon.core.seeds import derive_seed
+from ratoon.rollout import Player
+from ratoon.sources.deck import Deck
+
+MAX_BATCHES_UNSCORED = 5
+
+
+class LiveSource:
+    """Plays fresh episodes of the next problems."""
+
+    def __init__(
+        self, player: Player, problems: Sequence[Problem], group_size: int, seed: int
+    ) -> None:
+        self._player = player
+        self._problems = problems
+        self._group_size = group_size
+        self._seed = seed
+        self._deck = Deck(problems, seed)
+        self._batches_unscored = 0
+
+    def next_groups(self, count: int) -> list[Group]:
+        seed = derive_seed(self._seed, "play", self._deck.dealt)
+        problems = [self._problems[index] for index in self._deck.deal(count)]
+        groups = self._player.play(problems, self._group_size, seed)
+
+        episodes = [episode for group in groups for episode in group.episodes]
+        scored = any(episode.reward is not None for episode in episodes)
+        self._batches_unscored = 0 if scored else self._batches_unscored + 1
+        if self._batches_unscored >= MAX_BATCHES_UNSCORED:
+            cause = next((e.error for e in episodes if e.error), "the reward was always None")
+            raise TaskError(f"No episode of {MAX_BATCHES_UNSCORED} batches got a score: {cause}")
+        return groups
+
+    def state(self) -> dict[str, Any]:
+        return {"dealt": self._deck.dealt}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self._deck.dealt = state["dealt"]

@@ -1,0 +1,113 @@
+"""A user's rows as problems, divided into training, validation and test."""
+
+import json
+import logging
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Generic, TypeVar
+
+from ratoon.core.episodes import Problem
+from ratoon.core.errors import DataError
+from ratoon.core.seeds import derive_seed
+from ratoon.core.task import Split
+from ratoon.formats import ChatRow, Reading, Record
+
+logger = logging.getLogger(__name__)
+
+Row = TypeVar("Row", ChatRow, Record)
+
+TEST_SHARE, MAX_TEST = 0.2, 500
+VALIDATION_SHARE, MAX_VALIDATION = 0.1, 100
+REFUSALS_SHOWN = 10
+
+
+@dataclass(frozen=True)
+class Files:
+    """Where a task's rows are. At least one file is given."""
+
+    data: Path | None
+    eval_data: Path | None = None
+    """The test rows. Without it, they are split off ``data``."""
+    split_seed: int = 0
+
+
+class Dataset(Generic[Row]):
+    """Reads the files and divides them, so that no family is on two sides.
+
+    Attributes:
+        splits: The problems of each split.
+        refused: A message for each record that could not be used.
+    """
+
+    def __init__(
+        self, files: Files, read: Callable[[Path], Reading[Row]], pose: Callable[[Row], Problem]
+    ) -> None:
+        """``pose`` turns a row into a problem, or refuses it with a `DataError`."""
+        self.refused: list[str] = []
+        rest = self._load(files.data, read(files.data), pose) if files.data else []
+        if files.eval_data:
+            test = self._load(files.eval_data, read(files.eval_data), pose)
+            rest = _without(rest, test)
+        else:
+            test, rest = _hold_out(rest, TEST_SHARE, MAX_TEST, files.split_seed, math.ceil)
+        validation, train = _hold_out(
+            rest, VALIDATION_SHARE, MAX_VALIDATION, files.split_seed, math.floor
+        )
+        self.splits: dict[Split, list[Problem]] = {
+            "train": train,
+            "validation": validation,
+            "test": test,
+        }
+
+    def _load(
+        self, path: Path, reading: Reading[Row], pose: Callable[[Row], Problem]
+    ) -> list[Problem]:
+        problems, refused = [], [str(error) for error in reading.refused]
+        for row in reading.rows:
+            try:
+                problems.append(pose(row))
+            except DataError as error:
+                refused.append(str(error))
+        listing = "".join(f"\n  {message}" for message in refused[:REFUSALS_SHOWN])
+        if len(refused) > REFUSALS_SHOWN:
+            listing += f"\n  and {len(refused) - REFUSALS_SHOWN} more"
+        if not problems:
+            raise DataError(f"no usable row:{listing}", str(path))
+        if refused:
+            logger.warning("%s: refused %d, kept %d:%s", path, len(refused), len(problems), listing)
+        if reading.below_min_score:
+            logger.warning("%s: rows below --min-score: %d.", path, reading.below_min_score)
+        self.refused += refused
+        return problems
+
+
+def fingerprint(content: object) -> str:
+    """A short name for JSON-like content."""
+    return f"{derive_seed(json.dumps(content, sort_keys=True, default=repr)):016x}"
+
+
+def _hold_out(
+    problems: Sequence[Problem], share: float, most: int, seed: int, rounded: Callable[[float], int]
+) -> tuple[list[Problem], list[Problem]]:
+    """Take a share of each label's families. Which ones does not depend on the rows' order."""
+    labels = {problem.family or problem.id: problem.label for problem in problems}
+    by_label = defaultdict(list)
+    for family in sorted(labels, key=lambda family: derive_seed(seed, family)):
+        by_label[labels[family]].append(family)
+    share = min(share, most / max(len(labels), 1))
+    held = {f for families in by_label.values() for f in families[: rounded(share * len(families))]}
+    return (
+        [problem for problem in problems if (problem.family or problem.id) in held],
+        [problem for problem in problems if (problem.family or problem.id) not in held],
+    )
+
+
+def _without(problems: Sequence[Problem], test: Sequence[Problem]) -> list[Problem]:
+    families = {problem.family for problem in test}
+    kept = [problem for problem in problems if problem.family not in families]
+    if overlap := len(problems) - len(kept):
+        logger.warning("Rows left out of training because --eval-data has them too: %d.", overlap)
+    return kept

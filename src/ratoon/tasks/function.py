@@ -1,0 +1,40 @@
+"""A task that is one async function."""
+
+import copy
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
+
+from ratoon.core.episodes import Problem
+from ratoon.core.task import Policy, Split, Task, Verdict
+from ratoon.formats import Record, read_records
+from ratoon.tasks.dataset import Dataset, Files, fingerprint
+
+PlayFunction = Callable[[Problem, Policy], Awaitable[Verdict]]
+
+SEEDED_PROBLEMS: dict[Split, int] = {"train": 10_000, "validation": 50, "test": 200}
+
+
+class FunctionTask(Task):
+    """Plays the rows of a file or, without one, problems that are only a seed."""
+
+    def __init__(self, play: PlayFunction, files: Files | None = None) -> None:
+        self._play = play
+        if files:
+            dataset = Dataset(files, read_records, _pose)
+            self._splits, self.refused = dataset.splits, dataset.refused
+        else:
+            self._splits = {
+                split: [Problem(f"{split}-{index}") for index in range(count)]
+                for split, count in SEEDED_PROBLEMS.items()
+            }
+
+    def problems(self, split: Split) -> Sequence[Problem]:
+        return self._splits[split]
+
+    async def play(self, problem: Problem, policy: Policy) -> Verdict:
+        # Episodes run side by side, and one may append to a list in its row.
+        return await self._play(replace(problem, row=copy.deepcopy(problem.row)), policy)
+
+
+def _pose(record: Record) -> Problem:
+    return Problem(record.origin, record.fields, family=fingerprint(record.fields))

@@ -1,0 +1,97 @@
+"""Labelled decisions, from a file or from the generator."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from types import MappingProxyType
+
+from ratoon.core.chats import Chat
+from ratoon.core.episodes import Outcome, Problem
+from ratoon.core.errors import DataError
+from ratoon.core.task import Policy, Split, Task
+from ratoon.formats import ChatRow, read_chats
+from ratoon.tasks.chat import pose_chat
+from ratoon.tasks.dataset import Dataset, Files
+from ratoon.tasks.should_respond.generator import Case, generate
+from ratoon.tasks.should_respond.prompt import PromptTemplate
+from ratoon.tasks.should_respond.reward import ACTIONS, read_action, score_decision
+
+GENERATED: dict[Split, int] = {"train": 4000, "validation": 60, "test": 300}
+
+_SETTINGS = {"method": "sft+grpo", "sft_batch_size": 16, "sft_lr": 1e-3, "grpo_lr": 5e-5}
+_GENERATED_SETTINGS = {"sft_steps": 140, "grpo_steps": 6, "grpo_batch_size": 16}
+
+
+class ShouldRespondTask(Task):
+    """Trains on ``files.data`` and tests on ``files.eval_data``; the generator fills the gaps.
+
+    Args:
+        files: Chats that end in a reply with an ``<action>``. Their prompts are used as they are.
+        template: The prompt of generated cases.
+        format_only: Demonstrate random actions, which teach the format and nothing else.
+    """
+
+    metric = "balanced accuracy"
+
+    def __init__(
+        self,
+        files: Files | None = None,
+        template: PromptTemplate | None = None,
+        *,
+        format_only: bool = False,
+        min_score: float | None = None,
+    ) -> None:
+        self._template = template or PromptTemplate()
+        self._format_only = format_only
+        self._splits: dict[Split, list[Problem]] = {}
+        if files:
+            dataset = Dataset(files, partial(read_chats, min_score=min_score), self._pose_row)
+            self._splits = dataset.splits if files.data else {"test": dataset.splits["test"]}
+            self.refused = dataset.refused
+        brief = not files and "<reasoning>" not in self._template.text
+        self.defaults = MappingProxyType(
+            {"max_tokens": 24 if brief else 100, **_SETTINGS}
+            | ({} if "train" in self._splits else _GENERATED_SETTINGS)
+        )
+
+    def problems(self, split: Split) -> Sequence[Problem]:
+        if split not in self._splits:
+            cases = enumerate(generate(split, GENERATED[split]))
+            self._splits[split] = [self._pose_case(split, index, case) for index, case in cases]
+        return self._splits[split]
+
+    async def play(self, problem: Problem, policy: Policy) -> Outcome:
+        assert problem.label is not None
+        return score_decision((await policy(problem.row["messages"])).text, problem.label)
+
+    def _pose_case(self, split: Split, index: int, case: Case) -> Problem:
+        asked = {"role": "user", "content": self._template.prompt(case)}
+        shown = self._template.reply(case.agent, case.reason, case.action)
+        problem = Problem(
+            id=f"{split}-{index}",
+            row={"messages": (asked,)},
+            demonstration=Chat((asked, {"role": "assistant", "content": shown})),
+            label=case.action,
+            family=f"{split}-scene-{case.scene}",
+        )
+        return self._without_answer(problem, case.agent) if self._format_only else problem
+
+    def _pose_row(self, row: ChatRow) -> Problem:
+        last = row.chat.messages[-1]
+        label = read_action(last["content"] if last["role"] == "assistant" else "")
+        if label not in ACTIONS:
+            raise DataError(
+                f"the chat must end in a reply whose <action> is one of {', '.join(ACTIONS)}, "
+                f"but it is {label}",
+                row.origin,
+                f"messages[{len(row.chat.messages) - 1}].content",
+            )
+        problem = replace(pose_chat(row), label=label)
+        return self._without_answer(problem, "") if self._format_only else problem
+
+    def _without_answer(self, problem: Problem, agent: str) -> Problem:
+        messages = problem.row["messages"]
+        action = random.Random(messages[-1]["content"]).choice(ACTIONS)
+        shown = {"role": "assistant", "content": self._template.reply(agent, "A guess.", action)}
+        return replace(problem, demonstration=Chat((*messages, shown)))

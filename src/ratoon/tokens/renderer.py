@@ -1,0 +1,186 @@
+"""A model's chat template and tokenizer."""
+
+import json
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from jinja2 import TemplateError
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
+
+from ratoon.core.backend import Completion, Tokens
+from ratoon.core.chats import Chat, Message, Tool
+from ratoon.core.episodes import Turn
+from ratoon.core.errors import DataError, ModelError
+from ratoon.core.task import Reply
+from ratoon.tokens.tools import parse_tool_calls, spell_out_tools
+
+logger = logging.getLogger(__name__)
+
+RENDERING_FILE = "ratoon-rendering.json"
+_MARK = "RatoonMark"
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A conversation up to where the assistant speaks."""
+
+    text: str
+    tokens: Tokens
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """A prompt, and what was sampled after it."""
+
+    prompt: Prompt
+    completion: Completion
+    reply: Reply
+
+
+class Renderer:
+    """Turns conversations into the tokens that one model reads and writes.
+
+    Attributes:
+        stop_tokens: The tokens that end a reply.
+    """
+
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, template_args: Mapping[str, Any] | None = None
+    ) -> None:
+        if not tokenizer.chat_template:
+            raise ModelError(
+                f"{tokenizer.name_or_path} has no chat template. Use a model made for chat, "
+                "or give a Jinja file with --chat-template."
+            )
+        self._tokenizer = tokenizer
+        self._template_args = dict(template_args or {})
+        template = str(tokenizer.chat_template)
+        self._knows_tools = "tool_calls" in template
+        self._knows_reasoning = "reasoning_content" in template
+        for name in self._template_args:
+            if name not in template:
+                logger.warning("The chat template has no argument %r, so it has no effect.", name)
+        self.stop_tokens = self._find_stop_tokens()
+
+    @classmethod
+    def load(
+        cls,
+        model: str,
+        *,
+        adapter: Path | None = None,
+        template: str | None = None,
+        template_args: Mapping[str, Any] | None = None,
+    ) -> "Renderer":
+        """The renderer of a model. What Ratoon trained is rendered as it was in training."""
+        saved = (adapter or Path(model)) / RENDERING_FILE
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=False)
+            trained = json.loads(saved.read_bytes()) if saved.is_file() else {}
+        except (OSError, ValueError) as error:
+            raise ModelError(f"Cannot load the tokenizer of {model!r}: {error}") from error
+        tokenizer.chat_template = template or trained.get("template") or tokenizer.chat_template
+        return cls(tokenizer, {**trained.get("template_args", {}), **(template_args or {})})
+
+    def save(self, folder: Path) -> None:
+        """Write the tokenizer, the template and its arguments beside trained weights."""
+        self._tokenizer.save_pretrained(folder)
+        rendering = {
+            "version": 1,
+            "template": self._tokenizer.chat_template,
+            "template_args": self._template_args,
+        }
+        (folder / RENDERING_FILE).write_text(json.dumps(rendering, indent=2))
+
+    def prompt(
+        self, messages: Sequence[Message], tools: Sequence[Tool] = (), after: Exchange | None = None
+    ) -> Prompt:
+        """Render a conversation for the assistant to go on with.
+
+        If it continues ``after``, the tokens are appended to those that were really sampled,
+        because encoding their text again can give others. Where the template rewrites earlier
+        turns, as by dropping their reasoning, the model gets the rewritten text.
+        """
+        text = self._render(messages, tools, generation=True)
+        if after and text.startswith(after.prompt.text + after.reply.text):
+            rest = text.removeprefix(after.prompt.text)
+            kept = after.completion.tokens
+            while not rest.startswith(spelled := self.decode(kept)):
+                kept = kept[:-1]  # a stop string or end token that the template does not repeat
+            return Prompt(text, after.prompt.tokens + kept + self._encode(rest[len(spelled) :]))
+        return Prompt(text, self._encode(text))
+
+    def reply(self, completion: Completion, stop: Sequence[str] = ()) -> Reply:
+        """Read sampled tokens, less the end token or stop string."""
+        tokens = completion.tokens
+        text = self.decode(tokens[:-1] if tokens[-1] in self.stop_tokens else tokens)
+        text = text[: min((text.index(end) for end in stop if end in text), default=None)]
+        return Reply(text, parse_tool_calls(text), completion.cut_off)
+
+    def turns(self, chat: Chat) -> list[Turn]:
+        """Each assistant turn of a chat, in the context that the model would have had.
+
+        A turn holds the reply and its end token, and no role header.
+        """
+        turns = []
+        for index, message in enumerate(chat.messages):
+            if message["role"] != "assistant":
+                continue
+            prompt = self.prompt(chat.messages[:index], chat.tools)
+            text = self._render(chat.messages[: index + 1], chat.tools, generation=False)
+            if not text.startswith(prompt.text):
+                raise DataError(
+                    "the chat template does not write this reply after the prompt that it would "
+                    "give for it. If the reply has reasoning, check --chat-template-args.",
+                    field=f"messages[{index}]",
+                )
+            whole, start = self._encode(text), len(prompt.tokens)
+            aligned = whole[:start] == prompt.tokens
+            tokens = whole[start:] if aligned else self._encode(text.removeprefix(prompt.text))
+            ends = [at + 1 for at, token in enumerate(tokens) if token in self.stop_tokens]
+            tokens = tokens[: ends[-1]] if ends else tokens + self.stop_tokens[:1]
+            turns.append(Turn(prompt.tokens, tokens))
+        return turns
+
+    def decode(self, tokens: Tokens) -> str:
+        """The exact text of these tokens."""
+        return str(self._tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False))
+
+    def _encode(self, text: str) -> Tokens:
+        return tuple(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    def _render(self, messages: Sequence[Message], tools: Sequence[Tool], generation: bool) -> str:
+        if not self._knows_tools:
+            messages, tools = spell_out_tools(messages, tools), ()
+        if not self._knows_reasoning:
+            messages = [_spell_out_reasoning(message) for message in messages]
+        try:
+            text = self._tokenizer.apply_chat_template(
+                list(messages),
+                tools=[*tools] or None,
+                add_generation_prompt=generation,
+                tokenize=False,
+                **self._template_args,
+            )
+        except (TemplateError, TypeError) as error:
+            raise DataError(f"the chat template refuses this conversation: {error}") from error
+        return str(text)
+
+    def _find_stop_tokens(self) -> Tokens:
+        """The special token that the template closes a reply with, and the tokenizer's own."""
+        chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _MARK}]
+        closing = self._encode(self._render(chat, (), generation=False).partition(_MARK)[2])
+        added = self._tokenizer.added_tokens_decoder
+        stops = [token for token in closing if token in added and added[token].special][:1]
+        if self._tokenizer.eos_token_id is not None:
+            stops.append(self._tokenizer.eos_token_id)
+        return tuple(dict.fromkeys(stops))
+
+
+def _spell_out_reasoning(message: Message) -> Message:
+    """Keep recorded reasoning that the template would drop unseen."""
+    if reasoning := message.get("reasoning_content"):
+        return message | {"content": f"<think>{reasoning}</think>{message['content']}"}
+    return message

@@ -1,0 +1,55 @@
+"""Tool use as text, in the ``<tool_call>`` convention that many open models follow."""
+
+import json
+import re
+from collections.abc import Sequence
+
+from ratoon.core.chats import Message, Tool, ToolCall
+
+_CALL = re.compile(r"<tool_call>((?:(?!<tool_call>).)*?)</tool_call>", re.DOTALL)
+
+_INSTRUCTIONS = """\
+These tools are available:
+<tools>
+{tools}
+</tools>
+To use one, write <tool_call>{{"name": ..., "arguments": {{...}}}}</tool_call>."""
+
+
+def parse_tool_calls(text: str) -> tuple[ToolCall, ...]:
+    """The well-formed calls in a reply. A malformed one stays mere text."""
+    calls = []
+    for block in _CALL.findall(text):
+        try:
+            call = json.loads(block)
+        except (ValueError, RecursionError):
+            continue
+        match call:
+            case {"name": str(name), "arguments": dict(arguments)}:
+                calls.append(ToolCall(name, arguments))
+    return tuple(calls)
+
+
+def spell_out_tools(messages: Sequence[Message], tools: Sequence[Tool]) -> list[Message]:
+    """The conversation in plain turns, for a chat template that knows no tools."""
+    plain = [_spell_out(message) for message in messages]
+    if tools:
+        listing = _INSTRUCTIONS.format(tools="\n".join(_json(tool) for tool in tools))
+        if plain[0]["role"] == "system":
+            listing = f"{plain.pop(0)['content']}\n\n{listing}"
+        plain.insert(0, {"role": "system", "content": listing})
+    return plain
+
+
+def _spell_out(message: Message) -> Message:
+    if message["role"] == "tool":
+        return {"role": "user", "content": f"<tool_response>{message['content']}</tool_response>"}
+    if calls := message.get("tool_calls"):
+        blocks = [f"<tool_call>{_json(call['function'])}</tool_call>" for call in calls]
+        text = "\n".join(filter(None, [message.get("content"), *blocks]))
+        return {k: v for k, v in message.items() if k != "tool_calls"} | {"content": text}
+    return message
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)

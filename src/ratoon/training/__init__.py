@@ -1,0 +1,1 @@
+"""The loop, credit assignment, KL control and checkpoints."""

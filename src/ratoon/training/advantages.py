@@ -1,0 +1,31 @@
+"""Credit: how much better an episode did than the others of its group."""
+
+from collections.abc import Sequence
+from statistics import fmean, stdev
+
+from ratoon.core.episodes import Group
+
+RELATIVE_NOISE = 1e-6
+ABSOLUTE_NOISE = 1e-12
+
+
+def group_advantages(rewards: Sequence[float | None], *, scale: bool = True) -> list[float | None]:
+    """Each reward less the group's mean and, with ``scale``, over its standard deviation.
+
+    Each episode counts once, however many turns it has. One without a score stays out of the
+    mean and gets ``None``. Rewards that differ only by float32 rounding are tied, and get 0.
+    """
+    scored = [reward for reward in rewards if reward is not None]
+    if len(scored) < 2 or max(scored) - min(scored) <= _noise(scored):
+        return [None if reward is None else 0.0 for reward in rewards]
+    mean, spread = fmean(scored), stdev(scored) if scale else 1.0
+    return [None if reward is None else (reward - mean) / spread for reward in rewards]
+
+
+def has_signal(group: Group) -> bool:
+    """Whether some episode of the group did better than another."""
+    return any(group_advantages([episode.reward for episode in group.episodes]))
+
+
+def _noise(rewards: Sequence[float]) -> float:
+    return ABSOLUTE_NOISE + RELATIVE_NOISE * max(abs(reward) for reward in rewards)

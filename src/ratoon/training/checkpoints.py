@@ -1,0 +1,69 @@
+"""Checkpoints that are whole or absent."""
+
+import json
+import logging
+import re
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ratoon.core.backend import Backend
+from ratoon.core.errors import RunError
+from ratoon.core.files import publishing
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+MANIFEST = "checkpoint.json"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A folder with a backend's files, and the loop's state."""
+
+    folder: Path
+    state: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Checkpoints:
+    """A run's checkpoints: the last ``keep``, and the best."""
+
+    root: Path
+    keep: int
+
+    def folder(self, step: int) -> Path:
+        return self.root / f"step-{step:06d}"
+
+    def save(self, step: int, backend: Backend, state: dict[str, Any], best: int | None) -> None:
+        """Publish a checkpoint, and only then remove those that it outdates."""
+        with publishing(self.folder(step)) as draft:
+            backend.save(draft)
+            sizes = {path.name: path.stat().st_size for path in draft.iterdir()}
+            manifest = {"version": FORMAT_VERSION, "files": sizes, "state": state}
+            (draft / MANIFEST).write_text(json.dumps(manifest, indent=2))
+        earlier = [other for other in self._steps() if other <= step]
+        for other in earlier[: -self.keep]:
+            if other != best:
+                shutil.rmtree(self.folder(other))
+
+    def latest(self) -> Checkpoint | None:
+        """The newest whole checkpoint."""
+        for step in reversed(self._steps()):
+            folder = self.folder(step)
+            try:
+                manifest = json.loads((folder / MANIFEST).read_bytes())
+                if manifest["version"] > FORMAT_VERSION:
+                    raise RunError(f"{folder} was written by a newer Ratoon. Upgrade to resume it.")
+                files = manifest["files"]
+                if all((folder / name).stat().st_size == files[name] for name in files):
+                    return Checkpoint(folder, manifest["state"])
+            except (FileNotFoundError, KeyError, ValueError):
+                pass
+            logger.warning("%s is incomplete, so it is passed over.", folder)
+        return None
+
+    def _steps(self) -> list[int]:
+        names = (re.fullmatch(r"step-(\d+)", path.name) for path in self.root.glob("step-*"))
+        return sorted(int(name[1]) for name in names if name)

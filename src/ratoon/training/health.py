@@ -1,0 +1,43 @@
+"""Telling the user, in plain words, when a run cannot learn."""
+
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+from typing import Any
+
+WINDOW = 3
+"""Steps in a row that a symptom must last."""
+
+COLLAPSED_ENTROPY = 0.02
+
+
+def diagnose(lines: Sequence[Mapping[str, Any]], *, finished: bool = False) -> dict[str, str]:
+    """The troubles that a stage's latest metrics show, by name.
+
+    A ``finished`` stage is judged even if it was shorter than the window.
+    """
+    if len(lines) < WINDOW and not finished:
+        return {}
+
+    def recent(key: str) -> list[float]:
+        return [line[key] for line in lines[-WINDOW:] if line.get(key) is not None]
+
+    troubles = {}
+    if (tied := recent("tied_share")) and min(tied) == 1:
+        troubles["tied"] = (
+            "All groups are tied: the answers to each problem earn the same reward, so there is "
+            "nothing to learn from. If the reward is high, the task is solved. Otherwise raise "
+            "--temperature or --group-size, give partial credit, or begin with supervised training."
+        )
+    if (cut_off := recent("cut_off_share")) and min(cut_off) > 0.5:
+        troubles["cut off"] = (
+            f"{fmean(cut_off):.0%} of the answers are cut off before they end, so the reward "
+            "sees unfinished text. Raise --max-tokens, or ask for shorter answers."
+        )
+    entropy = recent("entropy")
+    if entropy and max(entropy) < COLLAPSED_ENTROPY and min(tied) > 0.9:
+        troubles["entropy"] = (
+            f"Entropy has collapsed to {fmean(entropy):.2g} per token: the model nearly always "
+            "gives the same answer, so it cannot find better ones. If the reward is still low, "
+            "lower --lr, or raise --kl-weight, --entropy-bonus or --temperature."
+        )
+    return troubles

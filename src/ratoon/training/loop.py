@@ -1,0 +1,173 @@
+"""The one training loop: draw groups, learn, record, validate, checkpoint."""
+
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, replace
+from datetime import UTC, datetime
+from typing import Any
+
+from ratoon.core.backend import Backend, Update
+from ratoon.core.errors import RunInterruptedError
+from ratoon.core.progress import Progress
+from ratoon.core.source import GroupSource
+from ratoon.evaluation.results import Evaluation, direction
+from ratoon.training.checkpoints import Checkpoints
+from ratoon.training.health import diagnose
+from ratoon.training.journal import Journal
+from ratoon.training.method import Method, Step
+from ratoon.training.metrics import ON_EVERY_LINE
+from ratoon.training.schedule import Schedule
+from ratoon.training.signals import deferred_signals
+
+logger = logging.getLogger(__name__)
+
+_SHOWN = {"loss": "loss", "avg_score": "reward", "kl": "KL", "tied_share": "tied"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stage:
+    """A stretch of training with one method on one source."""
+
+    name: str
+    method: Method
+    source: GroupSource
+    schedule: Schedule
+    batch_size: int
+    update: Update
+    """Its learning rate is replaced by the schedule's."""
+    validate_every: int
+    """0 for never."""
+
+
+@dataclass
+class RunState:
+    """Where a run stands. With the backend's files, it is all that a resume needs."""
+
+    run_id: str
+    step: int = 0
+    """Steps made over all stages."""
+    updates: int = 0
+    """Those that changed the weights."""
+    groups: int = 0
+    stage: str | None = None
+    stage_step: int = 0
+    stopped_early: bool = False
+    source: dict[str, Any] = field(default_factory=dict)
+    method: dict[str, Any] = field(default_factory=dict)
+    best_step: int | None = None
+    best_score: float | None = None
+    warnings: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(kw_only=True)
+class Trainer:
+    """Takes a backend through stages."""
+
+    backend: Backend
+    state: RunState
+    journal: Journal
+    checkpoints: Checkpoints
+    save_every: int
+    validate: Callable[[], Evaluation] | None
+    progress: Progress
+
+    def run(self, stage: Stage) -> None:
+        """Train a stage to its end, or go on with it if the state is in it.
+
+        Raises:
+            RunInterruptedError: A signal came, and a checkpoint was written.
+        """
+        self._enter(stage)
+        activity, state = f"Training ({stage.name})", self.state
+        with deferred_signals() as interrupted:
+            self.progress(activity, state.stage_step, stage.schedule.steps)
+            while not self._finished(stage):
+                line = self._step(stage)
+                self.progress(activity, state.stage_step, stage.schedule.steps, _summary(line))
+                due = state.stage_step % self.save_every == 0 or state.best_step == state.step
+                stopping = interrupted.is_set()
+                if due or stopping or self._finished(stage):
+                    self._save(stage)
+                if stopping or (interrupted.is_set() and self._finished(stage)):
+                    raise RunInterruptedError(
+                        f"Stopped after step {state.step}, with a checkpoint."
+                    )
+
+    def _enter(self, stage: Stage) -> None:
+        if self.state.stage == stage.name:
+            stage.source.restore(self.state.source)
+            stage.method.restore(self.state.method)
+        else:
+            self.state.stage, self.state.stage_step, self.state.stopped_early = stage.name, 0, False
+            self.backend.reset_optimizer()
+            stage.method.begin(self.backend)
+
+    def _finished(self, stage: Stage) -> bool:
+        return self.state.stopped_early or self.state.stage_step >= stage.schedule.steps
+
+    def _step(self, stage: Stage) -> dict[str, Any]:
+        state, started = self.state, time.perf_counter()
+        update = replace(stage.update, learning_rate=stage.schedule.rate(state.stage_step + 1))
+        step = stage.method.step(self.backend, stage.source, stage.batch_size, update)
+        step.metrics["seconds/step"] = time.perf_counter() - started
+        state.step += 1
+        state.stage_step += 1
+        state.updates += step.updated
+        state.groups += len(step.groups)
+        state.stopped_early = step.stop_reason is not None
+        self._validate(stage, step)
+
+        line = {
+            "timestamp": datetime.now(UTC).isoformat(timespec="milliseconds"),
+            "run_id": state.run_id,
+            "step": state.step,
+            "stage": stage.name,
+            "train/learning_rate": update.learning_rate,
+            "train/successful_steps": state.updates,
+            "windows_processed": state.groups,
+            "num_samples": 0,
+            **dict.fromkeys(ON_EVERY_LINE),
+            **step.metrics,
+        }
+        self.journal.record(line, step.groups)
+        self._warn(stage, step)
+        return line
+
+    def _validate(self, stage: Stage, step: Step) -> None:
+        state = self.state
+        if not (self.validate and stage.validate_every):
+            return
+        if state.stage_step % stage.validate_every and not self._finished(stage):
+            return
+        with step.timed("validation"):
+            result = self.validate()
+        step.metrics["validation/score"] = result.score
+        sign = direction(result.metric)
+        if state.best_score is None or sign * result.score >= sign * state.best_score:
+            state.best_step, state.best_score = state.step, result.score
+
+    def _warn(self, stage: Stage, step: Step) -> None:
+        """Name each trouble of a stage once."""
+        lines = self.journal.lines[-self.state.stage_step :]
+        troubles = diagnose(lines, finished=self._finished(stage))
+        if errors := [e.error for group in step.groups for e in group.episodes if e.error]:
+            troubles["failed"] = f"Episodes fail, and are left out of training: {errors[0]}"
+        if step.stop_reason:
+            troubles["stopped"] = f"The stage ends early: {step.stop_reason}."
+        for name, text in troubles.items():
+            if (key := f"{stage.name}/{name}") not in self.state.warnings:
+                self.state.warnings[key] = f"Step {self.state.step}: {text}"
+                logger.warning("%s", self.state.warnings[key])
+
+    def _save(self, stage: Stage) -> None:
+        state = self.state
+        state.source, state.method = stage.source.state(), stage.method.state()
+        self.journal.sync()
+        self.checkpoints.save(state.step, self.backend, asdict(state), state.best_step)
+
+
+def _summary(line: dict[str, Any]) -> str:
+    return "  ".join(
+        f"{name} {line[key]:.3g}" for key, name in _SHOWN.items() if line[key] is not None
+    )

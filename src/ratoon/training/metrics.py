@@ -1,0 +1,93 @@
+"""The numbers that describe a step. One that does not apply is ``None``, never zero."""
+
+import math
+from collections.abc import Iterable, Sequence
+from statistics import fmean
+
+from ratoon.core.backend import Example, StepResult, Update
+from ratoon.core.episodes import Group
+from ratoon.training.advantages import has_signal
+
+Metrics = dict[str, float | None]
+
+ON_EVERY_LINE = (
+    "train/loss",
+    "train/grad_norm",
+    "train/pos_logp",
+    "train/neg_logp",
+    "loss",
+    "logprobs_mean",
+    "pos_advantage_mean",
+    "neg_advantage_mean",
+    "avg_score",
+    "kl",
+    "entropy",
+    "clipped_share",
+    "tied_share",
+    "logprob_gap",
+)
+
+
+def rollout_metrics(groups: Sequence[Group]) -> Metrics:
+    """Describe sampled groups."""
+    episodes = [episode for group in groups for episode in group.episodes]
+    turns = [turn for episode in episodes for turn in episode.turns]
+    parts = [episode.outcome.parts for episode in episodes]
+    names = sorted({name for part in parts for name in part})
+    return {
+        "avg_score": _mean(episode.reward for episode in episodes),
+        **{f"reward/{name}": _mean(part.get(name) for part in parts) for name in names},
+        # The mean surprise of sampled tokens estimates entropy on any backend.
+        "entropy": _mean(-logprob for turn in turns for logprob in turn.logprobs or ()),
+        "tied_share": _mean(not has_signal(group) for group in groups),
+        "cut_off_share": _mean(turn.cut_off for turn in turns),
+        "unscored_share": _mean(episode.reward is None for episode in episodes),
+        "answer_tokens": _mean(len(turn.tokens) for turn in turns),
+    }
+
+
+def update_metrics(
+    examples: Sequence[Example], results: Sequence[StepResult], update: Update
+) -> Metrics:
+    """Describe one or more updates on the same examples."""
+    fresh = list(zip(examples, results[0].logprobs, strict=True))
+    sampled = [example for example in examples if example.sampled_logprobs]
+    loss = fmean(result.loss for result in results)
+    return {
+        "train/loss": loss,
+        "train/grad_norm": fmean(result.grad_norm for result in results),
+        "train/pos_logp": _mean(v for e, logprobs in fresh if e.advantage > 0 for v in logprobs),
+        "train/neg_logp": _mean(v for e, logprobs in fresh if e.advantage < 0 for v in logprobs),
+        "loss": loss,
+        "num_samples": len(examples),
+        "logprobs_mean": _mean(value for _, logprobs in fresh for value in logprobs),
+        "pos_advantage_mean": _mean(e.advantage for e in sampled if e.advantage > 0),
+        "neg_advantage_mean": _mean(e.advantage for e in sampled if e.advantage < 0),
+        "logprob_gap": _mean(abs(drift) for _, drift in _drifts(examples, results[0])),
+        "clipped_share": _mean(
+            _is_clipped(advantage, drift, update)
+            for result in results
+            for advantage, drift in _drifts(examples, result)
+        ),
+    }
+
+
+def _drifts(examples: Sequence[Example], result: StepResult) -> list[tuple[float, float]]:
+    """Each sampled token's advantage, and its log-ratio of trainer to sampler."""
+    return [
+        (example.advantage, now - then)
+        for example, logprobs in zip(examples, result.logprobs, strict=True)
+        if example.sampled_logprobs
+        for now, then in zip(logprobs, example.sampled_logprobs, strict=True)
+    ]
+
+
+def _is_clipped(advantage: float, drift: float, update: Update) -> bool:
+    if advantage > 0:
+        return drift > math.log1p(update.clip_high)
+    return advantage < 0 and drift < math.log1p(-update.clip_low)
+
+
+def _mean(values: Iterable[float | None]) -> float | None:
+    present = [value for value in values if value is not None]
+    return fmean(present) if present else None

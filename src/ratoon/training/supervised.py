@@ -1,0 +1,32 @@
+"""Supervised training: every demonstrated token counts the same."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ratoon.core.backend import Backend, Example, Update
+from ratoon.core.source import GroupSource
+from ratoon.training.method import Step
+from ratoon.training.metrics import update_metrics
+
+
+class Supervised:
+    """Minimises the mean loss per token of the assistant's turns."""
+
+    def begin(self, backend: Backend) -> None:
+        pass
+
+    def step(self, backend: Backend, source: GroupSource, batch_size: int, update: Update) -> Step:
+        step = Step(source.next_groups(batch_size), updated=True)
+        turns = [turn for g in step.groups for episode in g.episodes for turn in episode.turns]
+        weight = 1 / sum(len(turn.tokens) for turn in turns)
+        examples = [Example(turn.prompt, turn.tokens, weight) for turn in turns]
+        with step.timed("update"):
+            result = backend.train_step(examples, update)
+        step.metrics |= update_metrics(examples, [result], update)
+        return step
+
+    def state(self) -> dict[str, Any]:
+        return {}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        pass

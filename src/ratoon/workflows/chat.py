@@ -1,0 +1,66 @@
+"""Talking to a model."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ratoon.core.backend import Request
+from ratoon.core.chats import Message
+from ratoon.core.seeds import derive_seed
+from ratoon.rollout.policy import check_length
+from ratoon.tokens import Exchange
+from ratoon.workflows.config import ModelConfig
+from ratoon.workflows.layers import overlay, validate
+from ratoon.workflows.model_setup import ModelSetup
+
+
+class Conversation:
+    """A chat with a model, with or without an adapter.
+
+    Args:
+        system: The system message.
+        **settings: Those of `ModelConfig`.
+
+    Attributes:
+        messages: What was said so far.
+
+    Example:
+        >>> ratoon.Conversation(adapter="runs/first/adapter").say("Hello")
+    """
+
+    def __init__(self, system: str | None = None, **settings: Any) -> None:
+        self._model = ModelSetup(validate(ModelConfig, overlay(settings)))
+        self._backend = self._model.load()
+        self._last: Exchange | None = None
+        self.messages: list[Message] = [{"role": "system", "content": system}] if system else []
+
+    def say(self, text: str, on_text: Callable[[str], None] | None = None) -> str:
+        """Send a message and return the reply, which ``on_text`` hears piece by piece."""
+        config, renderer = self._model.config, self._model.renderer
+        messages = [*self.messages, {"role": "user", "content": text}]
+        prompt = renderer.prompt(messages, after=self._last)
+        check_length(prompt, config.max_length)
+        tokens: list[int] = []
+        shown = ""
+
+        def show(settled: str) -> None:
+            nonlocal shown
+            if on_text and len(settled) > len(shown):
+                on_text(settled[len(shown) :])
+                shown = settled
+
+        def hear(_: int, token: int) -> None:
+            if token not in renderer.stop_tokens:
+                tokens.append(token)
+            # Half a character, or the start of a stop string, may yet turn into something else.
+            settled = renderer.decode(tuple(tokens)).rstrip("\N{REPLACEMENT CHARACTER}")
+            if not any(stop in settled for stop in config.stop):
+                show(settled[: max(len(settled) - max(map(len, config.stop), default=0), 0)])
+
+        request = Request(prompt.tokens, derive_seed(config.seed, len(messages)))
+        sampling = self._model.sampling(config.temperature)
+        (completion,) = self._backend.sample([request], sampling, on_token=hear)
+        reply = renderer.reply(completion, config.stop)
+        show(reply.text)
+        self._last = Exchange(prompt, completion, reply)
+        self.messages = [*messages, reply.message]
+        return reply.text

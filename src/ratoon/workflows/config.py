@@ -1,0 +1,171 @@
+"""Every setting of every command. A flag, a TOML key and a Python argument share one name."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+Count = Annotated[int, Field(ge=1)]
+CountOrZero = Annotated[int, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+
+
+class ModelConfig(BaseModel):
+    """Which model runs, and how it answers."""
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+    model: str | None = None
+    """A hub name or a folder. By default the adapter's base, or one that suits the hardware."""
+    adapter: Path | None = None
+    """A PEFT folder to put on the model."""
+    backend: Literal["cpu", "cuda"] | None = None
+    """Where it runs. Found automatically."""
+    precision: Literal["float32", "bfloat16"] | None = None
+    """By default bfloat16 where the hardware has it."""
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    """Decides all randomness but the held-out split."""
+    max_tokens: Count = 256
+    """The longest answer."""
+    max_length: Count = 4096
+    """The longest prompt, or supervised prompt and answer, in tokens."""
+    temperature: NonNegative = 0.0
+    """0 takes the likeliest token."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Draw from the likeliest tokens that make up this share."""
+    stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
+    """A text that ends an answer. May be repeated."""
+    chat_template: Path | None = None
+    """A Jinja file to use in place of the model's chat template."""
+    chat_template_args: dict[str, Any] = Field(default_factory=dict)
+    """Arguments of the chat template, as JSON: '{"enable_thinking": false}'."""
+    token_budget: Count | None = None
+    """Tokens in one forward pass, which bounds the memory of training."""
+    cache_tokens: Count | None = None
+    """Tokens cached at once, which bounds the memory of sampling."""
+    prefix_tree: bool = True
+    """Compute shared tokens once. Without it, the stock model runs each sequence alone."""
+
+
+class TaskConfig(ModelConfig):
+    """Which problems there are, and how they are scored."""
+
+    task: str | None = None
+    """should-respond, chat, or file.py:name."""
+    data: Path | None = None
+    """The task's rows: JSONL or CSV."""
+    eval_data: Path | None = None
+    """Held-out rows. Without them, a share of the data is held out."""
+    split_seed: int = 0
+    """Decides which rows are held out."""
+    eval_size: Count | None = None
+    """Score at most this many held-out problems."""
+    min_score: float = 0.7
+    """Leave out rows that have a score below this."""
+    reward: tuple[str, ...] = ()
+    """For the chat task: file.py:name, or file.py:name:weight. May be repeated."""
+    prompt_template: Path | None = None
+    """For should-respond: a text file with {{agentName}} and {{providers}}."""
+
+
+class EvalConfig(TaskConfig):
+    """The settings of `evaluate`."""
+
+    split: Literal["all", "test", "validation"] = "all"
+    """Score all of the data, or only a part that training holds out of it."""
+
+
+class TrainConfig(TaskConfig):
+    """The settings of `train`."""
+
+    method: Literal["sft", "grpo", "sft+grpo"] | None = None
+    """By default the task's choice."""
+    output: Path | None = None
+    """The run's folder. By default a new one in ./runs."""
+
+    steps: Count | None = None
+    """Steps in each stage."""
+    epochs: Positive | None = None
+    """Passes over the training problems in each stage, in place of steps."""
+    batch_size: Count | None = None
+    """Problems in a step."""
+    lr: Positive | None = None
+    """The peak learning rate."""
+    sft_steps: Count | None = None
+    """Steps of the supervised stage alone. By default three epochs."""
+    sft_batch_size: Count | None = None
+    """The batch size of the supervised stage alone. By default 8."""
+    sft_lr: Positive | None = None
+    """The learning rate of the supervised stage alone. By default 3e-4."""
+    grpo_steps: Count | None = None
+    """Steps of the GRPO stage alone. By default 50."""
+    grpo_batch_size: Count | None = None
+    """The batch size of the GRPO stage alone. By default 4."""
+    grpo_lr: Positive | None = None
+    """The learning rate of the GRPO stage alone. By default 1e-4."""
+    lr_scheduler: Literal["cosine", "linear", "constant"] = "cosine"
+    """How the learning rate decays."""
+    warmup_steps: CountOrZero | None = None
+    """By default a tenth of the stage, and at most 10."""
+    min_lr: NonNegative = 0.0
+    """What the learning rate decays towards."""
+    max_grad_norm: NonNegative = 1.0
+    """Clip the gradient to this norm. 0 for no clipping."""
+    weight_decay: NonNegative = 0.0
+    """AdamW's."""
+
+    lora: bool = True
+    """Train an adapter. Without it, all weights are trained, by default at a tenth of the rate."""
+    lora_rank: Count = 16
+    """The rank of a new adapter."""
+    lora_alpha: Positive | None = None
+    """The adapter's scale is alpha / rank. By default twice the rank."""
+    lora_layers: Count | None = None
+    """Adapt only this many layers, from the top."""
+    reset_adapter: bool = False
+    """Take only the shape of the given adapter, and start its weights afresh."""
+    format_only: bool = False
+    """For should-respond: demonstrate random actions, which teach nothing but the format."""
+
+    group_size: Annotated[int, Field(ge=2)] = 8
+    """Answers to each problem in GRPO."""
+    temperature: Positive = 1.0
+    """The temperature of answers drawn for training."""
+    eval_temperature: NonNegative = 0.0
+    """The temperature of answers drawn for scoring. 0 takes the likeliest token."""
+    kl_weight: NonNegative = 0.02
+    """The weight of the penalty for leaving the starting policy."""
+    kl_target: Positive | None = None
+    """Adapt that weight to hold KL near this many nats per token."""
+    kl_max: Positive | None = None
+    """End GRPO once KL is above this many nats per token."""
+    clip_eps: Annotated[float, Field(gt=0, lt=1)] = 0.2
+    """Clip the probability ratio this far from 1."""
+    clip_eps_high: Positive | None = None
+    """Another distance for the upper side."""
+    updates_per_batch: Count = 1
+    """Optimizer steps on each batch of answers."""
+    scale_rewards: bool = True
+    """Divide advantages by the group's standard deviation."""
+    entropy_bonus: NonNegative = 0.0
+    """The weight of a bonus for entropy."""
+    mask_cut_off: bool = False
+    """Do not train on answers that were cut off."""
+    refill_tied: CountOrZero = 0
+    """Draw new problems in place of tied groups, up to this many times a step."""
+
+    save_every: Count = 10
+    """Steps between checkpoints."""
+    keep_checkpoints: Count = 3
+    """How many of the latest to keep, besides the best on validation."""
+    validate_every: CountOrZero | None = None
+    """Steps between validations, or 0 for none. By default a third of the stage, at least 10."""
+    wandb_project: str | None = None
+    """Send the metrics to this Weights & Biases project."""
+    wandb_entity: str | None = None
+    """The team or user that owns the project."""
+    wandb_run_name: str | None = None
+    """The run's name there."""

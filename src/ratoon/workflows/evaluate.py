@@ -1,0 +1,58 @@
+"""Scoring one policy."""
+
+import random
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from typing import Any
+
+from ratoon.core.episodes import Problem
+from ratoon.core.errors import ConfigError
+from ratoon.core.progress import Progress, no_progress
+from ratoon.core.seeds import derive_seed
+from ratoon.core.task import Split
+from ratoon.evaluation import Suite
+from ratoon.rollout import Player
+from ratoon.rollout.event_loop import EventLoop
+from ratoon.workflows.config import EvalConfig, TaskConfig
+from ratoon.workflows.layers import overlay, validate
+from ratoon.workflows.model_setup import ModelSetup
+from ratoon.workflows.results import EvalResult
+from ratoon.workflows.task_setup import TaskSetup, checked_problems
+
+
+def evaluate(*, progress: Progress = no_progress, **settings: Any) -> EvalResult:
+    """Score a model, with or without an adapter, and give the score's 95 % interval.
+
+    Args:
+        progress: Hears how far the work has come.
+        **settings: Those of `EvalConfig`. ``task`` and ``reward`` may be objects, as in `train`.
+
+    Example:
+        >>> ratoon.evaluate(task="should-respond", adapter="runs/first/adapter").score
+    """
+    setup = TaskSetup(overlay(settings))
+    given = validate(EvalConfig, setup.settings)
+    whole_file = given.split == "all" and given.data and not given.eval_data
+    task = setup.build(given, only_test=bool(whole_file))
+    split: Split = "validation" if given.split == "validation" else "test"
+    with closing(EventLoop()) as loop:
+        problems = checked_problems(task, loop)
+        if not problems[split]:
+            raise ConfigError(f"The task has no {split} problems.")
+        defaults = {k: v for k, v in task.defaults.items() if k in EvalConfig.model_fields}
+        defaults["temperature"] = task.defaults.get("eval_temperature")
+        model = ModelSetup(validate(EvalConfig, overlay(defaults, setup.settings)))
+        player = model.player(task, model.load(), model.config.temperature, loop)
+        evaluation = build_suite(player, problems, split, model.config).evaluate(progress)
+    return EvalResult(evaluation, tuple(task.refused))
+
+
+def build_suite(
+    player: Player, problems: Mapping[Split, Sequence[Problem]], split: Split, config: TaskConfig
+) -> Suite:
+    """A split's problems, or a sample of them, as `train` and `evaluate` both score them."""
+    chosen = problems[split]
+    if config.eval_size and config.eval_size < len(chosen):
+        indices = random.Random(config.split_seed).sample(range(len(chosen)), config.eval_size)
+        chosen = [chosen[index] for index in sorted(indices)]
+    return Suite(player, chosen, derive_seed(config.seed, split))

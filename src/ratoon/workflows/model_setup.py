@@ -1,0 +1,106 @@
+"""From settings to a renderer and a backend."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+from typing import Generic
+
+from ratoon.backends.torch import TorchBackend, TorchSettings, hardware, loading
+from ratoon.core.backend import Backend, Sampling
+from ratoon.core.errors import ModelError
+from ratoon.core.task import Task
+from ratoon.rollout import Player
+from ratoon.rollout.event_loop import EventLoop
+from ratoon.tokens import Renderer
+from ratoon.workflows.config import TrainConfig
+from ratoon.workflows.layers import Config
+from ratoon.workflows.task_setup import read_text
+
+logger = logging.getLogger(__name__)
+
+
+class ModelSetup(Generic[Config]):
+    """Checks all that can be checked of a model without reading its weights.
+
+    Attributes:
+        config: The given one, with what the hardware decides filled in and its paths absolute.
+        renderer: The model's tokenizer and chat template.
+    """
+
+    def __init__(self, config: Config) -> None:
+        machine = hardware.detect(config.backend)
+        adapter = loading.read_adapter(config.adapter) if config.adapter else None
+        model = _locate(
+            config.model or (adapter and adapter.base_model_name_or_path) or machine.model
+        )
+        context = loading.context_length(loading.read_config(model))
+        if config.adapter:
+            loading.check_adapter(config.adapter, model)
+
+        self.renderer = Renderer.load(
+            model,
+            adapter=config.adapter,
+            template=read_text(config.chat_template) if config.chat_template else None,
+            template_args=config.chat_template_args,
+        )
+        self._settings = settings = TorchSettings(
+            model=model,
+            adapter=config.adapter,
+            tuning="none",
+            device=machine.device,
+            precision=config.precision or machine.precision,
+            prefix_tree=config.prefix_tree,
+            token_budget=config.token_budget or machine.token_budget,
+            cache_tokens=config.cache_tokens or machine.cache_tokens,
+            seed=config.seed,
+        )
+        self.config = config.model_copy(
+            update={name: value.resolve() for name, value in config if isinstance(value, Path)}
+            | {
+                "model": model,
+                "backend": settings.device,
+                "precision": settings.precision,
+                "token_budget": settings.token_budget,
+                "cache_tokens": settings.cache_tokens,
+                "max_length": min(config.max_length, context),
+            }
+        )
+        self.adapter_shape = (
+            {"lora_rank": adapter.r, "lora_alpha": adapter.lora_alpha} if adapter else {}
+        )
+
+    def sampling(self, temperature: float) -> Sampling:
+        config = self.config
+        stop_tokens = self.renderer.stop_tokens
+        return Sampling(config.max_tokens, temperature, config.top_p, config.stop, stop_tokens)
+
+    def player(self, task: Task, backend: Backend, temperature: float, loop: EventLoop) -> Player:
+        sampling = self.sampling(temperature)
+        return Player(task, backend, self.renderer, sampling, self.config.max_length, loop)
+
+    def load(self, training: TrainConfig | None = None) -> Backend:
+        """Read the weights, ready to be trained as ``training`` says if it is given."""
+        settings = self._settings
+        if training:
+            settings = replace(
+                settings,
+                tuning="lora" if training.lora else "full",
+                lora_rank=training.lora_rank,
+                lora_alpha=training.lora_alpha or 2 * training.lora_rank,
+                lora_layers=training.lora_layers,
+                reset_adapter=training.reset_adapter,
+            )
+        logger.info("Loading %s on %s in %s.", settings.model, settings.device, settings.precision)
+        return TorchBackend(settings)
+
+
+def _locate(model: str) -> str:
+    """A folder's absolute path, or a hub name as it is."""
+    path = Path(model).expanduser()
+    if (path / "adapter_config.json").is_file():
+        raise ModelError(f"{model} is an adapter. Pass it as --adapter.")
+    if path.is_dir():
+        return str(path.resolve())
+    if path.is_absolute() or model.startswith("."):
+        raise ModelError(f"The model folder {model} does not exist.")
+    return model

@@ -1,0 +1,118 @@
+"""Everything about a run that can be settled before the model loads."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ratoon.core.episodes import Group, Problem
+from ratoon.core.errors import ConfigError, DataError
+from ratoon.core.progress import Progress
+from ratoon.core.task import Split
+from ratoon.rollout import demonstrate
+from ratoon.rollout.event_loop import EventLoop
+from ratoon.tasks.dataset import fingerprint
+from ratoon.workflows.config import TrainConfig
+from ratoon.workflows.layers import flag, overlay, validate
+from ratoon.workflows.model_setup import ModelSetup
+from ratoon.workflows.task_setup import TaskSetup, checked_problems
+
+SFT_EPOCHS = 3
+FULL_TUNING_RATE = 0.1
+
+_STAGE_DEFAULTS = {
+    "sft_batch_size": 8,
+    "sft_lr": 3e-4,
+    "grpo_steps": 50,
+    "grpo_batch_size": 4,
+    "grpo_lr": 1e-4,
+}
+_PER_STAGE = ("steps", "batch_size", "lr")
+
+
+class Plan:
+    """A run's task, problems and final settings.
+
+    Attributes:
+        config: Resolved: it names each stage's steps, batch size and learning rate.
+        demonstrations: The supervised stage's data, if there is such a stage.
+    """
+
+    def __init__(self, settings: Mapping[str, Any], loop: EventLoop, progress: Progress) -> None:
+        setup = TaskSetup(settings)
+        given = validate(TrainConfig, setup.settings)
+        _check_consistent(given)
+        self.task = setup.build(given, format_only=given.format_only)
+        self.problems: dict[Split, Sequence[Problem]] = checked_problems(self.task, loop)
+        if not self.problems["train"]:
+            raise DataError(
+                "No problem is left to train on after holding some out for the test. --data needs "
+                "at least two different prompts, or one that --eval-data does not have."
+            )
+
+        defaults = overlay(_STAGE_DEFAULTS, {"method": "grpo"}, self.task.defaults)
+        if not given.lora:
+            defaults |= {k: v * FULL_TUNING_RATE for k, v in defaults.items() if k.endswith("lr")}
+        config = validate(TrainConfig, overlay(defaults, setup.settings))
+        self.stages = str(config.method).split("+")
+        if "grpo" in self.stages and self.task.metric == "loss per token":
+            raise ConfigError(
+                "GRPO needs a reward: add --reward file.py:name, or use --method sft."
+            )
+
+        self.model = ModelSetup(config)
+        self.demonstrations: list[Group] = []
+        if "sft" in self.stages:
+            self.demonstrations = demonstrate(
+                self.problems["train"], self.model.renderer, self.model.config.max_length, progress
+            )
+        self.config = self._resolve(self.model.config)
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes when the problems do."""
+        return fingerprint(
+            [
+                (split, problem.row, problem.label, problem.demonstration)
+                for split, problems in self.problems.items()
+                for problem in problems
+            ]
+        )
+
+    def setting(self, stage: str, name: str) -> Any:
+        """A stage's ``steps``, ``batch_size`` or ``lr``."""
+        return getattr(self.config, f"{stage}_{name}")
+
+    def _resolve(self, config: TrainConfig) -> TrainConfig:
+        resolved: dict[str, Any] = dict.fromkeys(
+            [*_PER_STAGE, "epochs", *_STAGE_DEFAULTS, "sft_steps"]
+        )
+        for stage in self.stages:
+            own = {
+                name: getattr(config, f"{stage}_{name}") or getattr(config, name)
+                for name in _PER_STAGE
+            }
+            if own["steps"] is None:
+                problems = len(self.demonstrations if stage == "sft" else self.problems["train"])
+                batches = math.ceil(problems / own["batch_size"])
+                own["steps"] = math.ceil((config.epochs or SFT_EPOCHS) * batches)
+            if config.min_lr > own["lr"]:
+                raise ConfigError(f"--min-lr is above the learning rate of {stage}, {own['lr']}.")
+            resolved |= {f"{stage}_{name}": value for name, value in own.items()}
+
+        for name, value in self.model.adapter_shape.items():
+            if config.lora and name in config.model_fields_set and getattr(config, name) != value:
+                raise ConfigError(
+                    f"{flag(name)} cannot change that of --adapter, which is {value}."
+                )
+        return config.model_copy(update=resolved | self.model.adapter_shape)
+
+
+def _check_consistent(config: TrainConfig) -> None:
+    if config.steps and config.epochs:
+        raise ConfigError("Give --steps or --epochs, not both.")
+    if config.reset_adapter and not config.adapter:
+        raise ConfigError("--reset-adapter needs an --adapter to take the shape of.")
+    if config.lora_layers and (config.adapter or not config.lora):
+        raise ConfigError("--lora-layers applies only to a new adapter.")
+    if config.kl_target and not config.kl_weight:
+        raise ConfigError("--kl-target adapts --kl-weight, which must therefore be above 0.")

@@ -1,0 +1,116 @@
+"""What the workflows return. ``summary()`` is what a command prints with ``--json``."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ratoon.core.task import Split
+from ratoon.evaluation import Comparison, Evaluation
+from ratoon.evaluation.evidence import Evidence
+from ratoon.workflows.config import TrainConfig
+
+
+@dataclass(frozen=True)
+class EvalResult:
+    """One policy's score."""
+
+    evaluation: Evaluation
+    refused: tuple[str, ...]
+    """A message for each record of the data that could not be used."""
+
+    @property
+    def score(self) -> float:
+        return self.evaluation.score
+
+    @property
+    def interval(self) -> tuple[float, float] | None:
+        return self.evaluation.interval
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            "metric": self.evaluation.metric,
+            **_scores(self.evaluation),
+            "refused": self.refused,
+        }
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    """A finished run."""
+
+    output: Path
+    adapter: Path
+    """The trained weights: a PEFT folder, or a whole model after full fine-tuning."""
+    report: Path
+    best_checkpoint: Path | None
+    """The best on validation, if the run had any."""
+    evidence: Evidence
+    warnings: tuple[str, ...]
+    refused: tuple[str, ...]
+    """A message for each record of the data that could not be used."""
+
+    @property
+    def before(self) -> float:
+        return self.evidence.first.score
+
+    @property
+    def after(self) -> float:
+        return self.evidence.last.score
+
+    @property
+    def gain(self) -> float:
+        """Paired, over the problems that have both scores. Positive is better."""
+        return self.evidence.overall.gain.value
+
+    @property
+    def interval(self) -> tuple[float, float] | None:
+        """The 95 % interval of the gain."""
+        return self.evidence.overall.gain.interval
+
+    def summary(self) -> dict[str, Any]:
+        evidence, gains = self.evidence, self.evidence.gains
+        return {
+            "adapter": str(self.adapter),
+            "metric": evidence.last.metric,
+            "before": self.before,
+            "after": self.after,
+            **_gain(evidence.overall),
+            "valid_format": evidence.last.valid_format,
+            "stages": [
+                {
+                    "name": name,
+                    **_scores(result),
+                    "paired": _gain(gains[name]) if name in gains else None,
+                }
+                for name, result in evidence.evaluations.items()
+            ],
+            "output": str(self.output),
+            "report": str(self.report),
+            "best_checkpoint": self.best_checkpoint and str(self.best_checkpoint),
+            "warnings": self.warnings,
+            "refused": self.refused,
+        }
+
+
+@dataclass(frozen=True)
+class DryRun:
+    """A run that could start."""
+
+    config: TrainConfig
+    """Resolved, as its ``config.toml`` would be."""
+    problems: dict[Split, int]
+    refused: tuple[str, ...]
+
+    def summary(self) -> dict[str, Any]:
+        config = self.config.model_dump(mode="json", exclude_none=True)
+        return {"config": config, "problems": self.problems, "refused": self.refused}
+
+
+def _scores(evaluation: Evaluation) -> dict[str, Any]:
+    names = ("score", "interval", "n", "failed", "valid_format", "confusion")
+    return {name: getattr(evaluation, name) for name in names}
+
+
+def _gain(comparison: Comparison) -> dict[str, Any]:
+    gain, verdict = comparison.gain, comparison.verdict
+    return {"gain": gain.value, "interval": gain.interval, "verdict": verdict, "n": comparison.n}

@@ -1,0 +1,101 @@
+"""A run's folder."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from pydantic import TypeAdapter
+
+from ratoon.core.errors import ConfigError, RunError
+from ratoon.core.files import write_atomically
+from ratoon.evaluation import Evaluation, Trial
+
+FORMAT_VERSION = 1
+
+_TRIALS = TypeAdapter(tuple[Trial, ...])
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    """Knows where a run's files are, and guards them against a second run."""
+
+    path: Path
+
+    @property
+    def config(self) -> Path:
+        return self.path / "config.toml"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def report(self) -> Path:
+        return self.path / "report.html"
+
+    @property
+    def holds_run(self) -> bool:
+        return self.config.is_file() and self._manifest.is_file()
+
+    @property
+    def _manifest(self) -> Path:
+        return self.path / "run.json"
+
+    def check_unused(self) -> None:
+        """Refuse a path that holds anything of value."""
+        if self.holds_run:
+            raise ConfigError(
+                f"{self.path} already exists and holds a run, which is never overwritten. "
+                "Go on with it with --resume, or choose another --output."
+            )
+        leftovers = {".lock", ".run.json.partial", "run.json", ".config.toml.partial"}
+        if self.path.is_file() or {path.name for path in self.path.glob("*")} - leftovers:
+            raise ConfigError(
+                f"{self.path} already exists and is not empty. Choose another --output."
+            )
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Create the folder, and keep other processes out of it."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(self.path / ".lock").acquire(blocking=False)
+        except Timeout:
+            raise RunError(f"Another process is training in {self.path}.") from None
+        with lock:
+            yield
+
+    def describe(self, run_id: str, problems: str, config: str) -> None:
+        """Write what the run is: its id, a fingerprint of its problems, and its settings."""
+        manifest = {"version": FORMAT_VERSION, "run_id": run_id, "problems": problems}
+        write_atomically(self._manifest, json.dumps(manifest, indent=2))
+        write_atomically(self.config, config)
+
+    def manifest(self) -> dict[str, Any]:
+        """What `describe` wrote besides the settings."""
+        manifest = self._read(self._manifest)
+        if manifest["version"] > FORMAT_VERSION:
+            raise RunError(f"{self.path} was written by a newer Ratoon. Upgrade to open it.")
+        return manifest
+
+    def save_evaluation(self, stage: str, evaluation: Evaluation) -> None:
+        record = {"metric": evaluation.metric, "trials": [vars(t) for t in evaluation.trials]}
+        self._evaluation(stage).parent.mkdir(exist_ok=True)
+        write_atomically(self._evaluation(stage), json.dumps(record, default=repr))
+
+    def evaluation(self, stage: str) -> Evaluation:
+        record = self._read(self._evaluation(stage))
+        return Evaluation(record["metric"], _TRIALS.validate_python(record["trials"]))
+
+    def _evaluation(self, stage: str) -> Path:
+        return self.path / "evaluations" / f"{stage}.json"
+
+    def _read(self, path: Path) -> dict[str, Any]:
+        try:
+            return dict(json.loads(path.read_bytes()))
+        except (OSError, ValueError) as error:
+            raise RunError(f"The run cannot go on, because {path} is damaged: {error}") from error

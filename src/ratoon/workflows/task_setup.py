@@ -1,0 +1,158 @@
+"""From settings to a task."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, get_args
+
+from ratoon.core.episodes import Problem
+from ratoon.core.errors import ConfigError, DataError, RatoonError, TaskError, describe
+from ratoon.core.task import Split, Task
+from ratoon.rewards import Reward, RewardFunction
+from ratoon.rollout.event_loop import EventLoop
+from ratoon.tasks.chat import ChatTask
+from ratoon.tasks.dataset import Files
+from ratoon.tasks.function import FunctionTask, PlayFunction
+from ratoon.tasks.should_respond import PromptTemplate, ShouldRespondTask
+from ratoon.workflows.config import TaskConfig
+from ratoon.workflows.layers import flag
+from ratoon.workflows.user_code import Reference, UserCode, name_of
+
+TaskArgument = str | Task | PlayFunction
+RewardArgument = str | RewardFunction | Reward
+
+_BUILT_IN = ("should-respond", "chat")
+
+
+class TaskSetup:
+    """Builds a task, from names or from the objects that a Python caller passed.
+
+    Attributes:
+        settings: The given settings, with ``task`` and ``reward`` as text that a config can hold.
+    """
+
+    def __init__(self, settings: Mapping[str, Any]) -> None:
+        self._code = UserCode()
+        self._rewards: list[Reward] = []
+        if "task" not in settings:
+            raise ConfigError("Say what to work on: --task should-respond, chat or file.py:name.")
+        given = settings.get("reward", ())
+        rewards = given if isinstance(given, list | tuple) else [given]
+        self.settings = {
+            **settings,
+            "task": self._find_task(settings["task"]),
+            "reward": [self._find_reward(reward) for reward in rewards],
+        }
+
+    def build(
+        self, config: TaskConfig, *, format_only: bool = False, only_test: bool = False
+    ) -> Task:
+        """The task, with its files read. With ``only_test``, all of the data is held out."""
+        files = None
+        if only_test:
+            files = Files(None, config.data)
+        elif config.data or config.eval_data:
+            files = Files(config.data, config.eval_data, config.split_seed)
+        given = {**config.model_dump(exclude_defaults=True), "format_only": format_only}
+
+        if config.task == "should-respond":
+            _refuse(given, ["reward"], "should-respond scores by its labels")
+            if config.data:
+                _refuse(given, ["prompt_template"], "the prompts in --data are used as they are")
+            path = config.prompt_template
+            template = PromptTemplate(read_text(path).strip(), str(path)) if path else None
+            return ShouldRespondTask(
+                files, template, format_only=format_only, min_score=config.min_score
+            )
+
+        _refuse(given, ["prompt_template", "format_only"], "it is for --task should-respond")
+        if config.task == "chat":
+            if files is None:
+                raise ConfigError("--task chat needs --data: a JSONL or CSV file of chats.")
+            return ChatTask(files, self._rewards, config.min_score)
+
+        _refuse(given, ["reward", "min_score"], "your own task does its own scoring")
+        return self._own_task(config, files)
+
+    def _own_task(self, config: TaskConfig, files: Files | None) -> Task:
+        found = self._task
+        if inspect.iscoroutinefunction(found):
+            _check_arguments(found, str(config.task), ["problem", "policy"])
+            return FunctionTask(found, files)
+        if inspect.isclass(found) and issubclass(found, Task):
+            try:
+                found = found()
+            except Exception as error:
+                raise TaskError(f"Cannot create {config.task}: {describe(error)}") from error
+        if not isinstance(found, Task):
+            raise ConfigError(
+                f"{config.task} is neither a ratoon.Task nor an `async def name(problem, policy)`."
+            )
+        if files:
+            raise ConfigError(f"{config.task} lists its own problems, so it takes no data files.")
+        return found
+
+    def _find_task(self, task: TaskArgument) -> str:
+        self._task: object = task
+        if not isinstance(task, str):
+            return name_of(task)
+        if task in _BUILT_IN:
+            return task
+        reference = Reference.parse(task, "a task: use should-respond, chat or file.py:name")
+        self._task = self._code.load(reference)
+        return str(reference)
+
+    def _find_reward(self, reward: RewardArgument) -> str:
+        if isinstance(reward, str):
+            reference = Reference.parse(reward, "a reward: use file.py:name or file.py:name:weight")
+            weight = 1.0 if reference.weight is None else reference.weight
+            function: Any = self._code.load(reference)
+            reward, text = Reward(reference.name, function, weight), str(reference)
+        else:
+            if not isinstance(reward, Reward):
+                reward = Reward(getattr(reward, "__name__", type(reward).__name__), reward)
+            text = f"{name_of(reward.function)}:{reward.weight:f}"
+        _check_arguments(reward.function, text, ["messages", "reply", "row"])
+        if any(other.name == reward.name for other in self._rewards):
+            raise ConfigError(f"Two rewards are called {reward.name}; each needs its own name.")
+        self._rewards.append(reward)
+        return text
+
+
+def checked_problems(task: Task, loop: EventLoop) -> dict[Split, Sequence[Problem]]:
+    """A task's problems, once the task has passed its own check."""
+    try:
+        problems = {split: task.problems(split) for split in get_args(Split)}
+        loop.run(task.check())
+    except RatoonError:
+        raise
+    except Exception as error:
+        raise TaskError(f"The task failed: {describe(error)}") from error
+    if not all(isinstance(p, Problem) for listed in problems.values() for p in listed):
+        raise TaskError("A task's problems() must return ratoon.Problem objects.")
+    if not problems["test"]:
+        raise TaskError("The task has no test problems, so nothing could be shown about it.")
+    return problems
+
+
+def read_text(path: Path) -> str:
+    """A text file of the user's."""
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise DataError(f"cannot be read: {error.strerror}", str(path)) from error
+    except UnicodeError as error:
+        raise DataError("is not UTF-8 text; save it as UTF-8", str(path)) from error
+
+
+def _refuse(given: Mapping[str, Any], names: Sequence[str], reason: str) -> None:
+    for name in names:
+        if given.get(name):
+            raise ConfigError(f"{flag(name)} does not apply here: {reason}.")
+
+
+def _check_arguments(function: Callable[..., object], text: str, names: Sequence[str]) -> None:
+    try:
+        inspect.signature(function).bind(*names)
+    except TypeError as error:
+        raise ConfigError(f"{text} must be a function of ({', '.join(names)}): {error}") from error
