@@ -1,0 +1,67 @@
+"""What holds for the prefix tree of any sequences."""
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ratoon.backends.torch.tree import PrefixTree
+
+# Three tokens make shared prefixes, twins and nested sequences common.
+SEQUENCES = st.lists(
+    st.lists(st.integers(0, 2), min_size=1, max_size=8).map(tuple), min_size=1, max_size=12
+)
+
+
+def walk(packs):
+    for pack in packs:
+        yield pack
+        yield from walk(pack.branches)
+
+
+@given(SEQUENCES)
+def test_there_is_one_node_for_each_distinct_prefix(sequences):
+    prefixes = {sequence[: n + 1] for sequence in sequences for n in range(len(sequence))}
+
+    assert len(PrefixTree(sequences)) == len(prefixes)
+
+
+@given(SEQUENCES)
+def test_each_path_spells_its_sequence_at_its_positions(sequences):
+    tree = PrefixTree(sequences)
+
+    for sequence, path in zip(sequences, tree.paths, strict=True):
+        assert tuple(tree.tokens[path]) == sequence
+        assert list(tree.positions[path]) == list(range(len(sequence)))
+
+
+@given(SEQUENCES)
+def test_a_nodes_ancestors_are_the_tokens_before_it_and_no_others(sequences):
+    tree = PrefixTree(sequences)
+
+    for path in tree.paths:
+        for depth, node in enumerate(path):
+            assert list(tree.ancestors(node)) == list(path[:depth])
+
+
+@given(SEQUENCES, st.integers(1, 20))
+def test_packs_cover_each_node_once_and_only_a_chain_exceeds_the_budget(sequences, budget):
+    tree = PrefixTree(sequences)
+    packs = list(walk(tree.packs(budget)))
+
+    assert [node for p in packs for node in range(p.start, p.stop)] == list(range(len(tree)))
+    for pack in packs:
+        is_chain = len(set(tree.ends[pack.start : pack.stop])) == 1
+        assert pack.stop - pack.start <= budget or is_chain
+
+
+@given(SEQUENCES, st.integers(1, 20))
+def test_a_pack_needs_nothing_but_itself_and_the_trunks_above_it(sequences, budget):
+    tree = PrefixTree(sequences)
+
+    def check(packs, trunks):
+        for pack in packs:
+            nodes = range(pack.start, pack.stop)
+            for node in nodes:
+                assert [above for above in tree.ancestors(node) if above < pack.start] == trunks
+            check(pack.branches, [*trunks, *nodes])
+
+    check(tree.packs(budget), [])

@@ -1,0 +1,45 @@
+"""The report is one inert file."""
+
+import html
+import re
+
+from ratoon.evaluation import Evaluation, Trial
+from ratoon.evaluation.charts import HEIGHT, WIDTH, charts
+from ratoon.evaluation.evidence import START, Evidence
+from ratoon.evaluation.report import render_report
+
+MARKUP = "</pre><script>alert(1)</script>"
+
+
+def report(text):
+    """A report with this text wherever a model or a user has a say."""
+    messages = ({"role": "user", "content": text}, {"role": "assistant", "content": f"said {text}"})
+    trial = Trial(text, 1.0, label=text, prediction=f"{text}!", messages=messages)
+    result = Evaluation("balanced accuracy", (trial,) * 3)
+    metrics = [{"stage": "grpo", "step": n, "avg_score": n, f"reward/{text}": 0} for n in (1, 2)]
+    return render_report(text, Evidence({START: result, "grpo": result}), metrics, [text], text)
+
+
+def test_markup_from_a_model_or_a_user_is_shown_as_text():
+    page = report(MARKUP)
+
+    assert "<script" not in page
+    assert page.count(f"said {html.escape(MARKUP)}") == 2 * 3
+
+
+def test_the_report_has_its_conclusion_and_curves_and_needs_no_other_file():
+    page = report("plain")
+
+    assert "No measurable gain: balanced accuracy went from 100.0% to 100.0%" in page
+    assert page.count("<polyline") == 2
+    assert re.findall(r"https?:|\b(?:src|href)=|url\(|@import|<link|<script", page) == []
+
+
+def test_curves_fill_their_box_skip_missing_values_and_centre_a_constant():
+    losses = {1: 4.0, 2: None, 3: 2.0}
+    lines = [{"stage": "sft", "step": n, "train/loss": v, "kl": 0.0} for n, v in losses.items()]
+
+    loss, kl = charts(lines)["sft"]
+
+    assert loss.points == [(0, 0), (WIDTH, HEIGHT)]
+    assert {y for _, y in kl.points} == {HEIGHT / 2}

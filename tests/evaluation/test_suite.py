@@ -1,0 +1,69 @@
+"""Scoring a policy on fixed problems."""
+
+from dataclasses import replace
+from statistics import fmean
+
+import pytest
+
+from ratoon.backends.torch import TorchBackend, TorchSettings
+from ratoon.core.chats import Chat
+from ratoon.core.episodes import Outcome, Problem
+from ratoon.core.errors import TaskError
+from ratoon.evaluation import Suite
+from ratoon.evaluation.suite import BATCH
+from tests.rollout.scripted import QUESTION, Played, scripted_player
+
+
+async def fail_on_request(problem, policy):
+    await policy(QUESTION)
+    if problem.id == "broken":
+        raise TimeoutError("out of retries")
+    return float(problem.id)
+
+
+def evaluate(loop, task, problems):
+    return Suite(scripted_player(loop, task), problems, seed=0).evaluate()
+
+
+def test_one_failed_rollout_is_counted_beside_the_score_and_ends_nothing(loop, caplog):
+    result = evaluate(loop, Played(fail_on_request), [Problem(n) for n in ("2", "broken", "4")])
+
+    assert (result.score, result.n, result.failed) == (3, 2, 1)
+    assert "1 of 3 got no score. The first, broken: TimeoutError: out of retries" in caplog.text
+
+
+def test_a_suite_without_any_score_is_an_error_that_gives_the_cause(loop):
+    with pytest.raises(TaskError, match=r"None of 1 problems.*out of retries"):
+        evaluate(loop, Played(fail_on_request), [Problem("broken")])
+
+
+def test_each_problem_meets_its_own_randomness_and_the_same_every_time(loop):
+    async def play(problem, policy):
+        return problem.seed % 10**12
+
+    problems = [Problem(str(n)) for n in range(BATCH + 5)]
+
+    first, second = (evaluate(loop, Played(play), problems) for _ in range(2))
+
+    assert first == second
+    assert len({trial.value for trial in first.trials}) == len(problems)
+
+
+def test_always_choosing_the_common_label_scores_chance_whatever_the_reward(loop):
+    async def play(problem, policy):
+        return Outcome(0.8, prediction="IGNORE")
+
+    problems = [Problem(str(n), label="IGNORE" if n else "RESPOND") for n in range(10)]
+
+    assert evaluate(loop, Played(play, "balanced accuracy"), problems).score == 0.5
+
+
+def test_loss_per_token_weighs_each_answer_by_its_length(loop, tiny_model):
+    backend = TorchBackend(TorchSettings(model=tiny_model, tuning="none"))
+    player = replace(scripted_player(loop, Played(None, "loss per token")), sampler=backend)
+    chats = [Chat((*QUESTION, {"role": "assistant", "content": t})) for t in ("y", "a longer one")]
+
+    result = Suite(player, [Problem("", demonstration=chat) for chat in chats], 0).evaluate()
+
+    short, long = backend.logprobs([turn for c in chats for turn in player.renderer.turns(c)])
+    assert result.score == pytest.approx(-fmean(short + long))

@@ -1,0 +1,11 @@
+from contextlib import closing
+
+import pytest
+
+from ratoon.rollout.event_loop import EventLoop
+
+
+@pytest.fixture
+def loop():
+    with closing(EventLoop()) as loop:
+        yield loop

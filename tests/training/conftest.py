@@ -1,0 +1,41 @@
+from contextlib import closing
+
+import pytest
+
+from ratoon.backends.torch import TorchBackend, TorchSettings
+from ratoon.core.backend import Sampling
+from ratoon.core.episodes import Problem
+from ratoon.rollout import Player
+from ratoon.rollout.event_loop import EventLoop
+from ratoon.sources import LiveSource
+from ratoon.tokens import Renderer
+from tests.rollout.scripted import QUESTION, TOKENIZER, Played
+
+
+@pytest.fixture
+def make_backend(tiny_model):
+    return lambda: TorchBackend(TorchSettings(model=tiny_model))
+
+
+@pytest.fixture
+def backend(make_backend):
+    return make_backend()
+
+
+async def speak_ascii(problem, policy):
+    """About half of the tokens are ASCII, so a random model's groups are rarely tied."""
+    text = (await policy(QUESTION)).text
+    return sum(letter.isascii() for letter in text) / 4
+
+
+@pytest.fixture
+def live():
+    """Builds a source on which a backend plays `speak_ascii`."""
+    with closing(EventLoop()) as loop:
+
+        def make(backend, temperature=1.0):
+            sampling = Sampling(4, temperature)
+            player = Player(Played(speak_ascii), backend, Renderer(TOKENIZER), sampling, 100, loop)
+            return LiveSource(player, [Problem(str(n)) for n in range(6)], group_size=8, seed=0)
+
+        yield make
