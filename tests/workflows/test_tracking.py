@@ -1,0 +1,29 @@
+"""Weights & Biases, with its real SDK kept offline."""
+
+import os
+
+import pytest
+
+import ratoon
+from tests.workflows.support import metrics
+
+
+@pytest.fixture
+def wandb(tmp_path, monkeypatch):
+    assert os.environ["WANDB_MODE"] == "offline"
+    for name in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
+        monkeypatch.setenv(name, str(tmp_path / "wandb"))
+    module = pytest.importorskip("wandb")
+    yield module
+    module.teardown()
+
+
+def test_the_metrics_of_every_step_reach_the_wandb_run(wandb, sft, run):
+    ratoon.train(**sft, wandb_project="sugar", wandb_run_name="second-crop", output=run)
+
+    (log,) = run.glob("wandb/offline-run-*/*.wandb")
+    recorded = log.read_bytes()
+    assert b"sugar" in recorded
+    assert b"second-crop" in recorded
+    assert all(repr(line["train/loss"]).encode() in recorded for line in metrics(run))
+    assert wandb.run is None
