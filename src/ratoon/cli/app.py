@@ -6,17 +6,18 @@ import logging
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated, Any, NoReturn, Protocol, TypeVar
 
 from cyclopts import App, CycloptsError, Group, Parameter
+from pydantic import ValidationError
 
 import ratoon
 from ratoon.cli import tables
-from ratoon.cli.terminal import Notices, showing_progress, stderr
+from ratoon.cli.terminal import Notices, showing_progress, stderr, stdout_to_stderr
 from ratoon.core.progress import Progress
 from ratoon.workflows.config import EvalConfig, ModelConfig, TrainConfig
+from ratoon.workflows.layers import explain
 
 FAILED, USAGE_ERROR = 1, 2
 
@@ -134,7 +135,10 @@ def main(arguments: list[str] | None = None) -> NoReturn:
     logger.addHandler(notices)
     try:
         sys.exit(app(arguments, exit_on_error=False, print_error=False))
-    except (CycloptsError, ratoon.ConfigError) as error:
+    except CycloptsError as error:
+        cause = error.__cause__
+        _fail(explain(cause) if isinstance(cause, ValidationError) else error, USAGE_ERROR)
+    except ratoon.ConfigError as error:
         _fail(error, USAGE_ERROR)
     except (ratoon.RatoonError, OSError, UnicodeError) as error:
         _fail(error, FAILED)
@@ -152,8 +156,7 @@ def _given(settings: ModelConfig | None) -> dict[str, Any]:
 
 
 def _run(work: Callable[[Progress], R], show: Callable[[R], None], as_json: bool) -> int:
-    # Whatever a user's task prints must not end up in the result.
-    with redirect_stdout(sys.stderr), showing_progress() as progress:
+    with stdout_to_stderr(), showing_progress() as progress:
         result = work(progress)
     if as_json:
         print(json.dumps(result.summary()))

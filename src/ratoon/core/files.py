@@ -18,18 +18,20 @@ def write_atomically(path: Path, text: str) -> None:
 @contextmanager
 def publishing(folder: Path) -> Iterator[Path]:
     """Yield an empty folder to fill, which then takes the name ``folder``."""
-    draft = _draft(folder)
-    shutil.rmtree(draft, ignore_errors=True)
+    draft, old = _draft(folder), folder.with_name(f".{folder.name}.old")
+    for leftover in (draft, old):
+        shutil.rmtree(leftover, ignore_errors=True)
     draft.mkdir(parents=True)
     try:
         yield draft
-        for path in draft.iterdir():
+        for path in filter(Path.is_file, draft.rglob("*")):
             sync(path)
         if folder.exists():
-            shutil.rmtree(folder)
+            folder.rename(old)
         draft.rename(folder)
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        for leftover in (draft, old):
+            shutil.rmtree(leftover, ignore_errors=True)
 
 
 def sync(path: Path) -> None:

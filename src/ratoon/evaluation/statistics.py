@@ -4,11 +4,15 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 import numpy as np
 from scipy.special import ndtri, stdtrit
 
 QUANTILE = 0.975
+
+MIN_UNANIMOUS = 6
+"""The fewest equal values that pass a sign test, and so may stand without any spread."""
 
 
 @dataclass(frozen=True)
@@ -42,50 +46,71 @@ def estimate(
             These often agree throughout, which would make the interval a point, so it is taken
             with a few made-up observations of each extreme, as Agresti and Coull do.
     """
-    strata = _clusters_by_stratum(observations)
-    value = float(np.mean([np.average(values, weights=weights) for values, weights in strata]))
+    strata = _stratify(observations)
+    value = fmean(stratum.mean for stratum in strata)
+    covariance = _covariance_between(strata)
     if extremes:
         low, high = extremes
         made_up = 2 / (high - low) / len(strata)
-        moments = [_padded_moments(*stratum, extremes, made_up) for stratum in strata]
-        means, variances = np.array(moments).T
-        margin = ndtri(QUANTILE) * math.sqrt(variances.sum()) / len(strata)
+        means, variances = np.array([s.padded_moments(extremes, made_up) for s in strata]).T
+        margin = ndtri(QUANTILE) * math.sqrt(variances.sum() + covariance) / len(strata)
         lower, upper = float(means.mean() - margin), float(means.mean() + margin)
         return Estimate(value, (max(low, min(lower, value)), min(high, max(upper, value))))
 
-    freedom = np.array([len(values) - 1 for values, _ in strata])
-    if not freedom.all():
+    sizes = np.array([len(stratum.clusters) for stratum in strata])
+    if sizes.min() < 2:
         return Estimate(value, None)
-    variances = np.array([_variance_of_mean(*stratum) for stratum in strata])
-    if not (total := variances.sum()):
-        return Estimate(value, (value, value))
-    degrees = 1 / ((variances / total) ** 2 / freedom).sum()
-    margin = float(stdtrit(degrees, QUANTILE) * math.sqrt(total) / len(strata))
+    if not any(np.ptp(stratum.values) for stratum in strata):
+        return Estimate(value, (value, value) if sizes.sum() >= MIN_UNANIMOUS else None)
+    variances = sizes / (sizes - 1) * [(stratum.residuals**2).sum() for stratum in strata]
+    degrees = 1 / ((variances / variances.sum()) ** 2 / (sizes - 1)).sum()
+    error = math.sqrt(variances.sum() + covariance) / len(strata)
+    margin = float(stdtrit(degrees, QUANTILE) * error)
     return Estimate(value, (value - margin, value + margin))
 
 
-def _clusters_by_stratum(
-    observations: Sequence[Observation],
-) -> list[tuple[np.ndarray, np.ndarray]]:
-    """For each stratum, the mean and the total weight of each of its clusters."""
+@dataclass(frozen=True)
+class _Stratum:
+    """The clusters of one stratum, with the mean value and the total weight of each."""
+
+    clusters: list[str | int]
+    values: np.ndarray
+    weights: np.ndarray
+
+    @property
+    def mean(self) -> float:
+        return float(np.average(self.values, weights=self.weights))
+
+    @property
+    def residuals(self) -> np.ndarray:
+        """How far each cluster pulls the mean."""
+        return np.asarray(self.weights / self.weights.sum() * (self.values - self.mean))
+
+    def padded_moments(self, extremes: tuple[float, float], made_up: float) -> tuple[float, float]:
+        """The mean and its variance, with ``made_up`` observations added at each extreme."""
+        # Scaled like this, the weights add up to the effective number of clusters.
+        counts = self.weights * self.weights.sum() / (self.weights**2).sum()
+        values, counts = np.append(self.values, extremes), np.append(counts, [made_up, made_up])
+        mean = np.average(values, weights=counts)
+        return float(mean), float(np.average((values - mean) ** 2, weights=counts) / counts.sum())
+
+
+def _stratify(observations: Sequence[Observation]) -> list[_Stratum]:
     sums: dict[str | None, dict[str | int, np.ndarray]] = defaultdict(dict)
     for index, seen in enumerate(observations):
         total = sums[seen.stratum].setdefault(seen.cluster or index, np.zeros(2))
         total += seen.weight * seen.value, seen.weight
-    columns = [np.array(list(clusters.values())).T for clusters in sums.values()]
-    return [(weighted / weights, weights) for weighted, weights in columns]
+    strata = []
+    for clusters in sums.values():
+        weighted, weights = np.array(list(clusters.values())).T
+        strata.append(_Stratum(list(clusters), weighted / weights, weights))
+    return strata
 
 
-def _variance_of_mean(values: np.ndarray, weights: np.ndarray) -> float:
-    residuals = weights / weights.sum() * (values - np.average(values, weights=weights))
-    return float(len(values) / (len(values) - 1) * (residuals**2).sum())
-
-
-def _padded_moments(
-    values: np.ndarray, weights: np.ndarray, extremes: tuple[float, float], made_up: float
-) -> tuple[float, float]:
-    """The mean and its variance, with ``made_up`` observations added at each extreme."""
-    counts = weights * weights.sum() / (weights**2).sum()  # they add up to the effective size
-    values, counts = np.append(values, extremes), np.append(counts, [made_up, made_up])
-    mean = np.average(values, weights=counts)
-    return float(mean), float(np.average((values - mean) ** 2, weights=counts) / counts.sum())
+def _covariance_between(strata: Sequence[_Stratum]) -> float:
+    """What clusters that span strata add to the variance. They may never narrow an interval."""
+    pulls = defaultdict(list)
+    for stratum in strata:
+        for cluster, residual in zip(stratum.clusters, stratum.residuals, strict=True):
+            pulls[cluster].append(float(residual))
+    return max(0.0, sum(sum(pull) ** 2 - sum(r**2 for r in pull) for pull in pulls.values()))

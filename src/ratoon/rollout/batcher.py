@@ -8,7 +8,7 @@ from ratoon.core.backend import Completion, Request
 
 T = TypeVar("T")
 
-PATIENCE_SECONDS = 1.0
+PATIENCE_SECONDS = 0.25
 """How long a batch waits for an episode that is busy elsewhere, or blocked by another."""
 
 

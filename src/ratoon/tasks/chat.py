@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from ratoon.core.episodes import Outcome, Problem
-from ratoon.core.errors import TaskError
+from ratoon.core.errors import DataError, TaskError
 from ratoon.core.task import Policy, Split, Task
 from ratoon.formats import ChatRow, read_chats
 from ratoon.rewards import Reward, score_reply
@@ -19,7 +19,7 @@ class ChatTask(Task):
     def __init__(
         self, files: Files, rewards: Sequence[Reward] = (), min_score: float | None = None
     ) -> None:
-        dataset = Dataset(files, partial(read_chats, min_score=min_score), pose_chat)
+        dataset = Dataset(files, partial(read_chats, min_score=min_score), pose_chat if rewards else _pose_answered)
         self._splits = dataset.splits
         self._rewards = rewards
         self.refused = dataset.refused
@@ -58,5 +58,13 @@ def pose_chat(row: ChatRow) -> Problem:
         id=row.origin,
         row={"messages": messages, "tools": row.chat.tools, "fields": fields},
         demonstration=row.chat if answered else None,
-        family=fingerprint([message for message in messages if message["role"] != "assistant"]),
+        family="/".join(fingerprint(m) for m in messages if m["role"] != "assistant"),
     )
+
+
+def _pose_answered(row: ChatRow) -> Problem:
+    problem = pose_chat(row)
+    if problem.demonstration is None:
+        advice = "there is no answer to imitate. Add one, or train on prompts alone with --reward"
+        raise DataError(advice, row.origin)
+    return problem

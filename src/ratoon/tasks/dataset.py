@@ -5,7 +5,8 @@ import logging
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import accumulate
 from pathlib import Path
 from typing import Generic, TypeVar
 
@@ -48,8 +49,10 @@ class Dataset(Generic[Row]):
         """``pose`` turns a row into a problem, or refuses it with a `DataError`."""
         self.refused: list[str] = []
         rest = self._load(files.data, read(files.data), pose) if files.data else []
-        if files.eval_data:
-            test = self._load(files.eval_data, read(files.eval_data), pose)
+        test = self._load(files.eval_data, read(files.eval_data), pose) if files.eval_data else []
+        known = {problem.family for problem in rest + test}
+        rest, test = ([_adopted(problem, known) for problem in part] for part in (rest, test))
+        if test:
             rest = _without(rest, test)
         else:
             test, rest = _hold_out(rest, TEST_SHARE, MAX_TEST, files.split_seed, math.ceil)
@@ -87,6 +90,12 @@ class Dataset(Generic[Row]):
 def fingerprint(content: object) -> str:
     """A short name for JSON-like content."""
     return f"{derive_seed(json.dumps(content, sort_keys=True, default=repr)):016x}"
+
+
+def _adopted(problem: Problem, families: set[str | None]) -> Problem:
+    """The family ``a/b`` goes on from ``a``, as a chat does from its opening, and so joins it."""
+    lineage = accumulate((problem.family or "").split("/"), "{}/{}".format)
+    return replace(problem, family=next((name for name in lineage if name in families), None))
 
 
 def _hold_out(

@@ -44,6 +44,7 @@ class Renderer:
     """Turns conversations into the tokens that one model reads and writes.
 
     Attributes:
+        template: The chat template, or several by name.
         stop_tokens: The tokens that end a reply.
     """
 
@@ -57,7 +58,8 @@ class Renderer:
             )
         self._tokenizer = tokenizer
         self._template_args = dict(template_args or {})
-        template = str(tokenizer.chat_template)
+        self.template = tokenizer.chat_template
+        template = str(self.template)
         self._knows_tools = "tool_calls" in template
         self._knows_reasoning = "reasoning_content" in template
         for name in self._template_args:
@@ -89,7 +91,7 @@ class Renderer:
         self._tokenizer.save_pretrained(folder)
         rendering = {
             "version": 1,
-            "template": self._tokenizer.chat_template,
+            "template": self.template,
             "template_args": self._template_args,
         }
         (folder / RENDERING_FILE).write_text(json.dumps(rendering, indent=2))

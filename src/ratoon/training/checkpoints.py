@@ -4,6 +4,7 @@ import json
 import logging
 import re
 import shutil
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,8 @@ class Checkpoints:
 
     root: Path
     keep: int
+    annotate: Callable[[Path], None] | None = None
+    """Adds what makes a checkpoint's weights usable alone, such as the chat template."""
 
     def folder(self, step: int) -> Path:
         return self.root / f"step-{step:06d}"
@@ -40,29 +43,34 @@ class Checkpoints:
         """Publish a checkpoint, and only then remove those that it outdates."""
         with publishing(self.folder(step)) as draft:
             backend.save(draft)
-            sizes = {path.name: path.stat().st_size for path in draft.iterdir()}
+            if self.annotate:
+                self.annotate(draft)
+            sizes = {path.name: path.stat().st_size for path in draft.iterdir() if path.is_file()}
             manifest = {"version": FORMAT_VERSION, "files": sizes, "state": state}
             (draft / MANIFEST).write_text(json.dumps(manifest, indent=2))
         earlier = [other for other in self._steps() if other <= step]
-        for other in earlier[: -self.keep]:
-            if other != best:
-                shutil.rmtree(self.folder(other))
+        whole = [other for other in earlier if self._open(other)]
+        for other in set(earlier) - {*whole[-self.keep :], best}:
+            shutil.rmtree(self.folder(other))
 
     def latest(self) -> Checkpoint | None:
         """The newest whole checkpoint."""
         for step in reversed(self._steps()):
-            folder = self.folder(step)
-            try:
-                manifest = json.loads((folder / MANIFEST).read_bytes())
-                if manifest["version"] > FORMAT_VERSION:
-                    raise RunError(f"{folder} was written by a newer Ratoon. Upgrade to resume it.")
-                files = manifest["files"]
-                if all((folder / name).stat().st_size == files[name] for name in files):
-                    return Checkpoint(folder, manifest["state"])
-            except (FileNotFoundError, KeyError, ValueError):
-                pass
-            logger.warning("%s is incomplete, so it is passed over.", folder)
+            if checkpoint := self._open(step):
+                return checkpoint
+            logger.warning("%s is incomplete, so it is passed over.", self.folder(step))
         return None
+
+    def _open(self, step: int) -> Checkpoint | None:
+        folder = self.folder(step)
+        try:
+            manifest = json.loads((folder / MANIFEST).read_bytes())
+            if manifest["version"] > FORMAT_VERSION:
+                raise RunError(f"{folder} was written by a newer Ratoon. Upgrade to resume it.")
+            sizes = {name: (folder / name).stat().st_size for name in manifest["files"]}
+            return Checkpoint(folder, manifest["state"]) if sizes == manifest["files"] else None
+        except (FileNotFoundError, KeyError, ValueError):
+            return None
 
     def _steps(self) -> list[int]:
         names = (re.fullmatch(r"step-(\d+)", path.name) for path in self.root.glob("step-*"))

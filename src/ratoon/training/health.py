@@ -33,8 +33,13 @@ def diagnose(lines: Sequence[Mapping[str, Any]], *, finished: bool = False) -> d
             f"{fmean(cut_off):.0%} of the answers are cut off before they end, so the reward "
             "sees unfinished text. Raise --max-tokens, or ask for shorter answers."
         )
+    if (unscored := recent("unscored_share")) and min(unscored) > 0.5:
+        troubles["unscored"] = (
+            f"{fmean(unscored):.0%} of the episodes fail or get None as their reward, and only "
+            "those with a score can be learned from. rollouts.jsonl has each one's error."
+        )
     entropy = recent("entropy")
-    if entropy and max(entropy) < COLLAPSED_ENTROPY and min(tied) > 0.9:
+    if entropy and max(entropy) < COLLAPSED_ENTROPY and min(tied, default=0) > 0.9:
         troubles["entropy"] = (
             f"Entropy has collapsed to {fmean(entropy):.2g} per token: the model nearly always "
             "gives the same answer, so it cannot find better ones. If the reward is still low, "

@@ -39,7 +39,7 @@ def rollout_metrics(groups: Sequence[Group]) -> Metrics:
         **{f"reward/{name}": _mean(part.get(name) for part in parts) for name in names},
         # The mean surprise of sampled tokens estimates entropy on any backend.
         "entropy": _mean(-logprob for turn in turns for logprob in turn.logprobs or ()),
-        "tied_share": _mean(not has_signal(group) for group in groups),
+        "tied_share": _mean(not has_signal(group) for group in groups if _is_comparable(group)),
         "cut_off_share": _mean(turn.cut_off for turn in turns),
         "unscored_share": _mean(episode.reward is None for episode in episodes),
         "answer_tokens": _mean(len(turn.tokens) for turn in turns),
@@ -70,6 +70,10 @@ def update_metrics(
             for advantage, drift in _drifts(examples, result)
         ),
     }
+
+
+def _is_comparable(group: Group) -> bool:
+    return sum(episode.reward is not None for episode in group.episodes) > 1
 
 
 def _drifts(examples: Sequence[Example], result: StepResult) -> list[tuple[float, float]]:

@@ -3,12 +3,18 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 Count = Annotated[int, Field(ge=1)]
 CountOrZero = Annotated[int, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
+
+
+def _none_empty(texts: tuple[str, ...]) -> tuple[str, ...]:
+    if not all(texts):
+        raise ValueError("each text needs a character")
+    return texts
 
 
 class ModelConfig(BaseModel):
@@ -36,7 +42,7 @@ class ModelConfig(BaseModel):
     """0 takes the likeliest token."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     """Draw from the likeliest tokens that make up this share."""
-    stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
+    stop: Annotated[tuple[str, ...], AfterValidator(_none_empty)] = ()
     """A text that ends an answer. May be repeated."""
     chat_template: Path | None = None
     """A Jinja file to use in place of the model's chat template."""

@@ -47,15 +47,20 @@ def validate(kind: type[Config], settings: Mapping[str, Any], origin: Path | Non
     try:
         return kind.model_validate(settings)
     except ValidationError as error:
-        problems = []
-        for problem in error.errors():
-            name = str(problem["loc"][0])
-            text = f"{problem['msg'].lower()}, not {problem['input']!r}"
-            if problem["type"] == "extra_forbidden":
-                near = difflib.get_close_matches(name.lower(), kind.model_fields, n=1)
-                text = "no such setting" + (f"; did you mean {near[0]}?" if near else "")
-            problems.append(f"{origin}: {name}: {text}" if origin else f"{flag(name)}: {text}")
-        raise ConfigError("\n".join(problems)) from None
+        raise explain(error, origin) from None
+
+
+def explain(error: ValidationError, origin: Path | None = None) -> ConfigError:
+    """Put pydantic's findings in terms of a file's keys, or else of flags."""
+    problems = []
+    for problem in error.errors():
+        name = str(problem["loc"][0])
+        text = f"{problem['msg'].lower()}, not {problem['input']!r}"
+        if problem["type"] == "extra_forbidden":
+            near = difflib.get_close_matches(name.lower(), TrainConfig.model_fields.keys() - {name})
+            text = "no such setting" + (f"; did you mean {near[0]}?" if near else "")
+        problems.append(f"{origin}: {name}: {text}" if origin else f"{flag(name)}: {text}")
+    return ConfigError("\n".join(problems))
 
 
 def read_toml(path: Path) -> dict[str, Any]:

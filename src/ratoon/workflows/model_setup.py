@@ -101,6 +101,6 @@ def _locate(model: str) -> str:
         raise ModelError(f"{model} is an adapter. Pass it as --adapter.")
     if path.is_dir():
         return str(path.resolve())
-    if path.is_absolute() or model.startswith("."):
+    if path.is_absolute() or model.startswith(".") or len(path.parts) > 2:
         raise ModelError(f"The model folder {model} does not exist.")
     return model

@@ -69,14 +69,13 @@ class Plan:
 
     @property
     def fingerprint(self) -> str:
-        """Changes when the problems do."""
-        return fingerprint(
-            [
-                (split, problem.row, problem.label, problem.demonstration)
-                for split, problems in self.problems.items()
-                for problem in problems
-            ]
-        )
+        """Changes when the problems do, or the way that they are rendered."""
+        contents = [
+            (split, problem.row, problem.label, problem.demonstration)
+            for split, problems in self.problems.items()
+            for problem in problems
+        ]
+        return fingerprint([self.model.renderer.template, contents])
 
     def setting(self, stage: str, name: str) -> Any:
         """A stage's ``steps``, ``batch_size`` or ``lr``."""
@@ -104,7 +103,7 @@ class Plan:
                 raise ConfigError(
                     f"{flag(name)} cannot change that of --adapter, which is {value}."
                 )
-        return config.model_copy(update=resolved | self.model.adapter_shape)
+        return config.model_copy(update=resolved | (self.model.adapter_shape if config.lora else {}))
 
 
 def _check_consistent(config: TrainConfig) -> None:
@@ -112,6 +111,10 @@ def _check_consistent(config: TrainConfig) -> None:
         raise ConfigError("Give --steps or --epochs, not both.")
     if config.reset_adapter and not config.adapter:
         raise ConfigError("--reset-adapter needs an --adapter to take the shape of.")
+    if not config.lora and (config.lora_alpha or config.lora_rank != TrainConfig().lora_rank):
+        raise ConfigError("--lora-rank and --lora-alpha do not apply with --no-lora.")
+    if config.format_only and config.method == "grpo":
+        raise ConfigError("--format-only changes the supervised stage, and --method grpo has none.")
     if config.lora_layers and (config.adapter or not config.lora):
         raise ConfigError("--lora-layers applies only to a new adapter.")
     if config.kl_target and not config.kl_weight:

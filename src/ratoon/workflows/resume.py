@@ -23,6 +23,11 @@ _MAY_CHANGE = {
 
 def check_resumable(plan: Plan, folder: RunFolder, state: RunState) -> None:
     """Refuse other problems or settings. A stage that is not yet behind may change its length."""
+    if not state.step and folder.finished:
+        raise ConfigError(
+            f"{folder.path} is finished and has no checkpoint left, so resuming would overwrite "
+            "it. To train further, start a new run with its weights as --adapter or --model."
+        )
     ahead = plan.stages[plan.stages.index(state.stage) :] if state.stage in plan.stages else []
     free = _MAY_CHANGE | {f"{stage}_steps" for stage in ahead or plan.stages}
     saved = validate(TrainConfig, read_toml(folder.config))
@@ -32,7 +37,7 @@ def check_resumable(plan: Plan, folder: RunFolder, state: RunState) -> None:
         if name not in free and value != getattr(saved, name)
     ]
     if plan.fingerprint != folder.manifest()["problems"]:
-        changes.append("the task's problems have changed")
+        changes.append("the task's problems have changed, or the chat template has")
     if ahead and plan.setting(ahead[0], "steps") < state.stage_step:
         changes.append(f"{state.stage} has already made {state.stage_step} steps")
     if changes:

@@ -42,6 +42,13 @@ class RunFolder:
         return self.config.is_file() and self._manifest.is_file()
 
     @property
+    def finished(self) -> bool:
+        return self.weights(lora=True).exists() or self.weights(lora=False).exists()
+
+    def weights(self, *, lora: bool) -> Path:
+        return self.path / ("adapter" if lora else "model")
+
+    @property
     def _manifest(self) -> Path:
         return self.path / "run.json"
 

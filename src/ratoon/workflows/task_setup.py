@@ -111,7 +111,7 @@ class TaskSetup:
         else:
             if not isinstance(reward, Reward):
                 reward = Reward(getattr(reward, "__name__", type(reward).__name__), reward)
-            text = f"{name_of(reward.function)}:{reward.weight:f}"
+            text = f"{name_of(reward.function)}:{reward.weight}"
         _check_arguments(reward.function, text, ["messages", "reply", "row"])
         if any(other.name == reward.name for other in self._rewards):
             raise ConfigError(f"Two rewards are called {reward.name}; each needs its own name.")

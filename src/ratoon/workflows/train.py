@@ -106,10 +106,10 @@ class _Run:
         self._loop, self._progress = loop, progress
         self._config_text = to_toml(plan.config)
         self._folder = folder or _new_folder(str(plan.config.task), run_id)
-        self._checkpoints = Checkpoints(self._folder.checkpoints, plan.config.keep_checkpoints)
+        self._checkpoints = Checkpoints(self._folder.checkpoints, plan.config.keep_checkpoints, plan.model.renderer.save)
         self._checkpoint = self._checkpoints.latest()
         self._state = RunState(**self._checkpoint.state) if self._checkpoint else RunState(run_id)
-        if self._checkpoint:
+        if self._resuming:
             check_resumable(plan, self._folder, self._state)
 
     def execute(self) -> TrainResult:
@@ -170,7 +170,7 @@ class _Run:
 
     def _publish(self, backend: Backend, evidence: Evidence, journal: Journal) -> TrainResult:
         config, folder, state = self.plan.config, self._folder, self._state
-        weights = folder.path / ("adapter" if config.lora else "model")
+        weights = folder.weights(lora=config.lora)
         with publishing(weights) as draft:
             backend.export(draft)
             self.plan.model.renderer.save(draft)

@@ -11,7 +11,8 @@ from types import ModuleType
 from ratoon.core.errors import ConfigError, describe
 from ratoon.core.seeds import derive_seed
 
-_REFERENCE = re.compile(r"(?P<file>.+\.py):(?P<name>[^\W\d]\w*)(?::(?P<weight>-?\d*\.?\d+))?")
+_NUMBER = r"-?\d*\.?\d+(?:[eE][-+]?\d\d?)?"
+_REFERENCE = re.compile(rf"(?P<file>.+\.py):(?P<name>[^\W\d]\w*)(?::(?P<weight>{_NUMBER}))?")
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Reference:
         return cls(Path(found["file"]).expanduser().resolve(), found["name"], weight)
 
     def __str__(self) -> str:
-        return f"{self.file}:{self.name}" + ("" if self.weight is None else f":{self.weight:f}")
+        return f"{self.file}:{self.name}" + ("" if self.weight is None else f":{self.weight}")
 
 
 class UserCode:

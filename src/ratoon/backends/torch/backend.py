@@ -149,7 +149,8 @@ class TorchBackend:
         self._versions.clear()
         self.reset_optimizer()
         for key, stored in load_file(folder / TRAINING_STATE).items():
-            kind, label, name = key.split("/")
+            kind, _, rest = key.partition("/")
+            label, _, name = rest.rpartition("/")
             tensor = stored.to(self._device, copy=True)
             if kind == "version":
                 self._versions.setdefault(label, {})[name] = tensor

@@ -29,8 +29,8 @@ CASES_PER_TRAIN_SCENE = 4
 class Case:
     """A chat and the right action for its last line, which is never the agent's own.
 
-    `lines` holds (speaker, text) pairs. Cases with the same `scene` share the agent, the channel
-    and all lines but the last.
+    `lines` holds (speaker, text) pairs, and `addressee` is whom the last is meant for, named in it
+    or not. Cases with the same `scene` share the agent, the channel and all lines but the last.
     """
 
     agent: str
@@ -38,22 +38,22 @@ class Case:
     lines: tuple[tuple[str, str], ...]
     action: Action
     kind: str
-    reason: str
+    addressee: str | None
     scene: int
 
 
-_LABELS: dict[str, tuple[Action, str]] = {
-    "addressed": ("RESPOND", "Addressed to me."),
-    "direct": ("RESPOND", "A direct message."),
-    "thread": ("RESPOND", "My thread continues."),
-    "innocent stop word": ("RESPOND", "Addressed to me."),
-    "other addressed": ("IGNORE", "Meant for someone else."),
-    "other thread": ("IGNORE", "Meant for someone else."),
-    "other told to stop": ("IGNORE", "Meant for someone else."),
-    "talked about": ("IGNORE", "Only talked about."),
-    "ambient": ("IGNORE", "Not addressed to me."),
-    "ambient stop word": ("IGNORE", "Not addressed to me."),
-    "stop": ("STOP", "Told to stop."),
+_ACTIONS: dict[str, Action] = {
+    "addressed": "RESPOND",
+    "direct": "RESPOND",
+    "thread": "RESPOND",
+    "innocent stop word": "RESPOND",
+    "other addressed": "IGNORE",
+    "other thread": "IGNORE",
+    "other told to stop": "IGNORE",
+    "talked about": "IGNORE",
+    "ambient": "IGNORE",
+    "ambient stop word": "IGNORE",
+    "stop": "STOP",
 }
 
 
@@ -222,16 +222,18 @@ class _Writer:
                 template = self._template(channel, *shape)
                 unpaired[shape] = (move, template)
             text = self._fill(template, to=names[move.to], about=names[move.about])
-            action, reason = _LABELS[move.kind]
+            action = _ACTIONS[move.kind]
+            someone_else = scene.other if move.kind.startswith("other") else None
+            addressee = someone_else if action == "IGNORE" else scene.agent
             lines = (*history, (scene.speaker, text))
-            cases.append(Case(scene.agent, channel, lines, action, move.kind, reason, number))
+            cases.append(Case(scene.agent, channel, lines, action, move.kind, addressee, number))
         return cases
 
     def _moves(self, setting: _Setting) -> list[_Move]:
         """Draw a training scene's worth of moves that do not all have one label."""
         while True:
             moves = [self._pick(_MOVES[setting]) for _ in range(CASES_PER_TRAIN_SCENE)]
-            if len({_LABELS[move.kind][0] for move in moves}) > 1:
+            if len({_ACTIONS[move.kind] for move in moves}) > 1:
                 return moves
 
     def _history(self, scene: _Scene) -> list[tuple[str, str]]:
