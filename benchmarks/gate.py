@@ -42,7 +42,9 @@ def main() -> None:
     print("| Trainer | Step | Against Ratoon | Peak memory |\n|---|---|---|---|")
     for name, result in results.items():
         seconds = median(result.step_seconds)
-        print(f"| {name} | {seconds:.1f} s | {seconds / ours:.1f}x | {result.peak_memory_gb:.1f} GB |")
+        print(
+            f"| {name} | {seconds:.1f} s | {seconds / ours:.1f}x | {result.peak_memory_gb:.1f} GB |"
+        )
 
 
 if __name__ == "__main__":

@@ -45,9 +45,9 @@ def test_label_and_channel_shares(cases):
     assert channels == pytest.approx({"group": 1400, "voice": 300, "direct": 300}, abs=100)
 
 
-def test_every_kind_appears_with_one_label_and_reason(cases):
+def test_every_kind_appears_with_one_label(cases):
     assert len({case.kind for case in cases}) == 11
-    assert len({(case.kind, case.action, case.reason) for case in cases}) == 11
+    assert len({(case.kind, case.action) for case in cases}) == 11
 
 
 def test_lines_are_well_formed(cases):

@@ -40,7 +40,7 @@ def test_a_stage_setting_overrides_the_general_one_beside_it(resolve):
 
 def test_the_file_overrides_the_defaults_of_the_task(resolve):
     config = resolve("method = 'grpo'\nsteps = 3", task="should-respond", data=None)
-    assert (config.method, config.grpo_steps, config.max_tokens) == ("grpo", 3, 24)
+    assert (config.method, config.grpo_steps, config.max_tokens) == ("grpo", 3, 40)
 
 
 def test_chats_are_imitated_unless_there_is_a_reward(resolve):

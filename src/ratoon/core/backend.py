@@ -69,7 +69,7 @@ class Example(Continuation):
 
 @dataclass(frozen=True)
 class Update:
-    """The settings of one AdamW step."""
+    """The settings of one optimizer step."""
 
     learning_rate: float
     max_grad_norm: float = 1.0

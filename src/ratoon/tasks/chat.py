@@ -19,7 +19,11 @@ class ChatTask(Task):
     def __init__(
         self, files: Files, rewards: Sequence[Reward] = (), min_score: float | None = None
     ) -> None:
-        dataset = Dataset(files, partial(read_chats, min_score=min_score), pose_chat if rewards else _pose_answered)
+        dataset = Dataset(
+            files,
+            partial(read_chats, min_score=min_score),
+            pose_chat if rewards else _pose_answered,
+        )
         self._splits = dataset.splits
         self._rewards = rewards
         self.refused = dataset.refused

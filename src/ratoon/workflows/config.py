@@ -112,6 +112,8 @@ class TrainConfig(TaskConfig):
     """The batch size of the GRPO stage alone. By default 4."""
     grpo_lr: Positive | None = None
     """The learning rate of the GRPO stage alone. By default 1e-4."""
+    optimizer: Literal["adamw", "muon"] = "adamw"
+    """Muon is for adapters only. Its learning rates are on AdamW's scale."""
     lr_scheduler: Literal["cosine", "linear", "constant"] = "cosine"
     """How the learning rate decays."""
     warmup_steps: CountOrZero | None = None
@@ -121,16 +123,16 @@ class TrainConfig(TaskConfig):
     max_grad_norm: NonNegative = 1.0
     """Clip the gradient to this norm. 0 for no clipping."""
     weight_decay: NonNegative = 0.0
-    """AdamW's."""
+    """Decoupled from the gradient, as in AdamW."""
 
     lora: bool = True
-    """Train an adapter. Without it, all weights are trained, by default at a tenth of the rate."""
+    """Train an adapter. Without it, all weights are trained, by default at lower rates."""
     lora_rank: Count = 16
     """The rank of a new adapter."""
     lora_alpha: Positive | None = None
     """The adapter's scale is alpha / rank. By default twice the rank."""
     lora_layers: Count | None = None
-    """Adapt only this many layers, from the top."""
+    """Adapt at most this many layers, from the top."""
     reset_adapter: bool = False
     """Take only the shape of the given adapter, and start its weights afresh."""
     format_only: bool = False

@@ -88,6 +88,7 @@ class ModelSetup(Generic[Config]):
                 lora_rank=training.lora_rank,
                 lora_alpha=training.lora_alpha or 2 * training.lora_rank,
                 lora_layers=training.lora_layers,
+                optimizer=training.optimizer,
                 reset_adapter=training.reset_adapter,
             )
         logger.info("Loading %s on %s in %s.", settings.model, settings.device, settings.precision)

@@ -17,7 +17,6 @@ from ratoon.workflows.model_setup import ModelSetup
 from ratoon.workflows.task_setup import TaskSetup, checked_problems
 
 SFT_EPOCHS = 3
-FULL_TUNING_RATE = 0.1
 
 _STAGE_DEFAULTS = {
     "sft_batch_size": 8,
@@ -26,6 +25,7 @@ _STAGE_DEFAULTS = {
     "grpo_batch_size": 4,
     "grpo_lr": 1e-4,
 }
+_FULL_TUNING_DEFAULTS = {"sft_lr": 3e-5, "grpo_lr": 1e-5, "optimizer": "adamw"}
 _PER_STAGE = ("steps", "batch_size", "lr")
 
 
@@ -49,9 +49,13 @@ class Plan:
                 "at least two different prompts, or one that --eval-data does not have."
             )
 
-        defaults = overlay(_STAGE_DEFAULTS, {"method": "grpo"}, self.task.defaults)
-        if not given.lora:
-            defaults |= {k: v * FULL_TUNING_RATE for k, v in defaults.items() if k.endswith("lr")}
+        defaults = overlay(
+            {"method": "grpo", **_STAGE_DEFAULTS},
+            self.task.defaults,
+            {} if given.lora else _FULL_TUNING_DEFAULTS,
+        )
+        if given.adapter or not given.lora:
+            defaults = {k: v for k, v in defaults.items() if not k.startswith("lora_")}
         config = validate(TrainConfig, overlay(defaults, setup.settings))
         self.stages = str(config.method).split("+")
         if "grpo" in self.stages and self.task.metric == "loss per token":
@@ -103,7 +107,9 @@ class Plan:
                 raise ConfigError(
                     f"{flag(name)} cannot change that of --adapter, which is {value}."
                 )
-        return config.model_copy(update=resolved | (self.model.adapter_shape if config.lora else {}))
+        return config.model_copy(
+            update=resolved | (self.model.adapter_shape if config.lora else {})
+        )
 
 
 def _check_consistent(config: TrainConfig) -> None:
@@ -113,6 +119,8 @@ def _check_consistent(config: TrainConfig) -> None:
         raise ConfigError("--reset-adapter needs an --adapter to take the shape of.")
     if not config.lora and (config.lora_alpha or config.lora_rank != TrainConfig().lora_rank):
         raise ConfigError("--lora-rank and --lora-alpha do not apply with --no-lora.")
+    if not config.lora and config.optimizer == "muon":
+        raise ConfigError("--optimizer muon trains only adapters, so it cannot go with --no-lora.")
     if config.format_only and config.method == "grpo":
         raise ConfigError("--format-only changes the supervised stage, and --method grpo has none.")
     if config.lora_layers and (config.adapter or not config.lora):

@@ -106,7 +106,9 @@ class _Run:
         self._loop, self._progress = loop, progress
         self._config_text = to_toml(plan.config)
         self._folder = folder or _new_folder(str(plan.config.task), run_id)
-        self._checkpoints = Checkpoints(self._folder.checkpoints, plan.config.keep_checkpoints, plan.model.renderer.save)
+        self._checkpoints = Checkpoints(
+            self._folder.checkpoints, plan.config.keep_checkpoints, plan.model.renderer.save
+        )
         self._checkpoint = self._checkpoints.latest()
         self._state = RunState(**self._checkpoint.state) if self._checkpoint else RunState(run_id)
         if self._resuming:

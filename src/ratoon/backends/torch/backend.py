@@ -14,6 +14,7 @@ from transformers import AutoTokenizer
 
 from ratoon.backends.torch import loading
 from ratoon.backends.torch.loss import Loss, Scores
+from ratoon.backends.torch.optimizers import make_optimizer
 from ratoon.backends.torch.plain_engine import PlainEngine
 from ratoon.backends.torch.sampling import Generation
 from ratoon.backends.torch.selection import choose_engine
@@ -71,9 +72,7 @@ class TorchBackend:
         )
         self._tokenizer: Any = AutoTokenizer.from_pretrained(settings.model)
         self._versions: dict[str, dict[str, Tensor]] = {}
-        self._optimizer = torch.optim.AdamW(
-            [{"params": list(self.parameters.values())}], betas=(0.9, 0.95), eps=1e-8, fused=True
-        )
+        self._optimizer = make_optimizer(settings.optimizer, list(self.parameters.values()))
 
     def sample(
         self,

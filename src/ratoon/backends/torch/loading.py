@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, Pre
 from transformers.pytorch_utils import Conv1D
 
 from ratoon.backends.torch.settings import TorchSettings
-from ratoon.core.errors import ConfigError, ModelError
+from ratoon.core.errors import ModelError
 
 logger = logging.getLogger(__name__)
 
@@ -110,14 +110,13 @@ def _lora(model: PreTrainedModel, settings: TorchSettings) -> LoraConfig:
         # These read the output projection's weight directly, which would bypass an adapter.
         linear = {name: m for name, m in linear.items() if not name.endswith("out_proj")}
     depth = model.config.get_text_config().num_hidden_layers
-    if (top := settings.lora_layers) and top > depth:
-        raise ConfigError(f"--lora-layers is {top}, but {settings.model} has {depth} layers.")
+    lowest = max(depth - (settings.lora_layers or depth), 0)
     return LoraConfig(
         task_type="CAUSAL_LM",
         r=settings.lora_rank,
         lora_alpha=settings.lora_alpha,  # type: ignore[arg-type]
         target_modules=sorted({name.rpartition(".")[2] for name in linear}),
-        layers_to_transform=list(range(depth - top, depth)) if top else None,
+        layers_to_transform=list(range(lowest, depth)) if lowest else None,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in linear.values()),
     )
 

@@ -19,7 +19,8 @@ class TorchSettings:
     lora_rank: int = 16
     lora_alpha: float = 32.0
     lora_layers: int | None = None
-    """Adapt only this many layers, from the top."""
+    """Adapt at most this many layers, from the top."""
+    optimizer: Literal["adamw", "muon"] = "adamw"
     device: Literal["cpu", "cuda"] = "cpu"
     precision: Literal["float32", "bfloat16"] = "float32"
     prefix_tree: bool = True

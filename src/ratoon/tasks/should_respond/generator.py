@@ -29,8 +29,8 @@ CASES_PER_TRAIN_SCENE = 4
 class Case:
     """A chat and the right action for its last line, which is never the agent's own.
 
-    `lines` holds (speaker, text) pairs, and `addressee` is whom the last is meant for, named in it
-    or not. Cases with the same `scene` share the agent, the channel and all lines but the last.
+    `lines` holds (speaker, text) pairs. Cases with the same `scene` share the agent, the channel
+    and all lines but the last.
     """
 
     agent: str
@@ -38,22 +38,24 @@ class Case:
     lines: tuple[tuple[str, str], ...]
     action: Action
     kind: str
-    addressee: str | None
+    reason: str
     scene: int
 
 
-_ACTIONS: dict[str, Action] = {
-    "addressed": "RESPOND",
-    "direct": "RESPOND",
-    "thread": "RESPOND",
-    "innocent stop word": "RESPOND",
-    "other addressed": "IGNORE",
-    "other thread": "IGNORE",
-    "other told to stop": "IGNORE",
-    "talked about": "IGNORE",
-    "ambient": "IGNORE",
-    "ambient stop word": "IGNORE",
-    "stop": "STOP",
+# A reason says what the line does, then copies out whom it is for. A small model learns these
+# steps one by one far sooner than it learns to match names and decide in a single token.
+_LABELS: dict[str, tuple[Action, str]] = {
+    "addressed": ("RESPOND", "To {agent} (me)"),
+    "direct": ("RESPOND", "To {agent} (me)"),
+    "thread": ("RESPOND", "Following {agent} (me)"),
+    "innocent stop word": ("RESPOND", "To {agent} (me)"),
+    "other addressed": ("IGNORE", "To {other}"),
+    "other thread": ("IGNORE", "Following {other}"),
+    "other told to stop": ("IGNORE", "Stop {other}"),
+    "talked about": ("IGNORE", "About {agent}"),
+    "ambient": ("IGNORE", "Chat"),
+    "ambient stop word": ("IGNORE", "Chat"),
+    "stop": ("STOP", "Stop {agent} (me)"),
 }
 
 
@@ -222,18 +224,17 @@ class _Writer:
                 template = self._template(channel, *shape)
                 unpaired[shape] = (move, template)
             text = self._fill(template, to=names[move.to], about=names[move.about])
-            action = _ACTIONS[move.kind]
-            someone_else = scene.other if move.kind.startswith("other") else None
-            addressee = someone_else if action == "IGNORE" else scene.agent
+            action, reason = _LABELS[move.kind]
+            reason = reason.format(agent=scene.agent, other=scene.other)
             lines = (*history, (scene.speaker, text))
-            cases.append(Case(scene.agent, channel, lines, action, move.kind, addressee, number))
+            cases.append(Case(scene.agent, channel, lines, action, move.kind, reason, number))
         return cases
 
     def _moves(self, setting: _Setting) -> list[_Move]:
         """Draw a training scene's worth of moves that do not all have one label."""
         while True:
             moves = [self._pick(_MOVES[setting]) for _ in range(CASES_PER_TRAIN_SCENE)]
-            if len({_ACTIONS[move.kind] for move in moves}) > 1:
+            if len({_LABELS[move.kind][0] for move in moves}) > 1:
                 return moves
 
     def _history(self, scene: _Scene) -> list[tuple[str, str]]:

@@ -8,13 +8,10 @@ from ratoon.tasks.should_respond.generator import Case
 from ratoon.tasks.should_respond.reward import ACTIONS
 
 DEFAULT_TEXT = """\
-Decide what to do about the last message of a chat.
-RESPOND if it is said to you, or goes on with your own thread.
-STOP if it tells you to stop.
-IGNORE if it is for someone else, only about you, or for nobody.
-Reply like <response><action>IGNORE</action></response>.
+RESPOND if the last message is to you, STOP if it tells you to stop, else IGNORE.
+Reply as <response><reasoning>To whom</reasoning><action>IGNORE</action></response>.
 
-You are {{agentName}}.
+The chat of {{agentName}} (you):
 {{providers}}"""
 
 _PLACEHOLDER = re.compile(r"\{\{\s*(\w+)\s*\}\}")

@@ -17,10 +17,19 @@ from ratoon.tasks.should_respond.generator import Case, generate
 from ratoon.tasks.should_respond.prompt import PromptTemplate
 from ratoon.tasks.should_respond.reward import ACTIONS, read_action, score_decision
 
-GENERATED: dict[Split, int] = {"train": 4000, "validation": 60, "test": 300}
+GENERATED: dict[Split, int] = {"train": 4000, "validation": 48, "test": 240}
 
-_SETTINGS = {"method": "sft+grpo", "sft_batch_size": 16, "sft_lr": 1e-3, "grpo_lr": 5e-5}
-_GENERATED_SETTINGS = {"sft_steps": 140, "grpo_steps": 6, "grpo_batch_size": 16}
+_SETTINGS = {
+    "method": "sft+grpo",
+    "optimizer": "muon",
+    "lora_layers": 20,
+    "lr_scheduler": "linear",
+    "sft_batch_size": 16,
+    "sft_lr": 4e-3,
+    "grpo_batch_size": 16,
+    "grpo_lr": 2e-4,
+}
+_GENERATED_SETTINGS = {"sft_steps": 84, "grpo_steps": 4}
 
 
 class ShouldRespondTask(Task):
@@ -49,9 +58,9 @@ class ShouldRespondTask(Task):
             dataset = Dataset(files, partial(read_chats, min_score=min_score), self._pose_row)
             self._splits = dataset.splits if files.data else {"test": dataset.splits["test"]}
             self.refused = dataset.refused
-        brief = not files and "<reasoning>" not in self._template.text
+        brief = not files and template is None
         self.defaults = MappingProxyType(
-            {"max_tokens": 24 if brief else 100, **_SETTINGS}
+            {"max_tokens": 40 if brief else 100, **_SETTINGS}
             | ({} if "train" in self._splits else _GENERATED_SETTINGS)
         )
 
@@ -93,5 +102,5 @@ class ShouldRespondTask(Task):
     def _without_answer(self, problem: Problem, agent: str) -> Problem:
         messages = problem.row["messages"]
         action = random.Random(messages[-1]["content"]).choice(ACTIONS)
-        shown = {"role": "assistant", "content": self._template.reply(agent, "A guess.", action)}
+        shown = {"role": "assistant", "content": self._template.reply(agent, "Guess", action)}
         return replace(problem, demonstration=Chat((*messages, shown)))
