@@ -19,7 +19,8 @@ CASES = Path(__file__).with_name("independent_cases.jsonl")
 
 def as_chat(line: str) -> str:
     """A case under the default prompt, in the layout that ``--data`` takes."""
-    case, template = Case(**json.loads(line), kind="", reason="", scene=0), PromptTemplate()
+    case = Case(**json.loads(line), kind="", reason="", scene=0, phrase="")
+    template = PromptTemplate()
     messages = [
         {"role": "user", "content": template.prompt(case)},
         {"role": "assistant", "content": template.reply(case.agent, case.reason, case.action)},

@@ -105,3 +105,8 @@ def test_a_family_that_spans_labels_still_counts_as_one():
     estimates = [choices(run.repeat(3), labels, families).estimate for run in scenes]
 
     assert coverage(estimates, 0.6) >= 0.92
+
+
+def test_a_few_equal_values_are_not_taken_for_certainty():
+    assert estimate([Observation(0.5)] * 5).interval is None
+    assert estimate([Observation(0.5)] * 6).interval == (0.5, 0.5)

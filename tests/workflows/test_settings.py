@@ -56,3 +56,17 @@ def test_full_tuning_lowers_only_the_default_learning_rate(resolve):
 def test_relative_paths_are_saved_as_absolute_ones(resolve, chats, monkeypatch):
     monkeypatch.chdir(chats.parent)
     assert resolve(data=chats.name).data == chats
+
+
+def test_settings_of_a_stage_that_will_not_run_are_named(sft, caplog):
+    ratoon.dry_run(**sft, kl_weight=0.1, group_size=4)
+
+    assert "No effect without a grpo stage: --group-size, --kl-weight." in caplog.text
+
+
+def test_a_tasks_rates_go_with_its_optimizer_and_its_few_grpo_steps_with_its_method(tiny_model):
+    settings = {"task": "should-respond", "model": tiny_model, "method": "grpo"}
+
+    config = ratoon.dry_run(**settings, optimizer="adamw").config
+
+    assert (config.grpo_lr, config.grpo_steps) == (1e-4, 50)

@@ -24,6 +24,11 @@ class Problem:
     seed: int = 0
     """Set each time the problem is played. All members of the group get the same one."""
 
+    def __post_init__(self) -> None:
+        for name in ("id", "label", "family"):
+            if not isinstance(value := getattr(self, name), str | None):
+                raise TypeError(f"a problem's {name} must be text, not {value!r}")
+
 
 @dataclass(frozen=True)
 class Turn(Continuation):
@@ -43,7 +48,7 @@ class Outcome:
     parts: Mapping[str, float] = field(default_factory=dict)
     """Named parts of the reward, for the metrics."""
     turn_rewards: tuple[float, ...] = ()
-    """What each turn earned, where the task can tell."""
+    """What each turn earned, for the record. Every turn is credited with the whole reward."""
     prediction: str | None = None
     """The choice that was made, to hold against `Problem.label`."""
     valid: bool | None = None

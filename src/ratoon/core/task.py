@@ -12,7 +12,7 @@ from ratoon.core.episodes import Episode, Outcome, Problem
 Split = Literal["train", "validation", "test"]
 Metric = Literal["mean reward", "balanced accuracy", "loss per token"]
 
-Verdict = Outcome | float | Sequence[float] | None
+Score = Outcome | float | Sequence[float] | None
 """An `Outcome`, or only a reward, or a reward for each turn, or ``None`` for no score."""
 
 
@@ -55,10 +55,10 @@ class Task(ABC):
         """The problems of a split, in the same order every time. Validation may be empty."""
 
     @abstractmethod
-    async def play(self, problem: Problem, policy: Policy) -> Verdict:
+    async def play(self, problem: Problem, policy: Policy) -> Score:
         """Play one episode. Any randomness should come from ``problem.seed``."""
 
-    async def score_group(self, problem: Problem, episodes: Sequence[Episode]) -> Sequence[Verdict]:
+    async def score_group(self, problem: Problem, episodes: Sequence[Episode]) -> Sequence[Score]:
         """Score a group's finished episodes together. By default each keeps its own outcome."""
         return [episode.outcome for episode in episodes]
 

@@ -88,8 +88,11 @@ class Suite:
         problem, (episode,) = group.problem, group.episodes
         value = episode.reward
         if value is not None and self.player.task.metric == "balanced accuracy":
-            if problem.label is None:
-                raise TaskError(f"Balanced accuracy needs labels, and {problem.id} has none.")
+            if problem.label is None or episode.outcome.prediction is None:
+                raise TaskError(
+                    f"{problem.id}: balanced accuracy needs a label on each problem, and an "
+                    "Outcome with a prediction from each episode."
+                )
             value = float(episode.outcome.prediction == problem.label)
         return Trial(
             problem.id,

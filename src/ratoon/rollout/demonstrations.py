@@ -16,6 +16,8 @@ def demonstrate(
     renderer: Renderer,
     max_length: int,
     progress: Progress = no_progress,
+    *,
+    warn: bool = True,
 ) -> list[Group]:
     """A group of one episode for each problem with a demonstration that fits.
 
@@ -54,6 +56,6 @@ def demonstrate(
     losses = "; ".join(f"{what}: {count}" for what, count in counts.items() if count)
     if not groups:
         raise DataError(f"No usable example is left. Of {len(problems)} problems, {losses}.")
-    if losses:
+    if losses and warn:
         logger.warning("Of %d problems, %s.", len(problems), losses)
     return groups

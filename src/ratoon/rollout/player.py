@@ -10,7 +10,7 @@ from ratoon.core.episodes import Episode, Group, Outcome, Problem
 from ratoon.core.errors import TaskError, describe
 from ratoon.core.rewards import as_reward
 from ratoon.core.seeds import derive_seed
-from ratoon.core.task import Task, Verdict
+from ratoon.core.task import Score, Task
 from ratoon.rollout.batcher import Batcher
 from ratoon.rollout.event_loop import EventLoop
 from ratoon.rollout.policy import RecordingPolicy
@@ -62,25 +62,29 @@ class Player:
         failed = [episode for episode in episodes if episode.error]
         finished = [episode for episode in episodes if not episode.error]
         try:
-            verdicts = await self.task.score_group(problem, finished) if finished else []
-            if len(verdicts) != len(finished):
-                raise TaskError(f"got {len(verdicts)} scores for {len(finished)} episodes")
+            scores = await self.task.score_group(problem, finished) if finished else []
+            if len(scores) != len(finished):
+                raise TaskError(f"got {len(scores)} scores for {len(finished)} episodes")
             finished = [
-                replace(episode, outcome=_as_outcome(verdict, len(episode.turns)))
-                for episode, verdict in zip(finished, verdicts, strict=True)
+                replace(episode, outcome=_as_outcome(score, len(episode.turns)))
+                for episode, score in zip(finished, scores, strict=True)
             ]
         except Exception as error:
             finished = [Episode(e.turns, e.messages, error=describe(error)) for e in finished]
         return Group(problem, (*finished, *failed))
 
 
-def _as_outcome(verdict: Verdict, turns: int) -> Outcome:
-    if isinstance(verdict, list | tuple):
-        rewards = tuple(as_reward(reward) for reward in verdict)
+def _as_outcome(score: Score, turns: int) -> Outcome:
+    if isinstance(score, list | tuple):
+        rewards = tuple(as_reward(reward) for reward in score)
         if len(rewards) != turns:
             raise TaskError(f"the task returned {len(rewards)} rewards for {turns} turns")
         return Outcome(sum(rewards), turn_rewards=rewards)
-    if isinstance(verdict, Outcome):
-        parts = {name: as_reward(part) for name, part in verdict.parts.items()}
-        return replace(verdict, reward=_as_outcome(verdict.reward, turns).reward, parts=parts)
-    return Outcome(None if verdict is None else as_reward(verdict))
+    if isinstance(score, Outcome):
+        parts = {name: as_reward(part) for name, part in score.parts.items()}
+        if not isinstance(score.prediction, str | None):
+            raise TaskError(f"a prediction must be text, not {score.prediction!r}")
+        reward = None if score.reward is None else as_reward(score.reward)
+        valid = None if score.valid is None else bool(score.valid)
+        return replace(score, reward=reward, parts=parts, valid=valid)
+    return Outcome(None if score is None else as_reward(score))

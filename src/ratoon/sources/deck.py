@@ -7,9 +7,12 @@ from collections.abc import Sequence
 from ratoon.core.episodes import Problem
 from ratoon.core.seeds import derive_seed
 
+MAX_RUN = 8
+"""Problems of one family in a row: enough to share tokens, too few to make a batch one-sided."""
+
 
 class Deck:
-    """Deals every problem once an epoch, shuffled, with each family in a row.
+    """Deals every problem once an epoch, shuffled, with a family in short runs.
 
     Attributes:
         dealt: How many were dealt so far, which is all the state that it has.
@@ -29,9 +32,16 @@ class Deck:
         """The indices of the next problems: fewer than ``count`` where the epoch ends."""
         epoch, start = divmod(self.dealt, self._size)
         if epoch != self._epoch:
-            families = list(self._families.values())
-            random.Random(derive_seed(self._seed, epoch)).shuffle(families)
-            self._epoch, self._order = epoch, [index for family in families for index in family]
+            self._epoch, self._order = epoch, self._shuffled(epoch)
         hand = self._order[start : start + count]
         self.dealt += len(hand)
         return hand
+
+    def _shuffled(self, epoch: int) -> list[int]:
+        rng = random.Random(derive_seed(self._seed, epoch))
+        runs = []
+        for family in self._families.values():
+            members = rng.sample(family, len(family)) if len(family) > MAX_RUN else family
+            runs += [members[start : start + MAX_RUN] for start in range(0, len(members), MAX_RUN)]
+        rng.shuffle(runs)
+        return [index for run in runs for index in run]

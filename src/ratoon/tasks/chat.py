@@ -5,10 +5,11 @@ from functools import partial
 
 from ratoon.core.episodes import Outcome, Problem
 from ratoon.core.errors import DataError, TaskError
+from ratoon.core.seeds import fingerprint
 from ratoon.core.task import Policy, Split, Task
 from ratoon.formats import ChatRow, read_chats
 from ratoon.rewards import Reward, score_reply
-from ratoon.tasks.dataset import Dataset, Files, fingerprint
+from ratoon.tasks.dataset import Dataset, Files
 
 TRIAL_REPLY = "This is a trial reply."
 

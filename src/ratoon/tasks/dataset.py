@@ -1,6 +1,5 @@
 """A user's rows as problems, divided into training, validation and test."""
 
-import json
 import logging
 import math
 from collections import defaultdict
@@ -85,11 +84,6 @@ class Dataset(Generic[Row]):
             logger.warning("%s: rows below --min-score: %d.", path, reading.below_min_score)
         self.refused += refused
         return problems
-
-
-def fingerprint(content: object) -> str:
-    """A short name for JSON-like content."""
-    return f"{derive_seed(json.dumps(content, sort_keys=True, default=repr)):016x}"
 
 
 def _adopted(problem: Problem, families: set[str | None]) -> Problem:

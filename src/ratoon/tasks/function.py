@@ -5,11 +5,12 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 
 from ratoon.core.episodes import Problem
-from ratoon.core.task import Policy, Split, Task, Verdict
+from ratoon.core.seeds import fingerprint
+from ratoon.core.task import Policy, Score, Split, Task
 from ratoon.formats import Record, read_records
-from ratoon.tasks.dataset import Dataset, Files, fingerprint
+from ratoon.tasks.dataset import Dataset, Files
 
-PlayFunction = Callable[[Problem, Policy], Awaitable[Verdict]]
+PlayFunction = Callable[[Problem, Policy], Awaitable[Score]]
 
 SEEDED_PROBLEMS: dict[Split, int] = {"train": 10_000, "validation": 50, "test": 200}
 
@@ -31,7 +32,7 @@ class FunctionTask(Task):
     def problems(self, split: Split) -> Sequence[Problem]:
         return self._splits[split]
 
-    async def play(self, problem: Problem, policy: Policy) -> Verdict:
+    async def play(self, problem: Problem, policy: Policy) -> Score:
         # Episodes run side by side, and one may append to a list in its row.
         return await self._play(replace(problem, row=copy.deepcopy(problem.row)), policy)
 

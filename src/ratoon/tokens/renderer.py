@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateError
-from transformers import AutoTokenizer, PreTrainedTokenizerBase
+from transformers import AutoTokenizer, GenerationConfig, PreTrainedTokenizerBase
 
 from ratoon.core.backend import Completion, Tokens
 from ratoon.core.chats import Chat, Message, Tool
@@ -49,7 +49,10 @@ class Renderer:
     """
 
     def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, template_args: Mapping[str, Any] | None = None
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        template_args: Mapping[str, Any] | None = None,
+        end_tokens: Tokens = (),
     ) -> None:
         if not tokenizer.chat_template:
             raise ModelError(
@@ -65,7 +68,7 @@ class Renderer:
         for name in self._template_args:
             if name not in template:
                 logger.warning("The chat template has no argument %r, so it has no effect.", name)
-        self.stop_tokens = self._find_stop_tokens()
+        self.stop_tokens = tuple(dict.fromkeys([*self._find_stop_tokens(), *end_tokens]))
 
     @classmethod
     def load(
@@ -84,7 +87,8 @@ class Renderer:
         except (OSError, ValueError) as error:
             raise ModelError(f"Cannot load the tokenizer of {model!r}: {error}") from error
         tokenizer.chat_template = template or trained.get("template") or tokenizer.chat_template
-        return cls(tokenizer, {**trained.get("template_args", {}), **(template_args or {})})
+        template_args = {**trained.get("template_args", {}), **(template_args or {})}
+        return cls(tokenizer, template_args, _end_tokens(model))
 
     def save(self, folder: Path) -> None:
         """Write the tokenizer, the template and its arguments beside trained weights."""
@@ -178,7 +182,16 @@ class Renderer:
         stops = [token for token in closing if token in added and added[token].special][:1]
         if self._tokenizer.eos_token_id is not None:
             stops.append(self._tokenizer.eos_token_id)
-        return tuple(dict.fromkeys(stops))
+        return tuple(stops)
+
+
+def _end_tokens(model: str) -> Tokens:
+    """The only thing taken from a model's generation config. Tool calls may end on their own."""
+    try:
+        ends = GenerationConfig.from_pretrained(model).eos_token_id
+    except OSError:
+        return ()
+    return (ends,) if isinstance(ends, int) else tuple(ends or ())
 
 
 def _spell_out_reasoning(message: Message) -> Message:

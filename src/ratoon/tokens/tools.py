@@ -3,6 +3,8 @@
 import json
 import re
 from collections.abc import Sequence
+from itertools import groupby
+from operator import itemgetter
 
 from ratoon.core.chats import Message, Tool, ToolCall
 
@@ -32,7 +34,13 @@ def parse_tool_calls(text: str) -> tuple[ToolCall, ...]:
 
 def spell_out_tools(messages: Sequence[Message], tools: Sequence[Tool]) -> list[Message]:
     """The conversation in plain turns, for a chat template that knows no tools."""
-    plain = [_spell_out(message) for message in messages]
+    plain: list[Message] = []
+    for role, run in groupby(messages, key=itemgetter("role")):
+        if role == "tool":  # one turn for all, since some templates demand that roles alternate
+            results = (f"<tool_response>{message['content']}</tool_response>" for message in run)
+            plain.append({"role": "user", "content": "\n".join(results)})
+        else:
+            plain += map(_spell_out_calls, run)
     if tools:
         listing = _INSTRUCTIONS.format(tools="\n".join(_json(tool) for tool in tools))
         if plain[0]["role"] == "system":
@@ -41,9 +49,7 @@ def spell_out_tools(messages: Sequence[Message], tools: Sequence[Tool]) -> list[
     return plain
 
 
-def _spell_out(message: Message) -> Message:
-    if message["role"] == "tool":
-        return {"role": "user", "content": f"<tool_response>{message['content']}</tool_response>"}
+def _spell_out_calls(message: Message) -> Message:
     if calls := message.get("tool_calls"):
         blocks = [f"<tool_call>{_json(call['function'])}</tool_call>" for call in calls]
         text = "\n".join(filter(None, [message.get("content"), *blocks]))

@@ -10,7 +10,7 @@ from ratoon.core.episodes import Group, Turn
 from ratoon.core.source import GroupSource
 from ratoon.training.advantages import group_advantages, has_signal
 from ratoon.training.kl import KlControl, token_kl
-from ratoon.training.method import Step
+from ratoon.training.method import StepRecord
 from ratoon.training.metrics import rollout_metrics, update_metrics
 
 REFERENCE = "reference"
@@ -36,8 +36,10 @@ class Grpo:
         if self.kl.active:
             backend.freeze(REFERENCE)
 
-    def step(self, backend: Backend, source: GroupSource, batch_size: int, update: Update) -> Step:
-        step = Step()
+    def step(
+        self, backend: Backend, source: GroupSource, batch_size: int, update: Update
+    ) -> StepRecord:
+        step = StepRecord()
         with step.timed("sample"):
             step.groups = source.next_groups(batch_size)
             wanted = len(step.groups)
@@ -80,7 +82,7 @@ class Grpo:
     def _examples(self, groups: Sequence[Group]) -> list[Example]:
         """The turns to train, weighted so that the loss is a mean over the batch's tokens.
 
-        Tied groups count in that mean, but are not computed: their advantages are all zero.
+        Tied groups count in that mean, but are computed only for an entropy bonus.
         """
         credited: list[tuple[Turn, float]] = []
         tokens = 0
@@ -94,7 +96,7 @@ class Grpo:
                 if advantage is not None and not (self.mask_cut_off and turn.cut_off)
             ]
             tokens += sum(len(turn.tokens) for turn, _ in turns)
-            if any(advantages):
+            if any(advantages) or self.entropy_bonus:
                 credited += turns
         return [Example(t.prompt, t.tokens, 1 / tokens, a, t.logprobs) for t, a in credited]
 

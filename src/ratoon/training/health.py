@@ -43,6 +43,6 @@ def diagnose(lines: Sequence[Mapping[str, Any]], *, finished: bool = False) -> d
         troubles["entropy"] = (
             f"Entropy has collapsed to {fmean(entropy):.2g} per token: the model nearly always "
             "gives the same answer, so it cannot find better ones. If the reward is still low, "
-            "lower --lr, or raise --kl-weight, --entropy-bonus or --temperature."
+            "start again with a lower --lr, or a higher --kl-weight or --entropy-bonus."
         )
     return troubles

@@ -15,7 +15,7 @@ from ratoon.evaluation.results import Evaluation, direction
 from ratoon.training.checkpoints import Checkpoints
 from ratoon.training.health import diagnose
 from ratoon.training.journal import Journal
-from ratoon.training.method import Method, Step
+from ratoon.training.method import Method, StepRecord
 from ratoon.training.metrics import ON_EVERY_LINE
 from ratoon.training.schedule import Schedule
 from ratoon.training.signals import deferred_signals
@@ -134,7 +134,7 @@ class Trainer:
         self._warn(stage, step)
         return line
 
-    def _validate(self, stage: Stage, step: Step) -> None:
+    def _validate(self, stage: Stage, step: StepRecord) -> None:
         state = self.state
         if not (self.validate and stage.validate_every):
             return
@@ -147,7 +147,7 @@ class Trainer:
         if state.best_score is None or sign * result.score >= sign * state.best_score:
             state.best_step, state.best_score = state.step, result.score
 
-    def _warn(self, stage: Stage, step: Step) -> None:
+    def _warn(self, stage: Stage, step: StepRecord) -> None:
         """Name each trouble of a stage once."""
         lines = self.journal.lines[-self.state.stage_step :]
         troubles = diagnose(lines, finished=self._finished(stage))

@@ -12,7 +12,7 @@ from ratoon.core.source import GroupSource
 
 
 @dataclass
-class Step:
+class StepRecord:
     """What happened in one step, filled in as it goes."""
 
     groups: list[Group] = field(default_factory=list)
@@ -35,7 +35,9 @@ class Method(Protocol):
     def begin(self, backend: Backend) -> None:
         """Prepare for a stage's first step. A resumed stage does not begin again."""
 
-    def step(self, backend: Backend, source: GroupSource, batch_size: int, update: Update) -> Step:
+    def step(
+        self, backend: Backend, source: GroupSource, batch_size: int, update: Update
+    ) -> StepRecord:
         """Draw a batch and learn from it."""
 
     def state(self) -> dict[str, Any]:

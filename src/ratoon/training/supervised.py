@@ -5,7 +5,7 @@ from typing import Any
 
 from ratoon.core.backend import Backend, Example, Update
 from ratoon.core.source import GroupSource
-from ratoon.training.method import Step
+from ratoon.training.method import StepRecord
 from ratoon.training.metrics import update_metrics
 
 
@@ -15,8 +15,10 @@ class Supervised:
     def begin(self, backend: Backend) -> None:
         pass
 
-    def step(self, backend: Backend, source: GroupSource, batch_size: int, update: Update) -> Step:
-        step = Step(source.next_groups(batch_size), updated=True)
+    def step(
+        self, backend: Backend, source: GroupSource, batch_size: int, update: Update
+    ) -> StepRecord:
+        step = StepRecord(source.next_groups(batch_size), updated=True)
         turns = [turn for g in step.groups for episode in g.episodes for turn in episode.turns]
         weight = 1 / sum(len(turn.tokens) for turn in turns)
         examples = [Example(turn.prompt, turn.tokens, weight) for turn in turns]

@@ -17,12 +17,20 @@ def _none_empty(texts: tuple[str, ...]) -> tuple[str, ...]:
     return texts
 
 
-class ModelConfig(BaseModel):
-    """Which model runs, and how it answers."""
+def _no_spelled_booleans(arguments: dict[str, Any]) -> dict[str, Any]:
+    """To a template, the text "false" is true."""
+    spelled = {"true": True, "false": False}
+    return {name: spelled.get(str(value).lower(), value) for name, value in arguments.items()}
 
+
+class _Settings(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
     )
+
+
+class ModelConfig(_Settings):
+    """Which model runs, and how it answers."""
 
     model: str | None = None
     """A hub name or a folder. By default the adapter's base, or one that suits the hardware."""
@@ -46,7 +54,9 @@ class ModelConfig(BaseModel):
     """A text that ends an answer. May be repeated."""
     chat_template: Path | None = None
     """A Jinja file to use in place of the model's chat template."""
-    chat_template_args: dict[str, Any] = Field(default_factory=dict)
+    chat_template_args: Annotated[dict[str, Any], AfterValidator(_no_spelled_booleans)] = Field(
+        default_factory=dict
+    )
     """Arguments of the chat template, as JSON: '{"enable_thinking": false}'."""
     token_budget: Count | None = None
     """Tokens in one forward pass, which bounds the memory of training."""
@@ -84,7 +94,34 @@ class EvalConfig(TaskConfig):
     """Score all of the data, or only a part that training holds out of it."""
 
 
-class TrainConfig(TaskConfig):
+class GrpoConfig(_Settings):
+    """The settings that only GRPO has."""
+
+    group_size: Annotated[int, Field(ge=2)] = 8
+    """Answers to each problem in GRPO."""
+    kl_weight: NonNegative = 0.02
+    """The weight of the penalty for leaving the starting policy."""
+    kl_target: Positive | None = None
+    """Adapt that weight to hold KL near this many nats per token."""
+    kl_max: Positive | None = None
+    """End GRPO once KL is above this many nats per token."""
+    clip_eps: Annotated[float, Field(gt=0, lt=1)] = 0.2
+    """Clip the probability ratio this far from 1."""
+    clip_eps_high: Positive | None = None
+    """Another distance for the upper side."""
+    updates_per_batch: Count = 1
+    """Optimizer steps on each batch of answers."""
+    scale_rewards: bool = True
+    """Divide advantages by the group's standard deviation."""
+    entropy_bonus: NonNegative = 0.0
+    """The weight of a bonus for entropy."""
+    mask_cut_off: bool = False
+    """Do not train on answers that were cut off."""
+    refill_tied: CountOrZero = 0
+    """Draw new problems in place of tied groups, up to this many times a step."""
+
+
+class TrainConfig(GrpoConfig, TaskConfig):
     """The settings of `train`."""
 
     method: Literal["sft", "grpo", "sft+grpo"] | None = None
@@ -138,32 +175,10 @@ class TrainConfig(TaskConfig):
     format_only: bool = False
     """For should-respond: demonstrate random actions, which teach nothing but the format."""
 
-    group_size: Annotated[int, Field(ge=2)] = 8
-    """Answers to each problem in GRPO."""
     temperature: Positive = 1.0
     """The temperature of answers drawn for training."""
     eval_temperature: NonNegative = 0.0
     """The temperature of answers drawn for scoring. 0 takes the likeliest token."""
-    kl_weight: NonNegative = 0.02
-    """The weight of the penalty for leaving the starting policy."""
-    kl_target: Positive | None = None
-    """Adapt that weight to hold KL near this many nats per token."""
-    kl_max: Positive | None = None
-    """End GRPO once KL is above this many nats per token."""
-    clip_eps: Annotated[float, Field(gt=0, lt=1)] = 0.2
-    """Clip the probability ratio this far from 1."""
-    clip_eps_high: Positive | None = None
-    """Another distance for the upper side."""
-    updates_per_batch: Count = 1
-    """Optimizer steps on each batch of answers."""
-    scale_rewards: bool = True
-    """Divide advantages by the group's standard deviation."""
-    entropy_bonus: NonNegative = 0.0
-    """The weight of a bonus for entropy."""
-    mask_cut_off: bool = False
-    """Do not train on answers that were cut off."""
-    refill_tied: CountOrZero = 0
-    """Draw new problems in place of tied groups, up to this many times a step."""
 
     save_every: Count = 10
     """Steps between checkpoints."""

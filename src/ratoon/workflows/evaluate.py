@@ -1,8 +1,10 @@
 """Scoring one policy."""
 
+import logging
 import random
 from collections.abc import Mapping, Sequence
 from contextlib import closing
+from pathlib import Path
 from typing import Any
 
 from ratoon.core.episodes import Problem
@@ -14,10 +16,13 @@ from ratoon.evaluation import Suite
 from ratoon.rollout import Player
 from ratoon.rollout.event_loop import EventLoop
 from ratoon.workflows.config import EvalConfig, TaskConfig
-from ratoon.workflows.layers import overlay, validate
+from ratoon.workflows.layers import overlay, read_toml, validate
 from ratoon.workflows.model_setup import ModelSetup
 from ratoon.workflows.results import EvalResult
+from ratoon.workflows.run_folder import RunFolder
 from ratoon.workflows.task_setup import TaskSetup, checked_problems
+
+logger = logging.getLogger(__name__)
 
 
 def evaluate(*, progress: Progress = no_progress, **settings: Any) -> EvalResult:
@@ -33,6 +38,8 @@ def evaluate(*, progress: Progress = no_progress, **settings: Any) -> EvalResult
     setup = TaskSetup(overlay(settings))
     given = validate(EvalConfig, setup.settings)
     whole_file = given.split == "all" and given.data and not given.eval_data
+    if whole_file:
+        _warn_if_trained_on(given)
     task = setup.build(given, only_test=bool(whole_file))
     split: Split = "validation" if given.split == "validation" else "test"
     with closing(EventLoop()) as loop:
@@ -45,6 +52,22 @@ def evaluate(*, progress: Progress = no_progress, **settings: Any) -> EvalResult
         player = model.player(task, model.load(), model.config.temperature, loop)
         evaluation = build_suite(player, problems, split, model.config).evaluate(progress)
     return EvalResult(evaluation, tuple(task.refused))
+
+
+def _warn_if_trained_on(config: EvalConfig) -> None:
+    """Look for the run that the weights lie in, as its result or as a checkpoint."""
+    weights = Path(config.adapter or config.model or "").resolve()
+    for run in map(RunFolder, weights.parents[:2]):
+        if (
+            run.holds_run
+            and config.data
+            and read_toml(run.config).get("data") == config.data.resolve()
+        ):
+            logger.warning(
+                "These weights were trained on %s, so its score flatters them. "
+                "Add --split test to score only the rows that were held out.",
+                config.data,
+            )
 
 
 def build_suite(

@@ -1,5 +1,6 @@
 """Everything about a run that can be settled before the model loads."""
 
+import logging
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,14 +8,16 @@ from typing import Any
 from ratoon.core.episodes import Group, Problem
 from ratoon.core.errors import ConfigError, DataError
 from ratoon.core.progress import Progress
-from ratoon.core.task import Split
+from ratoon.core.seeds import fingerprint
+from ratoon.core.task import Split, Task
 from ratoon.rollout import demonstrate
 from ratoon.rollout.event_loop import EventLoop
-from ratoon.tasks.dataset import fingerprint
-from ratoon.workflows.config import TrainConfig
+from ratoon.workflows.config import GrpoConfig, TrainConfig
 from ratoon.workflows.layers import flag, overlay, validate
 from ratoon.workflows.model_setup import ModelSetup
 from ratoon.workflows.task_setup import TaskSetup, checked_problems
+
+logger = logging.getLogger(__name__)
 
 SFT_EPOCHS = 3
 
@@ -27,6 +30,10 @@ _STAGE_DEFAULTS = {
 }
 _FULL_TUNING_DEFAULTS = {"sft_lr": 3e-5, "grpo_lr": 1e-5, "optimizer": "adamw"}
 _PER_STAGE = ("steps", "batch_size", "lr")
+_STAGE_SETTINGS = {
+    "sft": ("sft_steps", "sft_batch_size", "sft_lr", "format_only"),
+    "grpo": ("grpo_steps", "grpo_batch_size", "grpo_lr", *GrpoConfig.model_fields),
+}
 
 
 class Plan:
@@ -49,26 +56,23 @@ class Plan:
                 "at least two different prompts, or one that --eval-data does not have."
             )
 
-        defaults = overlay(
-            {"method": "grpo", **_STAGE_DEFAULTS},
-            self.task.defaults,
-            {} if given.lora else _FULL_TUNING_DEFAULTS,
-        )
-        if given.adapter or not given.lora:
-            defaults = {k: v for k, v in defaults.items() if not k.startswith("lora_")}
-        config = validate(TrainConfig, overlay(defaults, setup.settings))
+        config = validate(TrainConfig, overlay(_defaults(self.task, given), setup.settings))
         self.stages = str(config.method).split("+")
         if "grpo" in self.stages and self.task.metric == "loss per token":
             raise ConfigError(
                 "GRPO needs a reward: add --reward file.py:name, or use --method sft."
             )
 
+        _warn_of_unused(given, self.stages)
+
         self.model = ModelSetup(config)
+        rendering = self.model.renderer, self.model.config.max_length
         self.demonstrations: list[Group] = []
         if "sft" in self.stages:
-            self.demonstrations = demonstrate(
-                self.problems["train"], self.model.renderer, self.model.config.max_length, progress
-            )
+            self.demonstrations = demonstrate(self.problems["train"], *rendering, progress)
+        if self.task.metric == "loss per token":
+            for held_out in filter(None, [self.problems["validation"], self.problems["test"]]):
+                demonstrate(held_out, *rendering, warn=False)  # to fail now, and not mid-run
         self.config = self._resolve(self.model.config)
 
     @property
@@ -112,6 +116,31 @@ class Plan:
         )
 
 
+def _defaults(task: Task, given: TrainConfig) -> dict[str, Any]:
+    """Ratoon's and the task's, less those of the task that do not suit the given settings."""
+    void: list[str] = []
+    if given.adapter or not given.lora:
+        void += ["lora_rank", "lora_alpha", "lora_layers"]
+    if "optimizer" in given.model_fields_set and given.optimizer != task.defaults.get(
+        "optimizer", given.optimizer
+    ):
+        void += ["lr", "sft_lr", "grpo_lr"]
+    if given.method == "grpo" and task.defaults.get("method") == "sft+grpo":
+        void += ["grpo_steps"]  # enough only to finish what supervised training began
+    return overlay(
+        {"method": "grpo", **_STAGE_DEFAULTS},
+        {name: value for name, value in task.defaults.items() if name not in void},
+        {} if given.lora else _FULL_TUNING_DEFAULTS,
+    )
+
+
+def _warn_of_unused(given: TrainConfig, stages: Sequence[str]) -> None:
+    changed = given.model_dump(exclude_defaults=True)
+    for stage, names in _STAGE_SETTINGS.items():
+        if stage not in stages and (unused := [flag(name) for name in names if name in changed]):
+            logger.warning("No effect without a %s stage: %s.", stage, ", ".join(unused))
+
+
 def _check_consistent(config: TrainConfig) -> None:
     if config.steps and config.epochs:
         raise ConfigError("Give --steps or --epochs, not both.")
@@ -121,8 +150,6 @@ def _check_consistent(config: TrainConfig) -> None:
         raise ConfigError("--lora-rank and --lora-alpha do not apply with --no-lora.")
     if not config.lora and config.optimizer == "muon":
         raise ConfigError("--optimizer muon trains only adapters, so it cannot go with --no-lora.")
-    if config.format_only and config.method == "grpo":
-        raise ConfigError("--format-only changes the supervised stage, and --method grpo has none.")
     if config.lora_layers and (config.adapter or not config.lora):
         raise ConfigError("--lora-layers applies only to a new adapter.")
     if config.kl_target and not config.kl_weight:

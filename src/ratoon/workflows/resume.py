@@ -23,7 +23,9 @@ _MAY_CHANGE = {
 
 def check_resumable(plan: Plan, folder: RunFolder, state: RunState) -> None:
     """Refuse other problems or settings. A stage that is not yet behind may change its length."""
-    if not state.step and folder.finished:
+    if not state.step:
+        if not folder.finished:
+            return  # nothing was learned yet, so nothing can be lost
         raise ConfigError(
             f"{folder.path} is finished and has no checkpoint left, so resuming would overwrite "
             "it. To train further, start a new run with its weights as --adapter or --model."

@@ -7,7 +7,8 @@ from typing import Any, get_args
 
 from ratoon.core.episodes import Problem
 from ratoon.core.errors import ConfigError, DataError, RatoonError, TaskError, describe
-from ratoon.core.task import Split, Task
+from ratoon.core.seeds import fingerprint
+from ratoon.core.task import Metric, Split, Task
 from ratoon.rewards import Reward, RewardFunction
 from ratoon.rollout.event_loop import EventLoop
 from ratoon.tasks.chat import ChatTask
@@ -122,7 +123,9 @@ class TaskSetup:
 def checked_problems(task: Task, loop: EventLoop) -> dict[Split, Sequence[Problem]]:
     """A task's problems, once the task has passed its own check."""
     try:
-        problems = {split: task.problems(split) for split in get_args(Split)}
+        problems: dict[Split, Sequence[Problem]] = {
+            split: list(task.problems(split)) for split in get_args(Split)
+        }
         loop.run(task.check())
     except RatoonError:
         raise
@@ -130,9 +133,22 @@ def checked_problems(task: Task, loop: EventLoop) -> dict[Split, Sequence[Proble
         raise TaskError(f"The task failed: {describe(error)}") from error
     if not all(isinstance(p, Problem) for listed in problems.values() for p in listed):
         raise TaskError("A task's problems() must return ratoon.Problem objects.")
+    if task.metric not in get_args(Metric):
+        raise TaskError(f"A task's metric is one of {get_args(Metric)}, not {task.metric!r}.")
+    trained = {mark for problem in problems["train"] for mark in _marks(problem)}
+    if seen := next((p for p in problems["test"] if trained.intersection(_marks(p))), None):
+        raise TaskError(
+            f"The test problem {seen.id}, or its family, is also among the training ones."
+        )
     if not problems["test"]:
         raise TaskError("The task has no test problems, so nothing could be shown about it.")
     return problems
+
+
+def _marks(problem: Problem) -> list[str]:
+    """What shows that two problems are the same. One with no content is only its seed."""
+    content = problem.row or problem.demonstration
+    return [*filter(None, [problem.family, content and fingerprint([problem.id, content])])]
 
 
 def read_text(path: Path) -> str:

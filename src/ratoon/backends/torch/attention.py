@@ -55,6 +55,8 @@ def _attend(
     scaling: float | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
+    if unserved := [name for name in ("s_aux", "softcap") if kwargs.get(name) is not None]:
+        raise TypeError(f"it uses {unserved[0]}")
     # Some models with a sliding window leave it to the mask, and do not pass it here.
     window = kwargs.get("sliding_window", getattr(module.config, "sliding_window", None))
     grouped = query.squeeze(0).unflatten(0, (key.shape[1], -1)).to(value.dtype)

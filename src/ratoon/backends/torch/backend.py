@@ -166,6 +166,11 @@ class TorchBackend:
                 self.parameters[name].data = tensor
             with torch.autocast(self._device.type, torch.bfloat16, enabled=self._autocast):
                 yield
+        except torch.OutOfMemoryError as error:
+            raise RunError(
+                "The GPU ran out of memory. Lower --token-budget, --cache-tokens or --max-length, "
+                "or use a smaller model."
+            ) from error
         finally:
             for name, tensor in current.items():
                 self.parameters[name].data = tensor

@@ -28,7 +28,8 @@ class _Layer:
 class DecodeCache:
     """Holds a common prefix once, and each prompt once however many answers it has.
 
-    It is allocated up front, and is the `Attention` of each decoding step.
+    It is allocated up front, and is the `Attention` of each decoding step. It works in float32,
+    as the update's fused attention does: bfloat16 scores would part the sampler from the trainer.
     """
 
     def __init__(
@@ -43,9 +44,11 @@ class DecodeCache:
 
         self._layers = {
             layer: _Layer(
-                shared=kv[:, :, index[0, :shared]],
-                prompts=kv[:, :, index[:, shared:]].transpose(1, 2).contiguous(),
-                answers=kv.new_zeros(2, len(paths), kv.shape[1], members, max_tokens, kv.shape[3]),
+                shared=kv[:, :, index[0, :shared]].float(),
+                prompts=kv[:, :, index[:, shared:]].transpose(1, 2).float().contiguous(),
+                answers=torch.zeros(
+                    2, len(paths), kv.shape[1], members, max_tokens, kv.shape[3], device=device
+                ),
             )
             for layer, kv in nodes.items()
         }
@@ -71,20 +74,24 @@ class DecodeCache:
         return self._lengths[self._reads[0]] + self._drawn - 1
 
     def __call__(self, layer: int, query: Tensor, kv: Tensor, scale: float, window: int) -> Tensor:
-        held = self._layers[layer]
+        with torch.autocast(self._device.type, enabled=False):
+            output = self._attend(self._layers[layer], query.float() * scale, kv.float(), window)
+        return output.to(query.dtype)
+
+    def _attend(self, held: _Layer, query: Tensor, kv: Tensor, window: int) -> Tensor:
         prompt, member, row = self._writes
         held.answers[:, prompt, :, member, self._drawn - 1] = kv.permute(2, 0, 1, 3)[row]
         shared, prompts, answers = held.shared, held.prompts, held.answers[..., : self._drawn, :]
 
         prompt, member = self._reads
         queries = query.new_zeros(*answers.shape[1:4], query.shape[1], query.shape[3])
-        queries[prompt, :, member] = query.permute(2, 0, 1, 3) * scale
+        queries[prompt, :, member] = query.permute(2, 0, 1, 3)
         scores = [
             torch.einsum("phmgd,hkd->phmgk", queries, shared[0]),
             torch.einsum("phmgd,phkd->phmgk", queries, prompts[0]),
             queries @ answers[0].mT,
         ]
-        weights = (torch.cat(scores, dim=-1) + self._mask(window)).softmax(-1).to(query.dtype)
+        weights = (torch.cat(scores, dim=-1) + self._mask(window)).softmax(-1)
         on_shared, on_prompts, on_answers = weights.split([s.shape[-1] for s in scores], dim=-1)
         output: Tensor = (
             on_answers @ answers[1]

@@ -30,7 +30,7 @@ class Case:
     """A chat and the right action for its last line, which is never the agent's own.
 
     `lines` holds (speaker, text) pairs. Cases with the same `scene` share the agent, the channel
-    and all lines but the last.
+    and all lines but the last. `phrase` is the entry of the phrasebook that the last was made from.
     """
 
     agent: str
@@ -40,6 +40,7 @@ class Case:
     kind: str
     reason: str
     scene: int
+    phrase: str
 
 
 # A reason says what the line does, then copies out whom it is for. A small model learns these
@@ -214,20 +215,23 @@ class _Writer:
         scene = _Scene(channel, setting, *self._rng.sample(self._names, 4))
         history = self._history(scene)
         names = {"agent": scene.agent, "other": scene.other, None: ""}
-        unpaired: dict[tuple[str, bool], tuple[_Move, str]] = {}
+        unpaired: dict[tuple[str, bool], tuple[_Move, str, str]] = {}
         cases = []
         for move in self._moves(setting)[:size]:
             shape = (move.phrases, move.to is not None)
             if shape in unpaired and unpaired[shape][0] != move:
-                _, template = unpaired.pop(shape)
+                _, phrase, template = unpaired.pop(shape)
             else:
-                template = self._template(channel, *shape)
-                unpaired[shape] = (move, template)
+                phrase = next(self._decks[move.phrases])
+                template = self._template(channel, phrase, move.to is not None)
+                unpaired[shape] = (move, phrase, template)
             text = self._fill(template, to=names[move.to], about=names[move.about])
             action, reason = _LABELS[move.kind]
             reason = reason.format(agent=scene.agent, other=scene.other)
             lines = (*history, (scene.speaker, text))
-            cases.append(Case(scene.agent, channel, lines, action, move.kind, reason, number))
+            cases.append(
+                Case(scene.agent, channel, lines, action, move.kind, reason, number, phrase)
+            )
         return cases
 
     def _moves(self, setting: _Setting) -> list[_Move]:
@@ -242,7 +246,7 @@ class _Writer:
         topic = next(self._decks["topics"])
 
         def line(speaker: str, phrases: str, to: str = "", about: str = "") -> tuple[str, str]:
-            template = self._template(scene.channel, phrases, bool(to), topic)
+            template = self._template(scene.channel, next(self._decks[phrases]), bool(to), topic)
             return speaker, self._fill(template, to, about)
 
         if scene.setting == "chatter":
@@ -262,9 +266,8 @@ class _Writer:
         named = scene.channel != "direct" and self._chance(0.7)
         return [line(scene.speaker, "openers", adviser if named else ""), line(adviser, "answers")]
 
-    def _template(self, channel: Channel, phrases: str, addressed: bool, topic: str = "") -> str:
-        """Draw and style a line, leaving `{to}` and `{name}` open."""
-        text = next(self._decks[phrases])
+    def _template(self, channel: Channel, text: str, addressed: bool, topic: str = "") -> str:
+        """Style a phrase as a line, leaving `{to}` and `{name}` open."""
         if channel != "voice" and self._chance(0.05):
             text = self._mistype(text)
         if addressed:

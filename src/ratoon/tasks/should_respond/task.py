@@ -82,7 +82,8 @@ class ShouldRespondTask(Task):
             row={"messages": (asked,)},
             demonstration=Chat((asked, {"role": "assistant", "content": shown})),
             label=case.action,
-            family=f"{split}-scene-{case.scene}",
+            # A scene's cases share tokens in a batch; a phrasing's cases share errors in a test.
+            family=f"scene-{case.scene}" if split == "train" else case.phrase,
         )
         return self._without_answer(problem, case.agent) if self._format_only else problem
 
