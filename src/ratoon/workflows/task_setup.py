@@ -147,8 +147,10 @@ def checked_problems(task: Task, loop: EventLoop) -> dict[Split, Sequence[Proble
 
 def _marks(problem: Problem) -> list[str]:
     """What shows that two problems are the same. One with no content is only its seed."""
-    content = problem.row or problem.demonstration
-    return [*filter(None, [problem.family, content and fingerprint([problem.id, content])])]
+    marks = [problem.family] if problem.family else []
+    if content := problem.row or problem.demonstration:
+        marks.append(fingerprint([problem.id, content]))
+    return marks
 
 
 def read_text(path: Path) -> str:
