@@ -2,7 +2,7 @@
 
 ratoon train --task chat --data examples/capitals.csv \
     --reward examples/rewards.py:correct --reward examples/rewards.py:brief:0.5 \
-    --max-tokens 24 --steps 20
+    --max-tokens 24 --steps 10 --lr 5e-4
 """
 
 from typing import Any
@@ -16,5 +16,5 @@ def correct(messages: list[Message], reply: str, row: dict[str, Any]) -> float:
 
 
 def brief(messages: list[Message], reply: str, row: dict[str, Any]) -> float:
-    """1 for a single word, and less for each further one."""
-    return 1 / max(len(reply.split()), 1)
+    """A twentieth less for each word."""
+    return 1 - len(reply.split()) / 20

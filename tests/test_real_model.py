@@ -67,10 +67,10 @@ def test_grpo_raises_the_examples_reward(tmp_path):
     result = ratoon.train(
         task="chat",
         data=EXAMPLES / "capitals.csv",
-        reward=f"{EXAMPLES / 'rewards.py'}:brief",
-        max_tokens=12,
-        steps=8,
-        lr=1e-3,
+        reward=[f"{EXAMPLES / 'rewards.py'}:correct", f"{EXAMPLES / 'rewards.py'}:brief:0.5"],
+        max_tokens=24,
+        steps=10,
+        lr=5e-4,
         output=tmp_path,
         **SETTINGS,
     )

@@ -81,7 +81,7 @@ def test_rewards_may_be_repeated(train):
     assert second.startswith(code("number:0.5"))
 
 
-@pytest.mark.parametrize("stops", [["</response>", "\n"], ["[END]"], ['{"done":']])
+@pytest.mark.parametrize("stops", [["</response>", "\n"], ["[END]"], ['{"done": 1}', "---"]])
 def test_stop_strings_may_be_repeated_and_are_taken_as_typed(train, stops):
     flags = [word for stop in stops for word in ("--stop", stop)]
     assert resolved(train(*flags, "--dry-run", "--json"))["stop"] == stops

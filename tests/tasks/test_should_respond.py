@@ -106,7 +106,9 @@ def test_the_words_of_a_template_do_not_change_the_labels():
 
 def test_a_template_is_filled_once_and_decides_the_elements_of_the_reply():
     template = PromptTemplate(FOUR_BLOCKS)
-    case = Case("Ada", "group", (("Bo", r"say {{agentName}} \1"),), "IGNORE", "ambient", "No.", 0, "")
+    case = Case(
+        "Ada", "group", (("Bo", r"say {{agentName}} \1"),), "IGNORE", "ambient", "No.", 0, ""
+    )
 
     assert "[RECENT_MESSAGES]\nBo: say {{agentName}} \\1\n</providers>" in template.prompt(case)
     assert template.prompt(case).count("Ada") == 3

@@ -33,6 +33,8 @@ Json = Annotated[
     bool, Parameter(name="--json", negative=(), help="Print the result as one JSON object.")
 ]
 Switch = Annotated[bool, Parameter(negative=())]
+# Takes --stop ahead of the settings, where a text like "[1]" would be read as JSON.
+Stop = Annotated[list[str] | None, Parameter(show=False, allow_leading_hyphen=True)]
 
 
 class Result(Protocol):
@@ -53,6 +55,7 @@ def train(
     resume: Switch = False,
     dry_run: Switch = False,
     as_json: Json = False,
+    stop: Stop = None,
     settings: Annotated[TrainConfig | None, Settings] = None,
 ) -> int:
     """Train a model, and test it against its starting point on unseen problems.
@@ -64,7 +67,7 @@ def train(
         resume: Go on with the run in --output.
         dry_run: Check the settings and the data, and print the resolved config.
     """
-    given = {"config": config, "resume": resume, **_given(settings)}
+    given = {"config": config, "resume": resume, **_given(settings, stop)}
     if dry_run:
         return _run(lambda p: ratoon.dry_run(progress=p, **given), tables.show_dry_run, as_json)
     return _run(lambda p: ratoon.train(progress=p, **given), tables.show_training, as_json)
@@ -72,13 +75,16 @@ def train(
 
 @app.command(name="eval")
 def evaluate(
-    *, as_json: Json = False, settings: Annotated[EvalConfig | None, Settings] = None
+    *,
+    as_json: Json = False,
+    stop: Stop = None,
+    settings: Annotated[EvalConfig | None, Settings] = None,
 ) -> int:
     """Score a model or an adapter, with a 95% interval.
 
     Example: `ratoon eval --task should-respond --adapter runs/first/adapter`
     """
-    given = _given(settings)
+    given = _given(settings, stop)
     return _run(lambda p: ratoon.evaluate(progress=p, **given), tables.show_evaluation, as_json)
 
 
@@ -88,6 +94,7 @@ def chat(
     system: str | None = None,
     lines: Switch = False,
     as_json: Json = False,
+    stop: Stop = None,
     settings: Annotated[ModelConfig | None, Settings] = None,
 ) -> int:
     """Talk to a model. Piped input is one message.
@@ -98,7 +105,7 @@ def chat(
         system: The system message.
         lines: Take each line of piped input as a turn of its own.
     """
-    conversation = ratoon.Conversation(system, **_given(settings))
+    conversation = ratoon.Conversation(system, **_given(settings, stop))
     for message in filter(None, map(str.strip, _messages(lines))):
         if as_json:
             conversation.say(message)
@@ -151,8 +158,8 @@ def _fail(error: Exception, code: int) -> NoReturn:
     sys.exit(code)
 
 
-def _given(settings: ModelConfig | None) -> dict[str, Any]:
-    return settings.model_dump(exclude_unset=True) if settings else {}
+def _given(settings: ModelConfig | None, stop: list[str] | None) -> dict[str, Any]:
+    return {**(settings.model_dump(exclude_unset=True) if settings else {}), "stop": stop}
 
 
 def _run(work: Callable[[Progress], R], show: Callable[[R], None], as_json: bool) -> int:

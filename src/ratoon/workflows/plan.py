@@ -121,9 +121,8 @@ def _defaults(task: Task, given: TrainConfig) -> dict[str, Any]:
     void: list[str] = []
     if given.adapter or not given.lora:
         void += ["lora_rank", "lora_alpha", "lora_layers"]
-    if "optimizer" in given.model_fields_set and given.optimizer != task.defaults.get(
-        "optimizer", given.optimizer
-    ):
+    tuned_with = task.defaults.get("optimizer", given.optimizer)
+    if "optimizer" in given.model_fields_set and given.optimizer != tuned_with:
         void += ["lr", "sft_lr", "grpo_lr"]
     if given.method == "grpo" and task.defaults.get("method") == "sft+grpo":
         void += ["grpo_steps"]  # enough only to finish what supervised training began

@@ -1,7 +1,7 @@
 """Labelled decisions, from a file or from the generator."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from types import MappingProxyType
@@ -52,7 +52,7 @@ class ShouldRespondTask(Task):
         min_score: float | None = None,
     ) -> None:
         self._template = template or PromptTemplate()
-        self._format_only = format_only
+        self._guesses = _even_guesses() if format_only else None
         self._splits: dict[Split, list[Problem]] = {}
         if files:
             dataset = Dataset(files, partial(read_chats, min_score=min_score), self._pose_row)
@@ -85,7 +85,7 @@ class ShouldRespondTask(Task):
             # A scene's cases share tokens in a batch; a phrasing's cases share errors in a test.
             family=f"scene-{case.scene}" if split == "train" else case.phrase,
         )
-        return self._without_answer(problem, case.agent) if self._format_only else problem
+        return self._hide_answer(problem, case.agent)
 
     def _pose_row(self, row: ChatRow) -> Problem:
         last = row.chat.messages[-1]
@@ -97,11 +97,19 @@ class ShouldRespondTask(Task):
                 row.origin,
                 f"messages[{len(row.chat.messages) - 1}].content",
             )
-        problem = replace(pose_chat(row), label=label)
-        return self._without_answer(problem, "") if self._format_only else problem
+        return self._hide_answer(replace(pose_chat(row), label=label), "")
 
-    def _without_answer(self, problem: Problem, agent: str) -> Problem:
-        messages = problem.row["messages"]
-        action = random.Random(messages[-1]["content"]).choice(ACTIONS)
-        shown = {"role": "assistant", "content": self._template.reply(agent, "Guess", action)}
-        return replace(problem, demonstration=Chat((*messages, shown)))
+    def _hide_answer(self, problem: Problem, agent: str) -> Problem:
+        """Where only the format is to be taught, demonstrate a guess."""
+        if self._guesses is None:
+            return problem
+        reply = self._template.reply(agent, "Guess", next(self._guesses))
+        shown = Chat((*problem.row["messages"], {"role": "assistant", "content": reply}))
+        return replace(problem, demonstration=shown)
+
+
+def _even_guesses() -> Iterator[str]:
+    """Random actions, evenly spread, so that a model taught on them favours none."""
+    rng = random.Random(0)
+    while True:
+        yield from rng.sample(ACTIONS, len(ACTIONS))
