@@ -5,21 +5,19 @@ import json
 import logging
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any, NoReturn, Protocol, TypeVar
+from typing import Annotated, Any, NoReturn
 
-from cyclopts import App, CycloptsError, Group, Parameter
+from cyclopts import App, CycloptsError, Parameter
 from pydantic import ValidationError
 
 import ratoon
-from ratoon.cli import tables
-from ratoon.cli.terminal import Notices, showing_progress, stderr, stdout_to_stderr
-from ratoon.core.progress import Progress
+from ratoon.cli import dataset, score, store, tables
+from ratoon.cli.running import FAILED, USAGE_ERROR, Json, Settings, Switch, run
+from ratoon.cli.terminal import Notices, stderr
 from ratoon.workflows.config import EvalConfig, ModelConfig, TrainConfig
 from ratoon.workflows.layers import explain
-
-FAILED, USAGE_ERROR = 1, 2
 
 app = App(
     name="ratoon",
@@ -28,23 +26,8 @@ app = App(
     result_action="return_value",
 )
 
-Settings = Parameter(name="*", group=Group("Settings"))
-Json = Annotated[
-    bool, Parameter(name="--json", negative=(), help="Print the result as one JSON object.")
-]
-Switch = Annotated[bool, Parameter(negative=())]
 # Takes --stop ahead of the settings, where a text like "[1]" would be read as JSON.
 Stop = Annotated[list[str] | None, Parameter(show=False, allow_leading_hyphen=True)]
-
-
-class Result(Protocol):
-    @property
-    def refused(self) -> tuple[str, ...]: ...
-
-    def summary(self) -> dict[str, Any]: ...
-
-
-R = TypeVar("R", bound=Result)
 
 
 @app.command
@@ -69,8 +52,8 @@ def train(
     """
     given = {"config": config, "resume": resume, **_given(settings, stop)}
     if dry_run:
-        return _run(lambda p: ratoon.dry_run(progress=p, **given), tables.show_dry_run, as_json)
-    return _run(lambda p: ratoon.train(progress=p, **given), tables.show_training, as_json)
+        return run(lambda p: ratoon.dry_run(progress=p, **given), tables.show_dry_run, as_json)
+    return run(lambda p: ratoon.train(progress=p, **given), tables.show_training, as_json)
 
 
 @app.command(name="eval")
@@ -85,7 +68,7 @@ def evaluate(
     Example: `ratoon eval --task should-respond --adapter runs/first/adapter`
     """
     given = _given(settings, stop)
-    return _run(lambda p: ratoon.evaluate(progress=p, **given), tables.show_evaluation, as_json)
+    return run(lambda p: ratoon.evaluate(progress=p, **given), tables.show_evaluation, as_json)
 
 
 @app.command
@@ -131,6 +114,11 @@ def doctor(*, as_json: Json = False) -> int:
     return 0
 
 
+for module in (store, score, dataset):
+    for name, command in module.COMMANDS.items():
+        app.command(command, name=name)
+
+
 def main(arguments: list[str] | None = None) -> NoReturn:
     """Run a command, and turn the errors that a user can mend into a message and an exit code."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
@@ -160,18 +148,6 @@ def _fail(error: Exception, code: int) -> NoReturn:
 
 def _given(settings: ModelConfig | None, stop: list[str] | None) -> dict[str, Any]:
     return {**(settings.model_dump(exclude_unset=True) if settings else {}), "stop": stop}
-
-
-def _run(work: Callable[[Progress], R], show: Callable[[R], None], as_json: bool) -> int:
-    with stdout_to_stderr(), showing_progress() as progress:
-        result = work(progress)
-    if as_json:
-        print(json.dumps(result.summary()))
-    else:
-        show(result)
-    if result.refused:
-        stderr.print(f"Records refused, as listed above: {len(result.refused)}.", style="yellow")
-    return FAILED if result.refused else 0
 
 
 def _messages(by_line: bool) -> Iterator[str]:

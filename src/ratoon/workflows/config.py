@@ -23,13 +23,69 @@ def _no_spelled_booleans(arguments: dict[str, Any]) -> dict[str, Any]:
     return {name: spelled.get(str(value).lower(), value) for name, value in arguments.items()}
 
 
-class _Settings(BaseModel):
+class Settings(BaseModel):
+    """Unknown names are refused, and the line under each setting is its help."""
+
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
     )
 
 
-class ModelConfig(_Settings):
+class StoreConfig(Settings):
+    """Where trajectories are kept."""
+
+    database_url: Annotated[str | None, Field(repr=False)] = None
+    """Ratoon's store or Babylon's database. By default DATABASE_URL, or a file in ./.ratoon."""
+
+
+class LogsConfig(StoreConfig):
+    """Which trajectories are used."""
+
+    data: Path | None = None
+    """A file or folder of logs, in place of the store."""
+    lookback_hours: Positive | None = None
+    """Use only trajectories that began this recently. By default all."""
+    min_actions: Count = 1
+    """Leave out trajectories with fewer steps."""
+    min_agents: Count = 2
+    """Leave out a window's scenario if fewer agents played it."""
+    min_trajectories: Count = 1
+    """Stop with an error if fewer trajectories are ready."""
+    max_trajectories: Count = 5000
+    """Use at most this many, from the latest windows."""
+    logged_archetype: str | None = None
+    """Use only trajectories that were recorded with this archetype."""
+
+
+class CallsConfig(Settings):
+    """Which of a trajectory's calls become examples."""
+
+    max_steps: Count | None = None
+    """Use at most this many steps of a trajectory, from its end."""
+    purpose: tuple[str, ...] = ()
+    """Use only calls with this purpose, such as action. May be repeated."""
+    render_steps: bool = False
+    """Make up a call from the state and action of a step that has none."""
+    think: bool = False
+    """Put a call's recorded reasoning before its answer, in a think block."""
+
+
+class ScoringConfig(Settings):
+    """How trajectories, and fresh answers to their prompts, are scored."""
+
+    archetype: str | None = None
+    """Score by this role's aim, such as trader. By default by the recorded outcome alone."""
+    rubrics: Path | None = None
+    """A file of archetypes to use in place of the built-in ones."""
+    judge_model: str | None = None
+    """Have this model rank each group: its name at the endpoint, or a hub name or a folder."""
+    judge_url: str | None = None
+    """The judge's OpenAI-compatible endpoint, or "local". By default OPENAI_BASE_URL or OpenAI."""
+    judge_temperature: NonNegative = 0.0
+    """The temperature of the judge."""
+
+
+class ModelConfig(Settings):
     """Which model runs, and how it answers."""
 
     model: str | None = None
@@ -94,7 +150,7 @@ class EvalConfig(TaskConfig):
     """Score all of the data, or only a part that training holds out of it."""
 
 
-class GrpoConfig(_Settings):
+class GrpoConfig(Settings):
     """The settings that only GRPO has."""
 
     group_size: Annotated[int, Field(ge=2)] = 8

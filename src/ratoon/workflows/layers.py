@@ -10,9 +10,9 @@ import tomli_w
 from pydantic import ValidationError
 
 from ratoon.core.errors import ConfigError
-from ratoon.workflows.config import ModelConfig, TrainConfig
+from ratoon.workflows.config import Settings, TrainConfig
 
-Config = TypeVar("Config", bound=ModelConfig)
+Config = TypeVar("Config", bound=Settings)
 
 _OVERRIDES = {
     "steps": ("epochs", "sft_steps", "grpo_steps"),

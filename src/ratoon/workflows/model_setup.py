@@ -3,7 +3,7 @@
 import logging
 from dataclasses import replace
 from pathlib import Path
-from typing import Generic
+from typing import Generic, TypeVar
 
 from ratoon.backends.torch import TorchBackend, TorchSettings, hardware, loading
 from ratoon.core.backend import Backend, Sampling
@@ -12,11 +12,12 @@ from ratoon.core.task import Task
 from ratoon.rollout import Player
 from ratoon.rollout.event_loop import EventLoop
 from ratoon.tokens import Renderer
-from ratoon.workflows.config import TrainConfig
-from ratoon.workflows.layers import Config
+from ratoon.workflows.config import ModelConfig, TrainConfig
 from ratoon.workflows.task_setup import read_text
 
 logger = logging.getLogger(__name__)
+
+Config = TypeVar("Config", bound=ModelConfig)
 
 
 class ModelSetup(Generic[Config]):

@@ -1,0 +1,41 @@
+"""What all commands share: their common flags, and how a result is shown."""
+
+import json
+from collections.abc import Callable
+from typing import Annotated, Any, Protocol, TypeVar
+
+from cyclopts import Group, Parameter
+
+from ratoon.cli.terminal import showing_progress, stderr, stdout_to_stderr
+from ratoon.core.progress import Progress
+
+FAILED, USAGE_ERROR = 1, 2
+
+Settings = Parameter(name="*", group=Group("Settings"))
+Json = Annotated[
+    bool, Parameter(name="--json", negative=(), help="Print the result as one JSON object.")
+]
+Switch = Annotated[bool, Parameter(negative=())]
+
+
+class Result(Protocol):
+    @property
+    def refused(self) -> tuple[str, ...]: ...
+
+    def summary(self) -> dict[str, Any]: ...
+
+
+R = TypeVar("R", bound=Result)
+
+
+def run(work: Callable[[Progress], R], show: Callable[[R], None], as_json: bool) -> int:
+    """Do the work with progress on stderr, print its result, and return the exit code."""
+    with stdout_to_stderr(), showing_progress() as progress:
+        result = work(progress)
+    if as_json:
+        print(json.dumps(result.summary()))
+    else:
+        show(result)
+    if result.refused:
+        stderr.print(f"Records refused, as listed above: {len(result.refused)}.", style="yellow")
+    return FAILED if result.refused else 0

@@ -1,0 +1,93 @@
+"""What an agent's logs say that it did, whichever logger wrote them.
+
+A value that the log lacks is ``None``, never zero. ``extra`` keeps the fields that Ratoon does not
+know, under their recorded names.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any
+
+from ratoon.core.chats import Message, Tool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Call:
+    """One request to a model, and its answer."""
+
+    messages: tuple[Message, ...]
+    """The prompt as the model saw it."""
+    response: str
+    purpose: str = "action"
+    """Usually action, reasoning, response, evaluation or other."""
+    tools: tuple[Tool, ...] = ()
+    tool_calls: tuple[dict[str, Any], ...] = ()
+    """In the layout of a `Message`'s ``tool_calls``."""
+    reasoning: str | None = None
+    model: str | None = None
+    temperature: float | None = None
+    action_type: str | None = None
+    extra: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Action:
+    """What the agent did in a step."""
+
+    type: str
+    parameters: Mapping[str, Any] = field(default_factory=dict)
+    success: bool | None = None
+    result: Mapping[str, Any] = field(default_factory=dict)
+    error: str | None = None
+    reasoning: str | None = None
+    extra: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step:
+    """One tick: what the agent knew, asked and did."""
+
+    number: int
+    time: datetime | None = None
+    state: Mapping[str, Any] = field(default_factory=dict)
+    """From before the action, under Babylon's names: ``agentBalance``, ``agentPnL`` and so on."""
+    calls: tuple[Call, ...] = ()
+    action: Action | None = None
+    reward: float | None = None
+    extra: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trajectory:
+    """One recorded episode. Its times are in UTC."""
+
+    id: str
+    agent_id: str
+    window_id: str
+    """The recorded one, or else the hour in which the episode began."""
+    steps: tuple[Step, ...]
+    scenario_id: str | None = None
+    archetype: str | None = None
+    start: datetime | None = None
+    end: datetime | None = None
+    total_reward: float | None = None
+    final_pnl: float | None = None
+    final_balance: float | None = None
+    judge_reward: float | None = None
+    """A score that came with the log."""
+    is_training_data: bool = True
+    is_evaluation: bool = False
+    metrics: Mapping[str, Any] = field(default_factory=dict)
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+    """May hold hindsight, so it never reaches a prompt."""
+    extra: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Cohort:
+    """The trajectories of one window and scenario, which met the same world and are compared."""
+
+    window_id: str
+    scenario_id: str | None
+    trajectories: tuple[Trajectory, ...]

@@ -1,0 +1,1 @@
+"""Trajectories and verdicts in SQL."""
