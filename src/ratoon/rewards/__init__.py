@@ -1,5 +1,44 @@
-"""Scoring replies."""
+"""Scoring replies and recorded episodes."""
 
+from ratoon.rewards.answers import (
+    action_reward,
+    format_reward,
+    length_reward,
+    reasoning_reward,
+    score_answer,
+)
+from ratoon.rewards.archetypes import Archetype, Archetypes, Priority, load_archetypes
+from ratoon.rewards.attribution import credit
+from ratoon.rewards.composite import behaviour_scores, score_trajectories
 from ratoon.rewards.functions import Reward, RewardFunction, score_reply
+from ratoon.rewards.metrics import behaviour_metrics, success_rate
+from ratoon.rewards.outcomes import pnl_scores, risk_score, score_outcomes
+from ratoon.rewards.reasoning import reasoning_score
+from ratoon.rewards.relative import RunningNormaliser, preference_scores, rank_scores
 
-__all__ = ["Reward", "RewardFunction", "score_reply"]
+__all__ = [
+    "Archetype",
+    "Archetypes",
+    "Priority",
+    "Reward",
+    "RewardFunction",
+    "RunningNormaliser",
+    "action_reward",
+    "behaviour_metrics",
+    "behaviour_scores",
+    "credit",
+    "format_reward",
+    "length_reward",
+    "load_archetypes",
+    "pnl_scores",
+    "preference_scores",
+    "rank_scores",
+    "reasoning_reward",
+    "reasoning_score",
+    "risk_score",
+    "score_answer",
+    "score_outcomes",
+    "score_reply",
+    "score_trajectories",
+    "success_rate",
+]

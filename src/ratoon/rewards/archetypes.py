@@ -1,0 +1,111 @@
+"""Roles in a market game, each with its own idea of a good episode."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict, dataclass
+from functools import cache
+from pathlib import Path
+
+from ratoon.core.errors import ConfigError
+from ratoon.rewards.archetype_files import Entry, plain_name, read_entries
+
+_BUILT_IN = Path(__file__).with_name("archetypes.toml")
+_USUALLY_LOW = {"max_drawdown", "largest_loss"}
+
+
+@dataclass(frozen=True)
+class Priority:
+    """A name from `behaviour_metrics`, and the way in which a role wants it to go."""
+
+    metric: str
+    lower_is_better: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Archetype:
+    """A role, as a judge and the composite reward see it."""
+
+    name: str
+    rubric: str
+    """What a judge is told to look for."""
+    weights: Mapping[str, float]
+    """Of pnl, format, reasoning and behaviour. Only their proportions matter."""
+    priorities: tuple[Priority, ...]
+    """The most important first."""
+    risk_penalty: float
+    """What the greatest risk takes from the reward."""
+    loss_weight: float
+    """How much a loss of money counts, from 0 to 1."""
+
+    @property
+    def hash(self) -> str:
+        """Changes with anything that could change a score."""
+        text = json.dumps(asdict(self), sort_keys=True)
+        return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+class UnknownArchetypeError(ConfigError, KeyError):
+    """No archetype has this name."""
+
+    __str__ = Exception.__str__
+
+
+class Archetypes(Mapping[str, Archetype]):
+    """Archetypes by name, in any case and with - or _. A blank name is the default's."""
+
+    def __init__(self, archetypes: Iterable[Archetype]) -> None:
+        self._by_name = {archetype.name: archetype for archetype in archetypes}
+
+    def __getitem__(self, name: str) -> Archetype:
+        if found := self._by_name.get(plain_name(name)):
+            return found
+        raise UnknownArchetypeError(f"There is no archetype {name!r}. Use {', '.join(self)}.")
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._by_name)
+
+    def __len__(self) -> int:
+        return len(self._by_name)
+
+
+def load_archetypes(path: Path | None = None) -> Archetypes:
+    """The built-in archetypes, or those of a TOML file or of ElizaOS's ``rubrics.json``.
+
+    What an entry leaves out comes from its built-in namesake, or else from the built-in default.
+
+    Raises:
+        ConfigError: The file cannot be read, or something in it is wrong.
+    """
+    if path is None:
+        return _built_in()
+    known = _built_in()
+    entries = {"default": Entry()} | read_entries(Path(path))
+    return Archetypes(
+        _archetype(name, entry, known.get(name, known["default"]))
+        for name, entry in entries.items()
+    )
+
+
+@cache
+def _built_in() -> Archetypes:
+    blank = Archetype(
+        name="", rubric="", weights={}, priorities=(), risk_penalty=0.15, loss_weight=1.0
+    )
+    entries = read_entries(_BUILT_IN)
+    return Archetypes(_archetype(name, entry, blank) for name, entry in entries.items())
+
+
+def _archetype(name: str, entry: Entry, base: Archetype) -> Archetype:
+    fields = vars(base) | entry.model_dump(exclude_none=True) | {"name": name}
+    if entry.priorities is not None:
+        fields["priorities"] = tuple(_priority(text, base) for text in entry.priorities)
+    return Archetype(**fields)
+
+
+def _priority(text: str, base: Archetype) -> Priority:
+    """A metric without a sign goes the way that it goes in the base."""
+    if text[0] in "+-":
+        return Priority(text[1:], lower_is_better=text[0] == "-")
+    inherited = (priority for priority in base.priorities if priority.metric == text)
+    return next(inherited, Priority(text, lower_is_better=text in _USUALLY_LOW))

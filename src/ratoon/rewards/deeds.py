@@ -1,0 +1,108 @@
+"""What a step did and earned, whichever of the loggers' many names it was recorded under."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+from ratoon.core.actions import Decision, finite, parse_reply
+from ratoon.core.trajectories import Action, Step, Trajectory
+
+_TYPES = {
+    "open": "trade trading_decision open_perp open_long open_short open_position",
+    "predict": "predict bet forecast buy buy_prediction buy_shares buy_yes buy_no",
+    "close": "sell sell_prediction sell_shares sell_yes sell_no "
+    "close close_perp close_position close_long close_short",
+    "wait": "wait hold ignore none pending",
+    "dm": "send_dm direct_message dm send_message",
+    "join_group": "join_group join_group_chat create_group_chat",
+    "group_message": "group_message send_group_message reply_chat",
+    "post": "create_post post",
+    "comment": "create_comment comment reply",
+    "mention": "mention",
+    "research": "research analyze query",
+    "request_info": "request_info ask",
+    "share_info": "share_info share share_information",
+}
+_KINDS = {name: kind for kind, names in _TYPES.items() for name in names.split()}
+_PEOPLE = ("targetUserId", "recipientId", "toUserId", "authorId", "mentionedUserId", "recipient")
+
+OPENINGS = frozenset({"open", "predict"})
+TRADES = OPENINGS | {"close"}
+SOCIAL = frozenset({"dm", "join_group", "group_message", "post", "comment", "mention"})
+
+
+@dataclass(frozen=True)
+class Deed:
+    """A step's action in one vocabulary."""
+
+    kind: str
+    """A key of ``_TYPES``, or other."""
+    failed: bool
+    market: str | None
+    amount: float | None
+    leverage: float | None
+    people: frozenset[str]
+    mentions: bool
+    correct: bool | None
+    """Whether a prediction came true."""
+
+
+def deed_of(step: Step) -> Deed | None:
+    """The recorded action. The model's reply fills in what the record leaves out."""
+    said = _decision(step)
+    if step.action is None and said is None:
+        return None
+    said = said or Decision("trade")
+    action = step.action or Action(type=said.action)
+    given = action.parameters
+    name = _plain(action.type)
+    if name in ("trade", "trading_decision"):
+        named = _plain(str(given.get("action")))
+        name = named if named in _KINDS else said.action
+    kind = _KINDS.get(name, "other")
+    market = first(given, "marketId", "market_id", "market", "ticker") or said.target
+    people = {str(given[key]) for key in _PEOPLE if given.get(key)}
+    correct = first(action.result, "correct", "predictionCorrect", "prediction_correct")
+    return Deed(
+        kind=kind,
+        failed=action.success is False,
+        market=str(market) if market and kind in TRADES else None,
+        amount=finite(first(given, "amount", "size", "quantity")) or said.amount,
+        leverage=finite(given.get("leverage")) or said.leverage,
+        people=frozenset(people or ([str(said.target)] if said.action == "send_dm" else [])),
+        mentions=kind == "mention" or bool(given.get("mentionedUserId")),
+        correct=correct if isinstance(correct, bool) else None,
+    )
+
+
+def step_pnls(trajectory: Trajectory) -> list[float | None]:
+    """What each step gained, held positions included, or else what its action reports.
+
+    A step's state is from before its action, so the last gain is measured to the final P&L.
+    """
+    levels = [finite(step.state.get("agentPnL")) for step in trajectory.steps]
+    spans = pairwise([*levels, trajectory.final_pnl])
+    return [
+        reported_pnl(step) if before is None or after is None else after - before
+        for step, (before, after) in zip(trajectory.steps, spans, strict=True)
+    ]
+
+
+def reported_pnl(step: Step) -> float | None:
+    """The P&L in the result of the step's action."""
+    return finite(step.action.result.get("pnl")) if step.action else None
+
+
+def first(fields: Mapping[str, Any], *names: str) -> Any:
+    """The value under the first of these names that has one."""
+    return next((fields[name] for name in names if fields.get(name) is not None), None)
+
+
+def _decision(step: Step) -> Decision | None:
+    replies = (parse_reply(call.response) for call in step.calls if call.purpose == "action")
+    return next((reply.decisions[0] for reply in replies if reply.decisions), None)
+
+
+def _plain(name: str) -> str:
+    return name.strip().lower().replace("-", "_")
