@@ -11,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from ratoon.backends.torch.layers import fused
 from ratoon.backends.torch.settings import TorchSettings
 from ratoon.core.errors import ModelError
 
@@ -91,13 +92,15 @@ def load_base(model: str, dtype: torch.dtype) -> PreTrainedModel:
 
 def attach_adapter(model: PreTrainedModel, settings: TorchSettings) -> PeftModel:
     """Add the given adapter to the model, or a new one."""
+    config = fused(read_adapter(settings.adapter) if settings.adapter else _lora(model, settings))
+    config.inference_mode = False
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(settings.seed)
         if settings.adapter and not settings.reset_adapter:
-            adapted = PeftModel.from_pretrained(model, settings.adapter, is_trainable=True)
+            adapted = PeftModel.from_pretrained(
+                model, settings.adapter, is_trainable=True, config=config
+            )
         else:
-            config = read_adapter(settings.adapter) if settings.adapter else _lora(model, settings)
-            config.inference_mode = False
             adapted = get_peft_model(model, config)
     assert isinstance(adapted, PeftModel)
     return adapted.eval()
