@@ -8,7 +8,6 @@
 import json
 import re
 import reprlib
-import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -49,6 +48,7 @@ _SPELLINGS = {
 _NPC_ELEMENTS = ("action", "ticker", "marketId", "positionId", "amount", "reasoning")
 _OBJECT_START = re.compile(r'\{\s*"')
 _FENCE = re.compile(r"```\w*")
+_LARGEST = 1e100
 
 
 @dataclass(frozen=True)
@@ -100,10 +100,10 @@ def parse_reply(reply: str) -> ParsedReply:
         return replace(parsed, fault=str(error))
 
 
-def finite(value: object) -> float | None:
-    """A JSON number as a float. Booleans, NaN, infinities and text are not numbers."""
+def as_number(value: object) -> float | None:
+    """A JSON number as a float. Not text, a boolean, NaN, or one so large that sums overflow."""
     if isinstance(value, int | float) and not isinstance(value, bool):
-        return float(value) if abs(value) <= sys.float_info.max else None
+        return float(value) if abs(value) <= _LARGEST else None
     return None
 
 
@@ -179,7 +179,7 @@ def _text(fields: Fields, name: str) -> str:
 
 
 def _positive(fields: Fields, name: str) -> float:
-    if (number := finite(fields.get(name))) is None or number <= 0:
+    if (number := as_number(fields.get(name))) is None or number <= 0:
         raise DataError("must be a number above 0", field=name)
     return number
 

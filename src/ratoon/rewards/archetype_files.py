@@ -1,6 +1,7 @@
 """Reading archetypes from Ratoon's TOML layout, or from ElizaOS's ``rubrics.json``."""
 
 import difflib
+import json
 import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -17,7 +18,6 @@ from pydantic import (
 
 from ratoon.core.errors import ConfigError, DataError
 from ratoon.core.trajectories import Trajectory
-from ratoon.formats.json_files import is_json, parse_json
 from ratoon.formats.validation import validate
 from ratoon.rewards.metrics import behaviour_metrics
 
@@ -107,7 +107,9 @@ def read_entries(path: Path) -> dict[str, Entry]:
     """A file's checked entries, by plain name."""
     try:
         text = path.read_text(encoding="utf-8-sig")
-        entries = _entries(parse_json(text) if is_json(text, path) else tomllib.loads(text))
+        entries = _entries(
+            json.loads(text) if text.lstrip().startswith("{") else tomllib.loads(text)
+        )
     except OSError as error:
         raise ConfigError(f"Cannot read the archetypes {path}: {error.strerror}.") from error
     except DataError as error:

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Collection
 from itertools import accumulate, groupby, pairwise
 
+from ratoon.core.actions import as_number
 from ratoon.core.rewards import as_reward
 from ratoon.core.trajectories import Step, Trajectory
 from ratoon.rewards.deeds import step_pnls
@@ -42,7 +43,7 @@ def credit(
 
 def _merits(trajectory: Trajectory) -> list[float]:
     """From -1 to 1: a tick's reward, or else its P&L, beside the others', less 1 for a failure."""
-    gains = [step.reward for step in trajectory.steps]
+    gains = [as_number(step.reward) for step in trajectory.steps]
     if len({*gains} - {None}) < 2:
         gains = step_pnls(trajectory)
     return [

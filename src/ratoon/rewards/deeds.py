@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
-from ratoon.core.actions import Decision, finite, parse_reply
+from ratoon.core.actions import Decision, as_number, parse_reply
 from ratoon.core.trajectories import Action, Step, Trajectory
 
 _TYPES = {
@@ -58,7 +58,7 @@ def deed_of(step: Step) -> Deed | None:
     given = action.parameters
     name = _plain(action.type)
     if name in ("trade", "trading_decision"):
-        named = _plain(str(given.get("action")))
+        named = _plain(str(given.get("action") or ""))
         name = named if named in _KINDS else said.action
     kind = _KINDS.get(name, "other")
     market = first(given, "marketId", "market_id", "market", "ticker") or said.target
@@ -68,8 +68,8 @@ def deed_of(step: Step) -> Deed | None:
         kind=kind,
         failed=action.success is False,
         market=str(market) if market and kind in TRADES else None,
-        amount=finite(first(given, "amount", "size", "quantity")) or said.amount,
-        leverage=finite(given.get("leverage")) or said.leverage,
+        amount=as_number(first(given, "amount", "size", "quantity")) or said.amount,
+        leverage=as_number(given.get("leverage")) or said.leverage,
         people=frozenset(people or ([str(said.target)] if said.action == "send_dm" else [])),
         mentions=kind == "mention" or bool(given.get("mentionedUserId")),
         correct=correct if isinstance(correct, bool) else None,
@@ -81,8 +81,8 @@ def step_pnls(trajectory: Trajectory) -> list[float | None]:
 
     A step's state is from before its action, so the last gain is measured to the final P&L.
     """
-    levels = [finite(step.state.get("agentPnL")) for step in trajectory.steps]
-    spans = pairwise([*levels, trajectory.final_pnl])
+    levels = [as_number(step.state.get("agentPnL")) for step in trajectory.steps]
+    spans = pairwise([*levels, as_number(trajectory.final_pnl)])
     return [
         reported_pnl(step) if before is None or after is None else after - before
         for step, (before, after) in zip(trajectory.steps, spans, strict=True)
@@ -91,7 +91,7 @@ def step_pnls(trajectory: Trajectory) -> list[float | None]:
 
 def reported_pnl(step: Step) -> float | None:
     """The P&L in the result of the step's action."""
-    return finite(step.action.result.get("pnl")) if step.action else None
+    return as_number(step.action.result.get("pnl")) if step.action else None
 
 
 def first(fields: Mapping[str, Any], *names: str) -> Any:

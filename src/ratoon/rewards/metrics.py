@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from statistics import fmean
 
-from ratoon.core.actions import finite
+from ratoon.core.actions import as_number
 from ratoon.core.trajectories import Trajectory
 from ratoon.rewards.deeds import (
     OPENINGS,
@@ -41,7 +41,7 @@ def behaviour_metrics(trajectory: Trajectory) -> Metrics:
     answered = [
         deed.kind == "dm" and not deed.failed
         for step, deed in zip(trajectory.steps, deeds, strict=True)
-        if deed and finite(step.state.get("unreadMessages"))
+        if deed and as_number(step.state.get("unreadMessages"))
     ]
     return {
         **_profits(trajectory, deeds),
@@ -99,7 +99,7 @@ def _profits(trajectory: Trajectory, deeds: Sequence[Deed | None]) -> Metrics:
     levels = [*accumulate(gains, initial=0.0)]
     falls = [peak - level for peak, level in zip(accumulate(levels, max), levels, strict=True)]
     return {
-        "total_pnl": trajectory.final_pnl,
+        "total_pnl": as_number(trajectory.final_pnl),
         "sharpe_ratio": _sharpe(gains),
         "max_drawdown": max(falls) if gains else None,
         "win_rate": _mean([result > 0 for result in results]),
@@ -118,7 +118,7 @@ def _sharpe(gains: Sequence[float]) -> float | None:
 
 def _running_total(trajectory: Trajectory, key: str) -> float | None:
     records = [trajectory.metrics, *(step.state for step in reversed(trajectory.steps))]
-    return next((value for r in records if (value := finite(r.get(key))) is not None), None)
+    return next((value for r in records if (value := as_number(r.get(key))) is not None), None)
 
 
 def _lookups(trajectory: Trajectory, subject: str) -> int | None:

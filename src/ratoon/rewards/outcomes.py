@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from ratoon.core.actions import finite
+from ratoon.core.actions import as_number
 from ratoon.core.episodes import Outcome
 from ratoon.core.trajectories import Step, Trajectory
 from ratoon.rewards.deeds import OPENINGS, deed_of
@@ -65,19 +65,19 @@ def spread(values: Sequence[float | None], over: Sequence[float | None]) -> list
 
 def _recorded(trajectories: Sequence[Trajectory]) -> tuple[str, list[float | None]]:
     """Loggers write 0 for a measure that nobody set, so a tie must not hide a later one."""
-    columns = {name: [finite(getattr(t, name)) for t in trajectories] for name in _MEASURES}
+    columns = {name: [as_number(getattr(t, name)) for t in trajectories] for name in _MEASURES}
     return max(columns.items(), key=lambda column: min(2, len({*column[1]} - {None})))
 
 
 def _is_bankrupt(trajectory: Trajectory) -> bool:
-    """An agent that never had money, or whose money is in open positions, has lost nothing."""
+    """An empty balance without a loss means that there never was money, or that it is invested."""
     balance, pnl = trajectory.final_balance, trajectory.final_pnl
     return balance is not None and balance <= 0 and pnl is not None and pnl < 0
 
 
 def _is_reckless(step: Step) -> bool | None:
-    balance = finite(step.state.get("agentBalance"))
-    positions = finite(step.state.get("openPositions"))
+    balance = as_number(step.state.get("agentBalance"))
+    positions = as_number(step.state.get("openPositions"))
     if (deed := deed_of(step)) is None or (balance is None and positions is None):
         return None
     stake = abs(deed.amount or 0) * (deed.leverage or 1)

@@ -1,6 +1,7 @@
 """How well an English text argues for a move in a market. It sees form, not truth."""
 
 import re
+from itertools import pairwise
 
 _WORD = re.compile(r"[^\W_]+(?:['.][^\W_]+)*")
 
@@ -27,7 +28,8 @@ _GRAMMAR = {
 }
 
 _ENOUGH_WORDS = 12
-_LEAST_GRAMMAR = 0.2
+_ENOUGH_GRAMMAR_WORDS = 3
+_LEAST_GRAMMAR = 0.15
 _MOST_KEYWORDS = 0.35
 _LEAST_VARIETY = 0.5
 _CONTRADICTION = 0.25
@@ -54,9 +56,10 @@ def _prose(words: list[str]) -> float:
     """1 for sentences, and less for a fragment, a list of keywords or a repeated phrase."""
     grammar = sum(word in _GRAMMAR for word in words) / len(words)
     keywords = sum(word in _VIEWS or word in _CAUSES or word in _RISKS for word in words)
-    variety = len({*zip(words, words[1:], strict=False)}) / len(words)
+    variety = len({*pairwise(words)}) / len(words)
     return (
         min(1, len({*words}) / _ENOUGH_WORDS)
+        * min(1, len(_GRAMMAR.intersection(words)) / _ENOUGH_GRAMMAR_WORDS)
         * min(1, grammar / _LEAST_GRAMMAR)
         * min(1, (1 - keywords / len(words)) / (1 - _MOST_KEYWORDS)) ** 2
         * min(1, variety / _LEAST_VARIETY)

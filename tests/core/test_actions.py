@@ -1,0 +1,129 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ratoon.core.actions import Decision, parse_reply
+
+BUY = '{"action":"buy","market":"m1","amount":50}'
+
+
+def nested(**trade):
+    return json.dumps({"action": "trade", "trade": trade})
+
+
+def xml(*decisions):
+    blocks = ("".join(f"<{k}>{v}</{k}>\n" for k, v in fields.items()) for fields in decisions)
+    return f"<decisions>{''.join(f'<decision>{block}</decision>' for block in blocks)}</decisions>"
+
+
+@pytest.mark.parametrize(
+    ("replies", "decision"),
+    [
+        (
+            [
+                '<think>Why.</think>{"action":"buy","market":"m1","amount":50,"side":"NO"}',
+                nested(
+                    type="prediction", market="m1", action="buy_no", amount=50, reasoning="Why."
+                ),
+                xml(
+                    {
+                        "action": "buy_no",
+                        "ticker": "null",
+                        "marketId": "m1",
+                        "amount": 50,
+                        "reasoning": "Why.",
+                    }
+                ),
+            ],
+            Decision("buy", "m1", 50, "no"),
+        ),
+        (
+            [
+                '<think>Why.</think>{"action":"open_perp","ticker":"X","size":5,"direction":"short"}',
+                nested(type="perp", market="X", action="open_short", amount=5, reasoning="Why."),
+                xml({"action": "open_short", "ticker": "X", "amount": 5, "reasoning": "Why."}),
+            ],
+            Decision("open_perp", "X", 5, "short"),
+        ),
+        (
+            [
+                nested(type="perp", market="X", action="close", reasoning="Why."),
+                xml(
+                    {
+                        "action": "close_position",
+                        "positionId": "X",
+                        "amount": 0,
+                        "reasoning": "Why.",
+                    }
+                ),
+            ],
+            Decision("close_position", "X"),
+        ),
+        (
+            [
+                '\r\n```json\r\n{"action":" Wait ","reason":"Why."}\r\n```',
+                '{"action":"hold","trade":null,"reasoning":"Why."}',
+                xml({"action": "hold", "amount": 0, "reasoning": "Why."}),
+            ],
+            Decision("wait"),
+        ),
+    ],
+)
+def test_the_dialects_say_the_same(replies, decision):
+    for parsed in map(parse_reply, replies):
+        assert (parsed.decisions, parsed.reasoning, parsed.tidy) == ((decision,), "Why.", True)
+
+
+def test_npcs_decide_together_and_need_not_escape_their_reasons():
+    parsed = parse_reply(xml({"action": "hold", "reasoning": "P&L < 0"}, {"action": "hold"}))
+    assert (len(parsed.decisions), parsed.reasoning) == (2, "P&L < 0")
+
+
+@pytest.mark.parametrize("reply", [f"Here: {BUY}", f"{BUY} Done.", f"Hm.</think>{BUY}"])
+def test_stray_text_is_untidy_but_the_action_stands(reply):
+    parsed = parse_reply(reply)
+    assert (parsed.decisions, parsed.tidy) == ((Decision("buy", "m1", 50, "yes"),), False)
+
+
+@pytest.mark.parametrize(
+    ("reply", "fault"),
+    [
+        ("", "no action"),
+        (f"<think>{BUY}</think>", "no action"),
+        (f"<think>Hm. {BUY}", "never closed"),
+        (f"<think>a</think><think>b</think>{BUY}", "repeated"),
+        (BUY + BUY, "more than one"),
+        (BUY[:-1], "not valid JSON"),
+        pytest.param('{"a":' * 100_000, "not valid JSON", id="deep"),
+        pytest.param("<decisions>" + "<decision>" * 100_000, "closed", id="unclosed"),
+        ('{"action":"yolo"}', "'yolo' is not a known action"),
+        ('{"action":["buy"]}', "not a known action"),
+        ('{"action":"buy","amount":5}', "market: "),
+        ('{"action":"buy","market":"m","amount":5,"side":"up"}', "side: must be yes or no"),
+        ('{"action":"open_perp","ticker":"X","size":5}', "direction: "),
+        ('{"action":"open_long","ticker":"X","size":5,"leverage":0}', "leverage: "),
+        ('{"action":"post","content":" "}', "content: "),
+        (nested(market="m1", amount=5), "not a known action"),
+        ('<decisions><decision ticker="X" amount="5"/></decisions>', "closed <decision>"),
+        (xml({"action": "buy_yes", "marketId": "m1", "amount": "nan"}), "amount: "),
+        *(
+            (BUY.replace("50", amount), "amount: must be a number above 0")
+            for amount in ("0", "-1", "NaN", "Infinity", "true", '"50"', "null", "9" * 400)
+        ),
+    ],
+)
+def test_a_fault_is_named_and_leaves_no_decision(reply, fault):
+    parsed = parse_reply(reply)
+    assert fault in parsed.fault
+    assert not parsed.decisions
+
+
+PIECES = ["<think>", "</think>", "<decisions>", "</decisions>", "<decision>", "</decision>", BUY]
+
+
+@given(st.lists(st.sampled_from(PIECES) | st.text(max_size=4), max_size=6).map("".join))
+def test_any_text_has_decisions_or_a_fault(reply):
+    parsed = parse_reply(reply)
+    assert bool(parsed.decisions) != bool(parsed.fault)
