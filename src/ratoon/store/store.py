@@ -1,0 +1,131 @@
+"""Ratoon's own tables."""
+
+from collections.abc import Collection, Iterator, Sequence
+from datetime import datetime
+from typing import Self
+
+import sqlalchemy as sql
+
+from ratoon.core.errors import DataError
+from ratoon.formats import Logged, parse_trajectory
+from ratoon.store import schema
+from ratoon.store.babylon import is_babylon
+from ratoon.store.database import Database, StoreError
+from ratoon.store.differences import difference
+from ratoon.store.entries import Entry
+from ratoon.store.records import paged, restore
+from ratoon.store.tables import trajectories
+from ratoon.store.verdicts import Verdicts
+
+MAX_ID_CHARS = 256
+"""PostgreSQL cannot index a much longer key."""
+
+
+class Store:
+    """Trajectories as they were logged, and the judge's verdicts, in SQLite or PostgreSQL.
+
+    The tables, and a SQLite file, are created by the first write. Until then the store is empty.
+
+    Args:
+        database: A URL. By default ``DATABASE_URL``, or else a file in ``./.ratoon``.
+
+    Raises:
+        StoreError: The database is out of reach, is Babylon's, or was written by a newer release.
+
+    Example:
+        >>> with Store("sqlite:///logs.sqlite") as store:
+        ...     lines = [logged.text for logged in store.read()]
+    """
+
+    def __init__(self, database: str | Database | None = None) -> None:
+        self._database = database if isinstance(database, Database) else Database(database)
+        self.name = self._database.name
+        try:
+            if is_babylon(self._database):
+                raise StoreError(f"{self.name} is Babylon's database, and not a Ratoon store.")
+            self.version = schema.version(self._database)
+        except StoreError:
+            self.close()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._database.close()
+
+    def migrate(self) -> None:
+        """Create the tables, or bring them up to date."""
+        if self.version < schema.LATEST:
+            schema.upgrade(self._database)
+            self.version = schema.LATEST
+
+    @property
+    def verdicts(self) -> Verdicts:
+        """The judge's cache."""
+        self._prepare_to_write()
+        return Verdicts(self._database)
+
+    def add(self, batch: Sequence[Logged]) -> dict[str, DataError | None]:
+        """In one transaction, insert those whose ids are free. Nothing is ever overwritten.
+
+        Returns:
+            ``None`` for each id that was inserted, and the reason for each that cannot be.
+        """
+        too_long = f"is longer than {MAX_ID_CHARS} characters"
+        refused = {
+            logged.id: DataError(too_long, logged.origin, "trajectoryId")
+            for logged in batch
+            if len(logged.id) > MAX_ID_CHARS
+        }
+        # In one order, so that two imports cannot deadlock.
+        rows = [
+            {**Entry.of(logged)._asdict(), "record": logged.text}
+            for logged in sorted(batch, key=lambda logged: logged.id)
+            if logged.id not in refused
+        ]
+        if not rows:
+            return {**refused}
+        self._prepare_to_write()
+        insert = self._database.insert_new(trajectories).returning(trajectories.c.id)
+        added = self._database.transact(lambda connection: connection.scalars(insert, rows).all())
+        return dict.fromkeys(added) | refused
+
+    def compare(self, batch: Sequence[Logged], tolerance: float = 0.0) -> dict[str, str | None]:
+        """For each of these ids that is stored, the first field that differs, or ``None``."""
+        given = {logged.id: logged for logged in batch}
+        return {
+            key: None
+            if text == given[key].text
+            else difference(given[key].trajectory, parse_trajectory(text), tolerance)
+            for key, text in self._texts(given)
+        }
+
+    def entries(self, since: datetime | None = None) -> Iterator[Entry]:
+        """A line on each trajectory, however old, since they cost next to nothing."""
+        if self._has_tables():
+            query = sql.select(*(trajectories.c[name] for name in Entry._fields))
+            yield from map(Entry._make, self._database.rows(query))
+
+    def read(self, ids: Collection[str] | None = None) -> Iterator[Logged | DataError]:
+        """Stream the trajectories with these ids, or all."""
+        return (restore(text, f"{self.name}, row {key!r}") for key, text in self._texts(ids))
+
+    def _texts(self, ids: Collection[str] | None) -> Iterator[tuple[str, str]]:
+        if self._has_tables():
+            query = sql.select(trajectories.c.id, trajectories.c.record)
+            for row in paged(self._database, query, trajectories.c.id, ids):
+                yield row.id, row.record
+
+    def _has_tables(self) -> bool:
+        self.version = self.version or schema.version(self._database)
+        if 0 < self.version < schema.LATEST:
+            raise StoreError(f"An older release wrote the store {self.name}. Run: ratoon migrate")
+        return self.version > 0
+
+    def _prepare_to_write(self) -> None:
+        if not self._has_tables():
+            self.migrate()
