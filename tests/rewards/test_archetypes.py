@@ -1,5 +1,7 @@
 import json
 import re
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -104,3 +106,9 @@ def test_a_wrong_file_is_named_with_its_fault(tmp_path, text, message):
 def test_a_missing_file_is_an_error_and_not_an_empty_list(tmp_path):
     with pytest.raises(ConfigError, match="No such file"):
         load_archetypes(tmp_path / "gone.toml")
+
+
+def test_importing_the_rewards_loads_no_heavy_library():
+    script = "import sys, ratoon.rewards; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert not {"numpy", "openai", "pydantic", "scipy", "torch"} & {*loaded}

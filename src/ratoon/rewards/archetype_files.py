@@ -27,11 +27,6 @@ _METRICS = {
 }
 
 
-def plain_name(name: str) -> str:
-    """The one spelling of an archetype's name."""
-    return name.strip().lower().replace("_", "-") or "default"
-
-
 def _metric(text: str) -> str:
     """``-trading.maxDrawdown`` as ``-max_drawdown``."""
     sign = text[0] if text.startswith(("+", "-")) else ""
@@ -48,7 +43,7 @@ _Weight = Annotated[float, Field(ge=0, le=1e6)]
 
 
 class _Table(BaseModel):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, defer_build=True)
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
 
 class _Weights(_Table):
@@ -85,12 +80,12 @@ class _RatoonFile(_Table):
         return self.archetypes
 
 
-class _ElizaDefaults(BaseModel, defer_build=True):
+class _ElizaDefaults(BaseModel):
     rubric: _Rubric | None = None
     priorities: _Priorities | None = Field(None, alias="priorityMetrics")
 
 
-class _ElizaFile(BaseModel, defer_build=True):
+class _ElizaFile(BaseModel):
     rubrics: dict[str, _Rubric]
     priorities: dict[str, _Priorities] = Field({}, alias="priorityMetrics")
     defaults: _ElizaDefaults | None = None
@@ -104,22 +99,16 @@ class _ElizaFile(BaseModel, defer_build=True):
 
 
 def read_entries(path: Path) -> dict[str, Entry]:
-    """A file's checked entries, by plain name."""
+    """A file's checked entries, by name."""
     try:
         text = path.read_text(encoding="utf-8-sig")
-        entries = _entries(
-            json.loads(text) if text.lstrip().startswith("{") else tomllib.loads(text)
-        )
+        return _entries(json.loads(text) if text.lstrip().startswith("{") else tomllib.loads(text))
     except OSError as error:
         raise ConfigError(f"Cannot read the archetypes {path}: {error.strerror}.") from error
     except DataError as error:
         raise ConfigError(f"{path}: {error}") from error
     except (ValueError, RecursionError) as error:
         raise ConfigError(f"{path} is not valid TOML or JSON in UTF-8: {error}") from error
-    named = {plain_name(name): entry for name, entry in entries.items()}
-    if len(named) < len(entries):
-        raise ConfigError(f"{path} gives an archetype twice, in different spellings.")
-    return named
 
 
 def _entries(content: Any) -> dict[str, Entry]:

@@ -3,12 +3,12 @@
 import hashlib
 import json
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from ratoon.core.errors import ConfigError
-from ratoon.rewards.archetype_files import Entry, plain_name, read_entries
 
 _BUILT_IN = Path(__file__).with_name("archetypes.toml")
 _USUALLY_LOW = {"max_drawdown", "largest_loss"}
@@ -58,7 +58,7 @@ class Archetypes(Mapping[str, Archetype]):
         self._by_name = {archetype.name: archetype for archetype in archetypes}
 
     def __getitem__(self, name: str) -> Archetype:
-        if found := self._by_name.get(plain_name(name)):
+        if found := self._by_name.get(_plain(name)):
             return found
         raise UnknownArchetypeError(f"There is no archetype {name!r}. Use {', '.join(self)}.")
 
@@ -80,7 +80,7 @@ def load_archetypes(path: Path | None = None) -> Archetypes:
     if path is None:
         return _built_in()
     known = _built_in()
-    entries = {"default": Entry()} | read_entries(Path(path))
+    entries: dict[str, dict[str, Any]] = {"default": {}} | _read(Path(path))
     return Archetypes(
         _archetype(name, entry, known.get(name, known["default"]))
         for name, entry in entries.items()
@@ -92,15 +92,27 @@ def _built_in() -> Archetypes:
     blank = Archetype(
         name="", rubric="", weights={}, priorities=(), risk_penalty=0.15, loss_weight=1.0
     )
-    entries = read_entries(_BUILT_IN)
-    return Archetypes(_archetype(name, entry, blank) for name, entry in entries.items())
+    return Archetypes(_archetype(name, entry, blank) for name, entry in _read(_BUILT_IN).items())
 
 
-def _archetype(name: str, entry: Entry, base: Archetype) -> Archetype:
-    fields = vars(base) | entry.model_dump(exclude_none=True) | {"name": name}
-    if entry.priorities is not None:
-        fields["priorities"] = tuple(_priority(text, base) for text in entry.priorities)
-    return Archetype(**fields)
+def _read(path: Path) -> dict[str, dict[str, Any]]:
+    from ratoon.rewards.archetype_files import read_entries  # pydantic is slow to import
+
+    entries = read_entries(path)
+    named = {_plain(name): entry.model_dump(exclude_none=True) for name, entry in entries.items()}
+    if len(named) < len(entries):
+        raise ConfigError(f"{path} gives an archetype twice, in different spellings.")
+    return named
+
+
+def _plain(name: str) -> str:
+    return name.strip().lower().replace("_", "-") or "default"
+
+
+def _archetype(name: str, entry: dict[str, Any], base: Archetype) -> Archetype:
+    if "priorities" in entry:
+        entry = entry | {"priorities": tuple(_priority(text, base) for text in entry["priorities"])}
+    return replace(base, name=name, **entry)
 
 
 def _priority(text: str, base: Archetype) -> Priority:
