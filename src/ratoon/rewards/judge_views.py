@@ -1,0 +1,103 @@
+"""What a judge is shown of a trajectory, and how that is quoted and cut to size."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from ratoon.core.trajectories import Action, Call, Step, Trajectory
+
+_SHORTEST_TEXT = 80
+_MOST_ITEMS = 200
+_MOST_FIELDS = 24
+
+_UNSAFE = re.compile(r"<|\[(?=/?[A-Z_]+\])|[\x85\u2028\u2029\ud800-\udfff]")
+"""What may open a chat template's marker, such as <|im_end|> or [INST], end a line, or not encode.
+
+In JSON these occur only inside strings, where an escape keeps their meaning.
+"""
+
+
+def view_trajectory(trajectory: Trajectory) -> dict[str, Any]:
+    """The steps and how they ended. Names, earlier scores and metadata would bias the judge."""
+    actions = Counter(step.action.type for step in trajectory.steps if step.action)
+    return _recorded(
+        final_pnl=trajectory.final_pnl,
+        final_balance=trajectory.final_balance,
+        total_reward=trajectory.total_reward,
+        action_counts=dict(actions.most_common()),
+        steps=[_view_step(step) for step in trajectory.steps],
+    )
+
+
+def quote(value: object, size: int) -> str:
+    """One line of JSON of at most ``size`` characters, which says where it was cut.
+
+    Long texts lose their middles first, and then long lists do.
+    """
+    width, items = size, _MOST_ITEMS
+    while len(line := _line(_cut(value, width, items))) > size:
+        if width > _SHORTEST_TEXT:
+            width = max(width * 2 // 3, _SHORTEST_TEXT)
+        elif items > 2:
+            items = items * 3 // 4
+        else:
+            return _line(_cut(line, size // 3, items))
+    return line
+
+
+def _view_step(step: Step) -> dict[str, Any]:
+    return _recorded(
+        step=step.number,
+        state=step.state,
+        calls=[_view_call(call) for call in step.calls],
+        action=step.action and _view_action(step.action),
+        reward=step.reward,
+    )
+
+
+def _view_call(call: Call) -> dict[str, Any]:
+    return _recorded(
+        prompt=call.messages[-1].get("content") if call.messages else None,
+        reasoning=call.reasoning,
+        response=call.response,
+        tool_calls=[*call.tool_calls],
+    )
+
+
+def _view_action(action: Action) -> dict[str, Any]:
+    return _recorded(
+        type=action.type,
+        parameters=action.parameters,
+        reasoning=action.reasoning,
+        success=action.success,
+        result=action.result,
+        error=action.error,
+    )
+
+
+def _recorded(**fields: object) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value not in (None, "", [], {})}
+
+
+def _cut(value: object, width: int, items: int) -> object:
+    if isinstance(value, str) and (extra := len(value) - width) > 0:
+        head = width // 2
+        return f"{value[:head]}…({extra} characters cut)…{value[head + extra :]}"
+    if isinstance(value, list | tuple):
+        if (extra := len(value) - items) > 0:
+            head = items // 2
+            value = [*value[:head], f"…({extra} items cut)…", *value[head + extra :]]
+        return [_cut(item, width, items) for item in value]
+    if isinstance(value, Mapping):
+        fields = [*value.items()]
+        if (extra := len(fields) - _MOST_FIELDS) > 0:
+            fields[_MOST_FIELDS:] = [("…", f"({extra} fields cut)")]
+        return {_cut(name, width, items): _cut(field, width, items) for name, field in fields}
+    return value
+
+
+def _line(value: object) -> str:
+    text = json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=str)
+    return _UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", text)

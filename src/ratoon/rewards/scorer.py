@@ -1,0 +1,105 @@
+"""One way to score recorded episodes and fresh answers, by a judge or by rules."""
+
+import logging
+from collections import Counter
+from collections.abc import Awaitable, Sequence
+from itertools import count
+
+from ratoon.core.chats import Message
+from ratoon.core.episodes import Outcome
+from ratoon.core.progress import Progress, no_progress
+from ratoon.core.trajectories import Cohort, Trajectory
+from ratoon.rewards.answers import score_answer
+from ratoon.rewards.archetypes import Archetype, load_archetypes
+from ratoon.rewards.composite import score_trajectories
+from ratoon.rewards.judge import Judge, JudgeError, Verdict, all_or_none
+from ratoon.rewards.outcomes import score_outcomes
+
+logger = logging.getLogger(__name__)
+
+
+class Scorer:
+    """Scores groups, and counts what became of those that went to the judge.
+
+    Args:
+        archetype: The role to score by. Without it or a judge, recorded outcomes are the reward.
+        judge: Scores in place of the rules. If it is of no use at all, `ModelError` is raised.
+        default: Stands in where a role is needed and none is given. By default the built-in one.
+
+    Attributes:
+        role: The archetype, or else the default.
+        method: "judge", "rules" or "outcome": what scores a cohort.
+    """
+
+    def __init__(
+        self,
+        archetype: Archetype | None = None,
+        judge: Judge | None = None,
+        default: Archetype | None = None,
+    ) -> None:
+        self.role = archetype or default or load_archetypes()["default"]
+        self.method = "judge" if judge else "rules" if archetype else "outcome"
+        self._judge = judge
+        self._counts: Counter[str] = Counter()
+        self._last_problem = ""
+
+    async def score_cohorts(
+        self, cohorts: Sequence[Cohort], progress: Progress = no_progress
+    ) -> list[list[Outcome]]:
+        """An outcome for each trajectory. Where the judge fails, a whole cohort goes by P&L."""
+        done = count(1)
+
+        async def score(cohort: Cohort) -> list[Outcome]:
+            outcomes = await self._score_cohort(cohort.trajectories)
+            progress("Scoring", next(done), len(cohorts))
+            return outcomes
+
+        if self._judge and cohorts:
+            progress("Scoring", 0, len(cohorts))
+        return await all_or_none(map(score, cohorts))
+
+    async def score_answers(
+        self, messages: Sequence[Message], answers: Sequence[str]
+    ) -> list[Outcome]:
+        """An outcome from 0 to 1 for each answer to a prompt. Where the judge fails, no score."""
+        if not self._judge:
+            return [score_answer(answer, self.role) for answer in answers]
+        verdict = self._judge.score_answers(messages, answers, self.role.rubric)
+        return await self._count(verdict, "failures") or [Outcome(None) for _ in answers]
+
+    def summary(self) -> dict[str, int]:
+        """Counts of groups. ``cached`` is part of ``judged``; the judge failed on the others."""
+        return {name: self._counts[name] for name in ("judged", "cached", "fallbacks", "failures")}
+
+    @property
+    def warning(self) -> str | None:
+        """What the user should know of the judge's failures so far, if it had any."""
+        fallbacks, failures = self._counts["fallbacks"], self._counts["failures"]
+        if not (failed := fallbacks + failures):
+            return None
+        fates = [f"{fallbacks} fell back to P&L"] if fallbacks else []
+        fates += [f"{failures} got no score"] if failures else []
+        return (
+            f"The judge failed on {failed} of {failed + self._counts['judged']} groups, and "
+            f"{' and '.join(fates)}. The last time: {self._last_problem}."
+        )
+
+    async def _score_cohort(self, trajectories: Sequence[Trajectory]) -> list[Outcome]:
+        if self._judge:
+            verdict = self._judge.score_trajectories(trajectories, self.role.rubric)
+            return await self._count(verdict, "fallbacks") or score_outcomes(trajectories)
+        if self.method == "rules":
+            return score_trajectories(trajectories, self.role)
+        return score_outcomes(trajectories)
+
+    async def _count(self, judging: Awaitable[Verdict], if_failed: str) -> list[Outcome] | None:
+        try:
+            verdict = await judging
+        except JudgeError as error:
+            if not self._last_problem:
+                logger.warning("The judge failed on a group: %s. Others will be counted.", error)
+            self._counts[if_failed] += 1
+            self._last_problem = str(error)
+            return None
+        self._counts.update(judged=1, cached=int(verdict.cached))
+        return [Outcome(score, {"judge": score}) for score in verdict.scores]
