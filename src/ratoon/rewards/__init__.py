@@ -11,18 +11,22 @@ from ratoon.rewards.archetypes import Archetype, Archetypes, Priority, load_arch
 from ratoon.rewards.attribution import credit
 from ratoon.rewards.composite import behaviour_scores, score_trajectories
 from ratoon.rewards.functions import Reward, RewardFunction, score_reply
+from ratoon.rewards.judge import Judge
 from ratoon.rewards.metrics import behaviour_metrics, success_rate
 from ratoon.rewards.outcomes import pnl_scores, risk_score, score_outcomes
 from ratoon.rewards.reasoning import reasoning_score
 from ratoon.rewards.relative import RunningNormaliser, preference_scores, rank_scores
+from ratoon.rewards.scorer import Scorer
 
 __all__ = [
     "Archetype",
     "Archetypes",
+    "Judge",
     "Priority",
     "Reward",
     "RewardFunction",
     "RunningNormaliser",
+    "Scorer",
     "action_reward",
     "behaviour_metrics",
     "behaviour_scores",
