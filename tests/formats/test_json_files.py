@@ -26,7 +26,7 @@ BROKEN = {
     "must be a JSON object": "[1]",
     "'a' occurs more than once": '{"a": 1, "a": 2}',
     "too many digits": '{"a": ' + "1" * 5000 + "}",
-    "more than 64 levels": '{"a": ' * 65 + "1" + "}" * 65,
+    "more than 200 levels": '{"a": ' * 201 + "1" + "}" * 201,
     "nested": '{"a": ' * 100_000,
     "longer than 10,000,000": '{"a": "' + "x" * 10_000_000 + '"}',
 }
@@ -34,7 +34,7 @@ BROKEN = {
 
 @pytest.mark.parametrize("problem", BROKEN)
 def test_a_broken_line_is_refused_and_the_next_is_read(write, problem):
-    path = write(BROKEN[problem], '{"a": ' * 64 + "1" + "}" * 64, name="data.jsonl")
+    path = write(BROKEN[problem], '{"a": ' * 200 + "1" + "}" * 200, name="data.jsonl")
     reading = read_records(path)
     [error] = reading.refused
     assert error.origin == f"{path}:1"

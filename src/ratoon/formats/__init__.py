@@ -1,6 +1,25 @@
-"""Readers for the data files that users bring: JSON lines, JSON arrays and CSV."""
+"""Readers for the files that users bring: chats, preference pairs and agents' logs."""
 
-from ratoon.formats.files import read_chats, read_records
-from ratoon.formats.rows import ChatRow, Reading, Record
+from ratoon.formats.babylon import to_babylon_row
+from ratoon.formats.examples import CallExample, calls_of
+from ratoon.formats.files import read_chats, read_preferences, read_records
+from ratoon.formats.logged import Logged, parse_trajectory, to_trajectory
+from ratoon.formats.logs import read_trajectories
+from ratoon.formats.rows import ChatRow, PreferenceRow, Reading, Record
 
-__all__ = ["ChatRow", "Reading", "Record", "read_chats", "read_records"]
+__all__ = [
+    "CallExample",
+    "ChatRow",
+    "Logged",
+    "PreferenceRow",
+    "Reading",
+    "Record",
+    "calls_of",
+    "parse_trajectory",
+    "read_chats",
+    "read_preferences",
+    "read_records",
+    "read_trajectories",
+    "to_babylon_row",
+    "to_trajectory",
+]

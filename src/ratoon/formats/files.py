@@ -1,14 +1,16 @@
 """Read a whole file, setting its broken records aside."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
 from ratoon.core.errors import DataError
 from ratoon.formats.chat_records import to_chat_row
-from ratoon.formats.csv_files import csv_records
-from ratoon.formats.json_files import is_json, json_records
-from ratoon.formats.rows import ChatRow, Reading, Record
+from ratoon.formats.json_files import too_long
+from ratoon.formats.json_text import Snippet
+from ratoon.formats.opening import file_records
+from ratoon.formats.preferences import to_preference_row
+from ratoon.formats.rows import ChatRow, PreferenceRow, Reading, Record
 
 T = TypeVar("T")
 
@@ -21,10 +23,7 @@ def read_records(path: Path) -> Reading[Record]:
     Raises:
         DataError: The file cannot be read or has no usable record.
     """
-    items = list(_records(path))
-    rows = [item for item in items if isinstance(item, Record)]
-    refused = [item for item in items if isinstance(item, DataError)]
-    return _require_rows(Reading(rows, refused), path)
+    return _require_rows(_read(path, (), lambda record: record), path)
 
 
 def read_chats(path: Path, *, min_score: float | None = None) -> Reading[ChatRow]:
@@ -33,44 +32,36 @@ def read_chats(path: Path, *, min_score: float | None = None) -> Reading[ChatRow
     Raises:
         DataError: The file cannot be read or has no usable row.
     """
-    rows: list[ChatRow] = []
-    refused: list[DataError] = []
-    below_min_score = 0
-    for item in _records(path, known_columns=("prompt", "messages")):
+    read = _read(path, ("prompt", "messages"), to_chat_row)
+    rows = [
+        row for row in read.rows if min_score is None or row.score is None or row.score >= min_score
+    ]
+    return _require_rows(Reading(rows, read.refused, len(read.rows) - len(rows)), path)
+
+
+def read_preferences(path: Path) -> Reading[PreferenceRow]:
+    """Read rows of ``prompt``, ``chosen`` and ``rejected``, each given as text or as messages.
+
+    Raises:
+        DataError: The file cannot be read or has no usable row.
+    """
+    return _require_rows(_read(path, ("prompt", "chosen"), to_preference_row), path)
+
+
+def _read(path: Path, known_columns: tuple[str, ...], convert: Callable[[Record], T]) -> Reading[T]:
+    reading: Reading[T] = Reading([], [])
+    item: Snippet | Record | DataError
+    for item in file_records(path, known_columns, too_long):
         if isinstance(item, DataError):
-            refused.append(item)
+            reading.refused.append(item)
             continue
         try:
-            row = to_chat_row(item)
+            record = Record(item.fields(), item.origin) if isinstance(item, Snippet) else item
+            reading.rows.append(convert(record))
         except DataError as error:
-            refused.append(DataError(error.problem, item.origin, error.field))
-            continue
-        if min_score is not None and row.score is not None and row.score < min_score:
-            below_min_score += 1
-        else:
-            rows.append(row)
-    return _require_rows(Reading(rows, refused, below_min_score), path)
-
-
-def _records(path: Path, known_columns: tuple[str, ...] = ()) -> Iterator[Record | DataError]:
-    text = _read_text(path)
-    if is_json(text, path):
-        return json_records(text, path)
-    return csv_records(text, path, known_columns)
-
-
-def _read_text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except FileNotFoundError:
-        raise DataError("no such file", str(path)) from None
-    except IsADirectoryError:
-        raise DataError("is a folder; name a file in it", str(path)) from None
-    except OSError as error:
-        raise DataError(f"cannot be read: {error.strerror}", str(path)) from None
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise DataError("is not UTF-8 text; save it as UTF-8", f"{path}:{line}") from None
+            origin = error.origin or item.origin
+            reading.refused.append(DataError(error.problem, origin, error.field))
+    return reading
 
 
 def _require_rows(reading: Reading[T], path: Path) -> Reading[T]:

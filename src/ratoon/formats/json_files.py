@@ -1,103 +1,82 @@
 """JSON records: one to a line, or laid out freely in an array or one after another."""
 
-import json
 import re
-from collections import Counter
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import NoReturn, TypeVar
 
 from ratoon.core.errors import DataError
-from ratoon.formats.limits import MAX_RECORD_CHARS, TOO_DEEP, TOO_LONG, is_too_deep
-from ratoon.formats.rows import Record
+from ratoon.formats.json_text import Snippet
+from ratoon.formats.limits import TOO_LONG
+from ratoon.formats.scanner import Scanner
 
-_SUFFIXES = {".json", ".jsonl", ".ndjson"}
+T = TypeVar("T")
+
+JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
 _JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*[\[\]{])')
-_GAP = re.compile(r"[\s,]*")
+_GLANCE = 4096
+_SMALL_FILE = 1 << 20
 
 
-def is_json(text: str, path: Path) -> bool:
+def is_json(scanner: Scanner) -> bool:
     """Whether a file starts like JSON or, in case its start is damaged, is named like it."""
-    return bool(_JSON_START.match(text)) or path.suffix.lower() in _SUFFIXES
+    name = scanner.path.name.lower().removesuffix(".gz")
+    return name.endswith(tuple(JSON_SUFFIXES)) or bool(_JSON_START.match(scanner.ahead(_GLANCE)))
 
 
-def json_records(text: str, path: Path) -> Iterator[Record | DataError]:
-    """Yield each record of a JSON file, or the reason why it is refused."""
-    first, _, rest = text.strip().partition("\n")
-    first = first.rstrip()
-    is_array = first.startswith("[") and not (first.endswith("]") and rest)
-    if is_array or first == "{":
-        return _document_records(text.rstrip(), path, is_array)
-    return _line_records(text, path)
+def too_long(scanner: Scanner) -> NoReturn:
+    """Refuse the record that the scanner stands before."""
+    raise DataError(TOO_LONG, scanner.origin)
 
 
-def parse_json(text: str) -> Any:
-    """Parse one JSON value that is within the limits, or raise ``DataError``."""
-    if len(text) > MAX_RECORD_CHARS:
-        raise DataError(TOO_LONG)
-    try:
-        value = json.loads(text, object_pairs_hook=_without_repeats)
-    except DataError:
-        raise
-    except (RecursionError, ValueError) as error:
-        raise DataError(_describe(error)) from None
-    if is_too_deep(value):
-        raise DataError(TOO_DEEP)
-    return value
+def json_snippets(
+    scanner: Scanner, split: Callable[[Scanner], Iterator[T]]
+) -> Iterator[Snippet | DataError | T]:
+    """Yield the text of each record of a JSON file, or the reason why it is refused.
 
+    Args:
+        scanner: At the start of the file.
+        split: Takes a value that is too long for one record piece by piece, or refuses it.
 
-def _line_records(text: str, path: Path) -> Iterator[Record | DataError]:
-    # str.splitlines would also cut at U+2028 and the like, which JSON strings may hold.
-    for number, line in enumerate(text.split("\n"), 1):
-        if line.strip():
-            yield _record(line, f"{path}:{number}")
-
-
-def _document_records(text: str, path: Path, is_array: bool) -> Iterator[Record | DataError]:
-    """Walk a document value by value, so that each record knows its line.
-
-    A syntax error hides where the next record starts, so it fails the whole file.
+    Raises:
+        DataError: A syntax error in an array or in indented JSON hides where the next record is.
     """
-    decoder = json.JSONDecoder()
-    end = text.index("[") + 1 if is_array else 0
-    closing = "]" if is_array else ""
-    line, counted = 1, 0
-    while True:
-        start = gap.end() if (gap := _GAP.match(text, end)) else end
-        if start == len(text) - len(closing) and text.endswith(closing):
-            return
-        line, counted = line + text.count("\n", counted, start), start
-        if start == len(text):
-            raise DataError("the JSON array is never closed", f"{path}:{line}")
+    opening = scanner.next_char()
+    if _is_one_record_to_a_line(scanner, opening):
+        yield from _lines(scanner, split)
+        return
+    text = scanner.ahead(_SMALL_FILE)
+    if opening == "{" and len(text) < _SMALL_FILE and text.find("\n}") == len(text.rstrip()) - 2:
+        yield Snippet(text, scanner.path, scanner.line)  # One object, whose end needs no search.
+        return
+    while opening := scanner.next_char():
+        for _ in scanner.items() if opening == "[" else [None]:
+            snippet = scanner.take_value()
+            yield from [snippet] if snippet else split(scanner)
+
+
+def _is_one_record_to_a_line(scanner: Scanner, opening: str) -> bool:
+    length = scanner.line_length()
+    if length is None:
+        return opening != "["
+    first, _, rest = scanner.ahead(length + _GLANCE).partition("\n")
+    first = first.rstrip(" \t,")
+    if opening == "[":
+        return first.endswith("]") and bool(rest.strip())
+    if opening != "{" or first.endswith("}"):
+        return True
+    is_cut_short = first != "{" and not first.endswith("[")
+    return is_cut_short and (not rest.strip() or rest.lstrip("\n").startswith("{"))
+
+
+def _lines(
+    scanner: Scanner, split: Callable[[Scanner], Iterator[T]]
+) -> Iterator[Snippet | DataError | T]:
+    while scanner.next_char():
+        if snippet := scanner.take_line():
+            yield snippet
+            continue
         try:
-            _, end = decoder.raw_decode(text, start)
-        except (RecursionError, ValueError) as error:
-            line = error.lineno if isinstance(error, json.JSONDecodeError) else line
-            raise DataError(_describe(error), f"{path}:{line}") from None
-        yield _record(text[start:end], f"{path}:{line}")
-
-
-def _record(text: str, origin: str) -> Record | DataError:
-    try:
-        value = parse_json(text)
-    except DataError as error:
-        return DataError(error.problem, origin)
-    if not isinstance(value, dict):
-        return DataError("a record must be a JSON object, in { }", origin)
-    return Record(value, origin)
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    fields = dict(pairs)
-    if len(fields) < len(pairs):
-        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
-        raise DataError(f"the key {key!r} occurs more than once in an object")
-    return fields
-
-
-def _describe(error: RecursionError | ValueError) -> str:
-    if isinstance(error, RecursionError):
-        return TOO_DEEP
-    if isinstance(error, json.JSONDecodeError):
-        return f"not valid JSON ({error.msg}: column {error.colno})"
-    return "a number has too many digits"
+            yield from split(scanner)
+        except DataError as error:
+            yield error
+            scanner.skip_line()

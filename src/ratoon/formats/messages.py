@@ -13,7 +13,7 @@ from pydantic import (
 )
 
 from ratoon.core.chats import Message, Tool
-from ratoon.formats.json_files import parse_json
+from ratoon.formats.json_text import parse_json
 from ratoon.formats.validation import encodable, validate
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from ratoon.core.chats import Chat
+from ratoon.core.chats import Chat, Message, Tool
 from ratoon.core.errors import DataError
 
 T = TypeVar("T")
@@ -24,6 +24,17 @@ class ChatRow:
     chat: Chat
     score: float | None
     fields: dict[str, Any]
+    origin: str
+
+
+@dataclass(frozen=True)
+class PreferenceRow:
+    """A prompt, and two assistant turns of which the first is the better answer to it."""
+
+    prompt: tuple[Message, ...]
+    chosen: Message
+    rejected: Message
+    tools: tuple[Tool, ...]
     origin: str
 
 

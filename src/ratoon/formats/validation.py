@@ -8,6 +8,7 @@ from ratoon.core.errors import DataError
 
 T = TypeVar("T")
 
+_NOT_A_TIME = "must be a time like 2026-01-31T09:05:00Z, or Unix milliseconds"
 _PROBLEMS = {
     "missing": "is missing",
     "too_short": "is empty",
@@ -16,6 +17,14 @@ _PROBLEMS = {
     "list_type": "must be a list",
     "dict_type": "must be an object",
     "model_type": "must be an object",
+    "float_type": "must be a number",
+    "float_parsing": "must be a number",
+    "finite_number": "must be a finite number",
+    "bool_type": "must be true or false",
+    "bool_parsing": "must be true or false",
+    "datetime_type": _NOT_A_TIME,
+    "datetime_parsing": _NOT_A_TIME,
+    "datetime_from_date_parsing": _NOT_A_TIME,
 }
 
 

@@ -1,0 +1,108 @@
+"""Conversations as episodes: ART rows, chats with a score, and scored answers to a task."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from ratoon.core.errors import DataError
+from ratoon.formats.chat_records import to_chat_row
+from ratoon.formats.log_episodes import content_id
+from ratoon.formats.log_messages import as_object, logged_prompt
+from ratoon.formats.log_schema import CALL, Number, Object
+from ratoon.formats.rows import Record
+from ratoon.formats.scores import to_score
+from ratoon.formats.validation import validate
+
+_NUMBER: TypeAdapter[float | None] = TypeAdapter(Number)
+_OBJECT: TypeAdapter[dict[str, Any] | None] = TypeAdapter(Object)
+_MADE_UP_ANSWER = re.compile(r"I will (.*)\.\n(?:Reasoning: [\s\S]*\n)?Parameters: \{.*\}")
+
+
+def is_art_row(record: Mapping[str, Any]) -> bool:
+    """Whether a record is a conversation that a trajectory logger exported."""
+    return "messages" in record and "trajectoryId" in as_object(record.get("metadata"))
+
+
+def art_episode(record: Mapping[str, Any]) -> dict[str, Any]:
+    """The exporter strings separate calls together, so each pair is a call of its own again."""
+    validate(CALL, {"messages": record["messages"]})
+    metadata = record["metadata"]
+    messages = logged_prompt(None, None, record["messages"])
+    system = [message for message in messages[:1] if message["role"] == "system"]
+    steps: list[dict[str, Any]] = []
+    asked: list[dict[str, Any]] = []
+    for message in messages[len(system) :]:
+        if message["role"] != "assistant":
+            asked.append(message)
+            continue
+        if made_up := _MADE_UP_ANSWER.fullmatch(message["content"]):
+            steps.append({"action": {"actionType": made_up[1]}})
+        else:
+            steps.append({"llmCalls": [_call(system + asked, message)]})
+        asked = []
+    actions = as_object(metadata.get("environmentContext")).get("actionsTaken")
+    if isinstance(actions, list) and len(actions) == len(steps):
+        for step, action in zip(steps, actions, strict=True):
+            step["action"] = {"actionType": action}
+    return {
+        **{name: metadata.get(name) for name in ("trajectoryId", "agentId", "scenarioId")},
+        **{name: record[name] for name in record if name not in ("messages", "reward")},
+        "totalReward": validate(_NUMBER, record.get("reward"), "reward"),
+        "metrics": as_object(metadata.get("metrics"))
+        | (validate(_OBJECT, record.get("metrics"), "metrics") or {}),
+        "steps": steps,
+    }
+
+
+def chat_episode(record: Mapping[str, Any]) -> dict[str, Any]:
+    """A step for each assistant turn. Chats that open alike are one scenario."""
+    row = to_chat_row(Record(dict(record), ""))
+    messages = list(row.chat.messages)
+    calls = [
+        _call(messages[:index], message) | {"tools": list(row.chat.tools)}
+        for index, message in enumerate(messages)
+        if message["role"] == "assistant"
+    ]
+    if not calls:
+        raise DataError("has a prompt but no answer, so it records nothing that an agent did")
+    reward = validate(_NUMBER, row.fields.get("reward"), "reward")
+    return {
+        "scenarioId": _scenario(calls[0]["messages"]),
+        **row.fields,
+        "trajectoryId": content_id(record),
+        "totalReward": row.score if reward is None else reward,
+        "steps": [{"llmCalls": [call]} for call in calls],
+    }
+
+
+def with_scored_answer(record: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Give a scored task's last step the call that it stands for. Other episodes stay as they are."""
+    match record:
+        case {
+            "metadata": {"task": str(task)},
+            "steps": [*earlier, {"action": {"parameters": {"text": str(text)}}} as last],
+        } if not any(map(_has_calls, record["steps"])):
+            score = to_score(record.get("score")) if record.get("isScored") else None
+            answered = {**last, "llmCalls": [{"userPrompt": task, "response": text}]}
+            defaults = {"scenarioId": _scenario(task), "totalReward": score, "aiJudgeReward": score}
+            return {**defaults, **record, "steps": [*earlier, answered]}
+    return record
+
+
+def _has_calls(step: Any) -> bool:
+    return any(map(as_object(step).get, ("llmCalls", "llm_calls")))
+
+
+def _scenario(prompt: Any) -> str:
+    return f"prompt-{content_id(prompt)}"
+
+
+def _call(prompt: list[dict[str, Any]], answer: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        "messages": prompt,
+        "response": answer["content"],
+        "toolCalls": answer.get("tool_calls"),
+        "reasoning": answer.get("reasoning_content"),
+    }

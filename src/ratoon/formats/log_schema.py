@@ -1,0 +1,156 @@
+"""The fields of a logged episode that Ratoon uses, under every name that loggers give them.
+
+These are typed dictionaries because pydantic checks them without running Python for each step.
+"""
+
+from collections.abc import Iterable
+from datetime import UTC, datetime
+from typing import Annotated, Any, Required
+
+from pydantic import (
+    AfterValidator,
+    AliasChoices,
+    AliasGenerator,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    FiniteFloat,
+    Strict,
+    TypeAdapter,
+    with_config,
+)
+from pydantic.alias_generators import to_snake
+from typing_extensions import TypedDict
+
+from ratoon.formats.json_text import parse_json
+
+_OTHER_NAMES = {
+    "steps": ("stepsJson", "steps_json"),
+    "metrics": ("metricsJson", "metrics_json"),
+    "metadata": ("metadataJson", "metadata_json"),
+    "rewardComponents": ("rewardComponentsJson", "reward_components_json"),
+    "actionType": ("type",),
+    "finalPnL": ("final_pnl", "finalPnl"),
+    "agentPnL": ("agent_pnl", "agentPnl"),
+}
+
+
+def spellings(name: str) -> tuple[str, ...]:
+    """The names under which a field is logged, starting with Babylon's."""
+    return tuple(dict.fromkeys((name, to_snake(name), *_OTHER_NAMES.get(name, ()))))
+
+
+def babylon_names(names: Iterable[str]) -> dict[str, str]:
+    """Babylon's name for each spelling of these fields."""
+    return {spelling: name for name in names for spelling in spellings(name)}
+
+
+def _in_utc(time: datetime) -> datetime:
+    try:
+        return time.astimezone(UTC) if time.tzinfo else time.replace(tzinfo=UTC)
+    except OverflowError:
+        raise ValueError("is out of range") from None
+
+
+def _name(value: Any) -> str | None:
+    if isinstance(value, bool) or not isinstance(value, str | int | None):
+        raise ValueError("must be text")
+    return None if value is None else str(value).strip().replace("\0", "\ufffd") or None
+
+
+def unpacked(value: Any) -> Any:
+    """Parse a field that holds JSON inside a string."""
+    if isinstance(value, str):
+        return parse_json(value, mend=True) if value.strip() else None
+    return value
+
+
+Name = Annotated[str | None, BeforeValidator(_name)]
+Time = Annotated[datetime, AfterValidator(_in_utc)] | None
+Number = FiniteFloat | None
+Object = dict[str, Any] | None
+
+any_spelling = with_config(
+    ConfigDict(
+        alias_generator=AliasGenerator(validation_alias=lambda name: AliasChoices(*spellings(name)))
+    )
+)
+
+
+@any_spelling
+class LoggedMessage(TypedDict, total=False):
+    role: Required[str]
+    content: Any
+
+
+@any_spelling
+class LoggedCall(TypedDict, total=False):
+    systemPrompt: str | None
+    userPrompt: str | None
+    messages: list[LoggedMessage] | None
+    tools: list[dict[str, Any]] | Object
+    response: str | None
+    toolCalls: list[dict[str, Any]] | None
+    reasoning: str | None
+    purpose: str | None
+    model: str | None
+    temperature: Number
+    actionType: str | None
+
+
+@any_spelling
+class LoggedAction(TypedDict, total=False):
+    actionType: Required[str]
+    parameters: Object
+    success: bool | None
+    result: Any
+    error: Any
+    reasoning: str | None
+
+
+@any_spelling
+class LoggedState(TypedDict, total=False):
+    agentBalance: Annotated[FiniteFloat, Strict()] | None
+    agentPnL: Annotated[FiniteFloat, Strict()] | None
+
+
+@any_spelling
+class LoggedStep(TypedDict, total=False):
+    stepNumber: Annotated[int, Field(ge=0, lt=2**31)] | None
+    timestamp: Time
+    environmentState: LoggedState | None
+    llmCalls: list[LoggedCall] | None
+    action: LoggedAction | None
+    reward: Number
+
+
+@any_spelling
+class Outcome(TypedDict, total=False):
+    """Figures that one logger puts at the top, and another in the metrics or reward components."""
+
+    finalPnL: Number
+    finalBalance: Number
+    aiJudgeReward: Number
+
+
+@any_spelling
+class LoggedEpisode(Outcome, total=False):
+    trajectoryId: Name
+    agentId: Name
+    windowId: Name
+    scenarioId: Name
+    archetype: Name
+    startTime: Time
+    endTime: Time
+    totalReward: Number
+    isTrainingData: bool | None
+    isEvaluation: bool | None
+    metrics: Annotated[Object, BeforeValidator(unpacked)]
+    metadata: Annotated[Object, BeforeValidator(unpacked)]
+    rewardComponents: Annotated[Object, BeforeValidator(unpacked)]
+
+
+EPISODE = TypeAdapter(LoggedEpisode)
+OUTCOME = TypeAdapter(Outcome)
+STEPS = TypeAdapter(list[LoggedStep])
+CALL = TypeAdapter(LoggedCall)

@@ -1,0 +1,119 @@
+"""One logged trajectory, whatever its shape, and the form in which it is kept."""
+
+import reprlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import cached_property
+from typing import Any
+
+from ratoon.core.errors import DataError
+from ratoon.core.trajectories import Trajectory
+from ratoon.formats.json_text import parse_json, to_json
+from ratoon.formats.log_calls import GATHERED, calls_episode, is_call
+from ratoon.formats.log_chats import art_episode, chat_episode, is_art_row, with_scored_answer
+from ratoon.formats.log_episodes import STEPS_FIELDS, Checked, check_episode
+
+
+@dataclass(frozen=True, kw_only=True)
+class Logged:
+    """A checked record, with the fields of its `Trajectory` that are worth an index."""
+
+    text: str = field(repr=False)
+    """The record as it was logged, on one line of JSON: keep or export this to lose nothing.
+
+    NUL and half surrogate pairs occur in it only as escapes, so any database takes it as text.
+    """
+    origin: str
+    id: str
+    agent_id: str
+    window_id: str
+    scenario_id: str | None
+    archetype: str | None
+    start: datetime | None
+    end: datetime | None
+    step_count: int
+    total_reward: float | None
+    final_pnl: float | None
+    is_training_data: bool
+    is_evaluation: bool
+
+    @cached_property
+    def trajectory(self) -> Trajectory:
+        """The whole trajectory, built on first use."""
+        return parse_trajectory(self.text)
+
+    def same_content(self, text: str) -> bool:
+        """Whether another record's `text` says the same, however it is laid out or ordered."""
+        return text == self.text or parse_trajectory(text) == self.trajectory
+
+
+def parse_trajectory(text: str) -> Trajectory:
+    """The trajectory of a `Logged.text`. Half a surrogate pair becomes U+FFFD in it."""
+    return _check(parse_json(text, mend=True)).build()
+
+
+def to_trajectory(record: Mapping[str, Any], origin: str = "") -> Trajectory:
+    """Convert one parsed record of any shape, such as a row of Babylon's table.
+
+    Times may be ``datetime`` objects, which are in UTC if they have no zone.
+
+    Raises:
+        DataError: The record is broken. The error names ``origin`` and the field.
+    """
+    try:
+        return parse_trajectory(to_json(dict(record)))
+    except DataError as error:
+        raise DataError(error.problem, origin, error.field) from None
+
+
+def to_logged(text: str, record: Mapping[str, Any], origin: str) -> Logged:
+    """Check the ``record`` that ``text`` spells, or raise a ``DataError`` that names the field."""
+    checked = _check(record)
+    outline = checked.outline
+    return Logged(
+        text="".join(map(str.strip, text.split("\n"))) if "\n" in text else text.strip(),
+        origin=origin,
+        id=outline.id,
+        agent_id=outline.agent_id,
+        window_id=outline.window_id,
+        scenario_id=outline.scenario_id,
+        archetype=outline.archetype,
+        start=outline.start,
+        end=outline.end,
+        step_count=len(checked.steps),
+        total_reward=outline.total_reward,
+        final_pnl=outline.final_pnl,
+        is_training_data=outline.is_training_data,
+        is_evaluation=outline.is_evaluation,
+    )
+
+
+def _check(record: Mapping[str, Any]) -> Checked:
+    return check_episode(_as_episode(record))
+
+
+def _as_episode(record: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Recognise the shape of a record, and give it that of an episode."""
+    if isinstance(inner := record.get("trajectory"), dict):
+        # The calls beside the trajectory repeat those in its steps.
+        repeated = ("trajectory", "llmCalls", "llm_calls")
+        return {name: record[name] for name in record if name not in repeated} | inner
+    if any(name in record for name in STEPS_FIELDS):
+        return with_scored_answer(record)
+    if record.get("format") == GATHERED:
+        return calls_episode(record.get("calls"))
+    if is_call(record):
+        return calls_episode([record])
+    if is_art_row(record):
+        return art_episode(record)
+    if "chosen" in record and "rejected" in record:
+        raise DataError("is a preference pair and not a log; train on it with --method dpo")
+    if "messages" in record or "prompt" in record:
+        return chat_episode(record)
+    if "trajectoryId" in record or "trajectory_id" in record:
+        return record
+    found = reprlib.repr(list(record))
+    raise DataError(
+        f"needs 'steps', 'stepsJson', 'messages' or 'prompt', but its fields are {found}"
+    )

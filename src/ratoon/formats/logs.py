@@ -1,0 +1,105 @@
+"""Stream the trajectories in files and folders."""
+
+import io
+import logging
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from ratoon.core.errors import DataError
+from ratoon.formats.babylon import COLUMNS
+from ratoon.formats.json_files import JSON_SUFFIXES
+from ratoon.formats.json_text import Snippet, to_json
+from ratoon.formats.log_bundles import Member, is_bundle, members
+from ratoon.formats.log_calls import Gatherer, check_call, is_call
+from ratoon.formats.logged import Logged, to_logged
+from ratoon.formats.opening import file_records
+from ratoon.formats.rows import Record
+from ratoon.formats.scanner import Scanner
+
+logger = logging.getLogger(__name__)
+
+_SUFFIXES = (*sorted(JSON_SUFFIXES), ".csv", ".tsv", ".parquet", ".gz")
+_CSV_NAMES = {name.lower(): name for name in COLUMNS}
+_CSV_COLUMNS = ("prompt", "messages", "stepsjson", "steps_json", "user_prompt")
+
+_Item = Snippet | Member | Record | DataError
+
+
+def read_trajectories(paths: Iterable[Path]) -> Iterator[Logged | DataError]:
+    """Yield each trajectory in the files and folders, or the reason why a record is refused.
+
+    Shapes are recognised from the content, and folders are walked in the order of their names.
+    Nothing is raised: a file that cannot be read, or read to its end, yields an error too.
+    """
+    for path in map(Path, paths):
+        for file in _log_files(path) if path.is_dir() else [path]:
+            yield from [file] if isinstance(file, DataError) else _read_file(file)
+
+
+def _log_files(folder: Path) -> Iterator[Path | DataError]:
+    errors: list[OSError] = []
+    found, others = 0, []
+    for parent, folders, names in os.walk(folder, onerror=errors.append):
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        for name in sorted(name for name in names if not name.startswith(".")):
+            if name.lower().endswith(_SUFFIXES):
+                found += 1
+                yield Path(parent, name)
+            else:
+                others.append(name)
+    for error in errors:
+        yield DataError(f"cannot be read: {error.strerror}", error.filename)
+    if not found:
+        yield DataError(f"holds no file that ends in {', '.join(_SUFFIXES)}", str(folder))
+    elif others:
+        notice = "Files in %s that are not named like logs, such as %s, were left out: %d."
+        logger.info(notice, folder, others[0], len(others))
+
+
+def _read_file(path: Path) -> Iterator[Logged | DataError]:
+    with closing(Gatherer(path)) as gatherer:
+        try:
+            for item in file_records(path, _CSV_COLUMNS, members):
+                yield from _read_item(item, gatherer)
+        except DataError as error:
+            ending = "" if error.origin == str(path) else "; the rest of the file was not read"
+            yield DataError(error.problem + ending, error.origin, error.field)
+        for item in gatherer.gathered():
+            yield from _read_item(item, gatherer)
+
+
+def _read_item(item: _Item, gatherer: Gatherer) -> Iterator[Logged | DataError]:
+    if isinstance(item, DataError):
+        yield item
+        return
+    snippet = _snippet(item)
+    try:
+        record = snippet.fields(mend=True)
+        if is_bundle(record) and not isinstance(item, Member):
+            for member in members(Scanner(io.StringIO(snippet.text), snippet.path, snippet.line)):
+                yield from _read_item(member, gatherer)
+        elif is_call(record) and (owner := check_call(record).place.get("trajectoryId")):
+            gatherer.add(owner, snippet)
+        else:
+            yield _logged(snippet, record, item.scenario if isinstance(item, Member) else None)
+    except DataError as error:
+        yield DataError(error.problem, error.origin or snippet.origin, error.field)
+
+
+def _logged(snippet: Snippet, record: dict[str, Any], scenario: str | None) -> Logged:
+    logged = to_logged(snippet.text, record, snippet.origin)
+    if logged.scenario_id or not scenario:
+        return logged
+    filed = {"scenarioId": scenario}
+    return to_logged(to_json(snippet.fields() | filed), record | filed, snippet.origin)
+
+
+def _snippet(item: Snippet | Member | Record) -> Snippet:
+    if isinstance(item, Record):
+        cells = {_CSV_NAMES.get(name, name): cell for name, cell in item.fields.items() if cell}
+        path, _, line = item.origin.rpartition(":")
+        return Snippet(to_json(cells), Path(path), int(line))
+    return item.snippet if isinstance(item, Member) else item
