@@ -43,7 +43,7 @@ class BabylonTable:
             )
         )
         self._key = self._table.c.trajectoryId
-        self._drops_archetypes = False
+        self._has_warned = False
 
     def close(self) -> None:
         self._database.close()
@@ -62,6 +62,16 @@ class BabylonTable:
             return outcomes
 
         return self._database.transact(insert_each)
+
+    def refusals(self, batch: Sequence[Logged]) -> dict[str, DataError]:
+        """As `Store.refusals`. Only an insert can tell whether a foreign key holds."""
+        refused = {}
+        for logged in batch:
+            try:
+                self._row(logged.trajectory)
+            except DataError as error:
+                refused[logged.id] = DataError(error.problem, logged.origin, error.field)
+        return refused
 
     def compare(self, batch: Sequence[Logged], tolerance: float = 0.0) -> dict[str, str | None]:
         """As `Store.compare`, in what the table can hold. It rounds times to the millisecond."""
@@ -97,11 +107,7 @@ class BabylonTable:
             yield restore(to_json(row._asdict()), f"{self.name}, row {row.trajectoryId!r}")
 
     def _insert(self, connection: sql.Connection, trajectory: Trajectory) -> bool:
-        now = datetime.now(UTC).replace(tzinfo=None)
-        row = self._fitted(to_babylon_row(trajectory) | {"createdAt": now, "updatedAt": now})
-        if trajectory.archetype and "archetype" not in row and not self._drops_archetypes:
-            self._drops_archetypes = True
-            logger.warning("This revision of Babylon's table has no column for archetypes.")
+        row = self._row(trajectory)
         insert = self._database.insert_new(self._table).returning(self._key)
         try:
             with connection.begin_nested():
@@ -109,8 +115,13 @@ class BabylonTable:
         except (sql.exc.IntegrityError, sql.exc.DataError) as error:
             raise DataError(f"Babylon's table refuses it: {reason(error)}") from None
 
-    def _fitted(self, row: Mapping[str, Any]) -> dict[str, Any]:
+    def _row(self, trajectory: Trajectory) -> dict[str, Any]:
         """The values that the table has columns for, unless one would be cut short."""
+        if trajectory.archetype and "archetype" not in self._table.c and not self._has_warned:
+            self._has_warned = True
+            logger.warning("This revision of Babylon's table has no column to keep archetypes in.")
+        now = datetime.now(UTC).replace(tzinfo=None)
+        row = to_babylon_row(trajectory) | {"createdAt": now, "updatedAt": now}
         fitted = {name: value for name, value in row.items() if name in self._table.c}
         for name, value in fitted.items():
             limit = getattr(self._table.c[name].type, "length", None)

@@ -75,12 +75,7 @@ class Store:
         Returns:
             ``None`` for each id that was inserted, and the reason for each that cannot be.
         """
-        too_long = f"is longer than {MAX_ID_CHARS} characters"
-        refused = {
-            logged.id: DataError(too_long, logged.origin, "trajectoryId")
-            for logged in batch
-            if len(logged.id) > MAX_ID_CHARS
-        }
+        refused = self.refusals(batch)
         # In one order, so that two imports cannot deadlock.
         rows = [
             {**Entry.of(logged)._asdict(), "record": logged.text}
@@ -93,6 +88,15 @@ class Store:
         insert = self._database.insert_new(trajectories).returning(trajectories.c.id)
         added = self._database.transact(lambda connection: connection.scalars(insert, rows).all())
         return dict.fromkeys(added) | refused
+
+    def refusals(self, batch: Sequence[Logged]) -> dict[str, DataError]:
+        """By id, why those that do not fit the table would be refused."""
+        too_long = f"is longer than {MAX_ID_CHARS} characters"
+        return {
+            logged.id: DataError(too_long, logged.origin, "trajectoryId")
+            for logged in batch
+            if len(logged.id) > MAX_ID_CHARS
+        }
 
     def compare(self, batch: Sequence[Logged], tolerance: float = 0.0) -> dict[str, str | None]:
         """For each of these ids that is stored, the first field that differs, or ``None``."""

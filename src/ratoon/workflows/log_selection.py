@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 
-from ratoon.rewards.archetype_files import plain_name
 from ratoon.store import Entry
 from ratoon.workflows.config import LogsConfig
 
@@ -81,8 +80,8 @@ def _objection(entry: Entry, config: LogsConfig, since: datetime | None) -> str 
         return f"older than --lookback-hours {config.lookback_hours:g}"
     if entry.step_count < config.min_actions:
         return f"shorter than --min-actions {config.min_actions}"
-    wanted = config.logged_archetype
-    if wanted and plain_name(wanted) != plain_name(entry.archetype or ""):
+    wanted = (config.logged_archetype or "").strip().lower().replace("_", "-")
+    if wanted and wanted != (entry.archetype or "default"):
         return f"not of --logged-archetype {wanted}"
     return None
 
