@@ -6,7 +6,7 @@ import pytest
 
 from ratoon.core.episodes import Group, Problem
 from ratoon.core.errors import TaskError
-from ratoon.sources import DemonstrationSource, LiveSource
+from ratoon.sources import RecordedSource, LiveSource
 from ratoon.sources.live import MAX_BATCHES_UNSCORED
 from tests.rollout.scripted import QUESTION, Played, scripted_player
 
@@ -22,7 +22,7 @@ def live(loop, script=lambda request: str(request.seed % 10**9), problems=PROBLE
 
 
 def demonstrations(loop):
-    return DemonstrationSource([Group(problem, ()) for problem in PROBLEMS], seed=0)
+    return RecordedSource([Group(problem, ()) for problem in PROBLEMS], seed=0)
 
 
 @pytest.mark.parametrize("make", [live, demonstrations])

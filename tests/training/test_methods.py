@@ -7,7 +7,7 @@ import pytest
 
 from ratoon.core.backend import Continuation, Example, Update
 from ratoon.core.episodes import Episode, Group, Outcome, Problem, Turn
-from ratoon.sources import DemonstrationSource
+from ratoon.sources import RecordedSource
 from ratoon.training.grpo import Grpo
 from ratoon.training.kl import KlControl
 from ratoon.training.supervised import Supervised
@@ -31,7 +31,7 @@ def rewarded(backend, *rewards):
 def source(*groups):
     """Deals the groups in this order, which one family ensures."""
     problem = Problem("only")
-    return DemonstrationSource([Group(problem, tuple(group)) for group in groups], seed=0)
+    return RecordedSource([Group(problem, tuple(group)) for group in groups], seed=0)
 
 
 def grpo_step(backend, *groups, batch_size=None, **options):

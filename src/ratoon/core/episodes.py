@@ -6,6 +6,27 @@ from typing import Any
 
 from ratoon.core.backend import Continuation, Logprobs
 from ratoon.core.chats import Chat, Message
+from ratoon.core.rewards import is_tie
+
+
+@dataclass(frozen=True)
+class RecordedCall:
+    """A conversation that ends in a recorded reply."""
+
+    chat: Chat
+    praise: float = 1.0
+    blame: float = 1.0
+    """Beside the other calls', its part in its episode's advantage, if positive and if negative."""
+
+
+@dataclass(frozen=True)
+class Recording:
+    """An attempt that was made before the run, by whichever model."""
+
+    calls: tuple[RecordedCall, ...]
+    outcome: "Outcome"
+    imitate: bool = True
+    """Whether supervised training takes it, where its problem has no demonstration."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +44,8 @@ class Problem:
     """Problems of one family are alike: they are batched, held out and counted together."""
     seed: int = 0
     """Set each time the problem is played. All members of the group get the same one."""
+    recordings: tuple[Recording, ...] = ()
+    """Earlier attempts, for offline training to compare."""
 
     def __post_init__(self) -> None:
         for name in ("id", "label", "family"):
@@ -37,6 +60,9 @@ class Turn(Continuation):
     logprobs: Logprobs | None = None
     """The sampler's. A demonstration has none."""
     cut_off: bool = False
+    praise: float = 1.0
+    blame: float = 1.0
+    """Those of its `RecordedCall`, if it is one."""
 
 
 @dataclass(frozen=True)
@@ -77,3 +103,20 @@ class Group:
 
     problem: Problem
     episodes: tuple[Episode, ...]
+
+    def pairs(self) -> list[tuple[Episode, Episode]]:
+        """The best episode with the worst, the next best with the next worst, and so on.
+
+        Two that are tied, or that said the same, are no pair.
+        """
+        scored = [(e.reward, e) for e in self.episodes if e.reward is not None]
+        scored.sort(key=lambda pair: -pair[0])
+        return [
+            (better, worse)
+            for (high, better), (low, worse) in zip(scored, reversed(scored), strict=True)
+            if high > low and not is_tie([high, low]) and _said(better) != _said(worse)
+        ]
+
+
+def _said(episode: Episode) -> list[Continuation]:
+    return [Continuation(turn.prompt, turn.tokens) for turn in episode.turns]

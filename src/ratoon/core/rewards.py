@@ -2,9 +2,13 @@
 
 import math
 import reprlib
+from collections.abc import Sequence
 from typing import SupportsFloat
 
 from ratoon.core.errors import TaskError
+
+RELATIVE_NOISE = 1e-6
+ABSOLUTE_NOISE = 1e-12
 
 
 def as_reward(value: object) -> float:
@@ -12,3 +16,9 @@ def as_reward(value: object) -> float:
     if isinstance(value, SupportsFloat) and math.isfinite(number := float(value)):
         return number
     raise TaskError(f"a reward must be a finite number or None, not {reprlib.repr(value)}")
+
+
+def is_tie(rewards: Sequence[float]) -> bool:
+    """Whether rewards differ by no more than float32 rounding."""
+    noise = ABSOLUTE_NOISE + RELATIVE_NOISE * max(map(abs, rewards))
+    return max(rewards) - min(rewards) <= noise

@@ -10,7 +10,7 @@ from ratoon.core.chats import Message, Tool, ToolCall
 from ratoon.core.episodes import Episode, Outcome, Problem
 
 Split = Literal["train", "validation", "test"]
-Metric = Literal["mean reward", "balanced accuracy", "loss per token"]
+Metric = Literal["mean reward", "balanced accuracy", "loss per token", "preference"]
 
 Score = Outcome | float | Sequence[float] | None
 """An `Outcome`, or only a reward, or a reward for each turn, or ``None`` for no score."""
@@ -42,13 +42,19 @@ class Task(ABC):
     """Subclass this to train on problems of your own."""
 
     metric: Metric = "mean reward"
-    """The headline score. Balanced accuracy needs labelled problems and predictions."""
+    """The headline score. Balanced accuracy needs labelled problems and predictions, loss per
+    token needs demonstrations, and preference needs recordings."""
 
     defaults: Mapping[str, Any] = MappingProxyType({})
     """Settings that suit this task. A config file and flags override them."""
 
     refused: Sequence[str] = ()
     """A message for each record of the task's files that could not be read."""
+
+    @property
+    def warnings(self) -> Sequence[str]:
+        """What went wrong so far in ways that a run's result should mention."""
+        return ()
 
     @abstractmethod
     def problems(self, split: Split) -> Sequence[Problem]:

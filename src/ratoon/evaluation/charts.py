@@ -12,6 +12,7 @@ _TITLES = {
     "validation/score": "Validation score",
     "train/loss": "Loss",
     "avg_score": "Mean reward",
+    "margin": "Margin of the better answers",
     "kl": "KL from the stage's start",
     "entropy": "Entropy",
     "tied_share": "Share of tied groups",

@@ -87,7 +87,8 @@ class Evaluation:
 
     def format(self, value: float, sign: str = "") -> str:
         """A score or a gain, as people read this metric."""
-        return f"{value:{sign}.1%}" if self.metric == "balanced accuracy" else f"{value:{sign}.4g}"
+        is_share = self.metric in ("balanced accuracy", "preference")
+        return f"{value:{sign}.1%}" if is_share else f"{value:{sign}.4g}"
 
     def describe(self, estimate: Estimate, sign: str = "") -> str:
         """A score or a gain with its interval."""

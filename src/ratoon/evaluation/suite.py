@@ -1,22 +1,28 @@
 """Scoring a policy on fixed problems."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import fmean
 
-from ratoon.core.episodes import Group, Problem
+from scipy.special import expit
+
+from ratoon.core.backend import Logprobs
+from ratoon.core.episodes import Group, Problem, Turn
 from ratoon.core.errors import TaskError
 from ratoon.core.progress import Progress, no_progress
 from ratoon.core.seeds import derive_seed
 from ratoon.evaluation.results import Evaluation, Trial
-from ratoon.rollout import Player, demonstrate
+from ratoon.rollout import Player, demonstrate, replay
 
 logger = logging.getLogger(__name__)
 
 BATCH = 100
 SAMPLE_ANSWERS = 4
+
+RECORDED_METRICS = {"loss per token": demonstrate, "preference": replay}
+"""The metrics that score recorded answers, and what renders those."""
 
 
 @dataclass(frozen=True)
@@ -37,10 +43,10 @@ class Suite:
         """
         metric = self.player.task.metric
         trials: list[Trial] = []
-        total = len(self._demonstrations if metric == "loss per token" else self.problems)
+        total = len(self._recorded or self.problems)
         for start in range(0, total, BATCH):
             progress(activity, start, total)
-            trials += self._read(start) if metric == "loss per token" else self._play(start)
+            trials += self._read(start) if self._recorded else self._play(start)
         progress(activity, total, total)
 
         evaluation = Evaluation(metric, tuple(trials))
@@ -54,29 +60,26 @@ class Suite:
 
     def with_sample_answers(self, evaluation: Evaluation) -> Evaluation:
         """Add a few answers for people to read, where scoring drew none."""
-        if evaluation.metric != "loss per token":
+        if not self._recorded:
             return evaluation
-        problems = [group.problem for group in self._demonstrations[:SAMPLE_ANSWERS]]
+        problems = [group.problem for group in self._recorded[:SAMPLE_ANSWERS]]
         trials = list(evaluation.trials)
         for index, group in enumerate(self.player.play(problems, 1, self.seed)):
             trials[index] = replace(trials[index], messages=group.episodes[0].messages)
         return replace(evaluation, trials=tuple(trials))
 
     @cached_property
-    def _demonstrations(self) -> list[Group]:
-        return demonstrate(self.problems, self.player.renderer, self.player.max_length)
+    def _recorded(self) -> list[Group]:
+        """What is read in place of playing, if the metric is one of those."""
+        render = RECORDED_METRICS.get(self.player.task.metric)
+        return render(self.problems, self.player.renderer, self.player.max_length) if render else []
 
     def _read(self, start: int) -> list[Trial]:
-        """The loss on each demonstration of a batch, weighted by its tokens."""
-        groups = self._demonstrations[start : start + BATCH]
-        turns = [turn for group in groups for turn in group.episodes[0].turns]
-        scored = iter(self.player.sampler.logprobs(turns))
-        trials = []
-        for group in groups:
-            logprobs = [value for _ in group.episodes[0].turns for value in next(scored)]
-            problem = group.problem
-            trials.append(Trial(problem.id, -fmean(logprobs), len(logprobs), family=problem.family))
-        return trials
+        groups = self._recorded[start : start + BATCH]
+        turns = [turn for group in groups for episode in group.episodes for turn in episode.turns]
+        logprobs = dict(zip(turns, self.player.sampler.logprobs(turns), strict=True))
+        trial = _preference if self.player.task.metric == "preference" else _loss
+        return [trial(group, logprobs) for group in groups]
 
     def _play(self, start: int) -> list[Trial]:
         problems = self.problems[start : start + BATCH]
@@ -105,3 +108,22 @@ class Suite:
             messages=episode.messages,
             error=episode.error,
         )
+
+
+def _loss(group: Group, logprobs: Mapping[Turn, Logprobs]) -> Trial:
+    """The loss on a demonstration, weighted by its tokens."""
+    values = [value for turn in group.episodes[0].turns for value in logprobs[turn]]
+    return Trial(group.problem.id, -fmean(values), len(values), family=group.problem.family)
+
+
+def _preference(group: Group, logprobs: Mapping[Turn, Logprobs]) -> Trial:
+    """The chance that the model would give a pair's better answer and not its worse one.
+
+    Both count as if of the same length, or the shorter would nearly always win.
+    """
+    chances = []
+    for pair in group.pairs():
+        better, worse = (fmean(v for turn in e.turns for v in logprobs[turn]) for e in pair)
+        length = fmean(len(turn.tokens) for episode in pair for turn in episode.turns)
+        chances.append(expit((better - worse) * length))
+    return Trial(group.problem.id, fmean(chances), family=group.problem.family)

@@ -1,6 +1,6 @@
 """Turning problems into groups of episodes, with their tokens on record."""
 
-from ratoon.rollout.demonstrations import demonstrate
 from ratoon.rollout.player import Player
+from ratoon.rollout.replay import demonstrate, replay
 
-__all__ = ["Player", "demonstrate"]
+__all__ = ["Player", "demonstrate", "replay"]

@@ -1,6 +1,6 @@
 """Where the training loop's groups come from."""
 
-from ratoon.sources.demonstrations import DemonstrationSource
 from ratoon.sources.live import LiveSource
+from ratoon.sources.recorded import RecordedSource
 
-__all__ = ["DemonstrationSource", "LiveSource"]
+__all__ = ["LiveSource", "RecordedSource"]

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 
+from ratoon.core.chats import Message
 from ratoon.core.episodes import Outcome, Problem
 from ratoon.core.errors import DataError, TaskError
 from ratoon.core.seeds import fingerprint
@@ -35,22 +36,28 @@ class ChatTask(Task):
         return self._splits[split]
 
     async def play(self, problem: Problem, policy: Policy) -> Outcome:
-        reply = await policy(problem.row["messages"], problem.row["tools"])
-        return await self._score(problem, reply.text)
+        row = problem.row
+        reply = await policy(row["messages"], row["tools"])
+        return await score_reply(self._rewards, row["messages"], reply.text, row["fields"])
 
     async def check(self) -> None:
-        problem = self._splits["test"][0]
-        try:
-            await self._score(problem, TRIAL_REPLY)
-        except TaskError as error:
-            raise TaskError(
-                f"{problem.id}: {error}. It was tried on the reply {TRIAL_REPLY!r}; a reward "
-                "function must take any text, and can return None for no score."
-            ) from error
+        await try_rewards(self._rewards, self._splits["test"][0])
 
-    async def _score(self, problem: Problem, reply: str) -> Outcome:
-        row = problem.row
-        return await score_reply(self._rewards, row["messages"], reply, row["fields"])
+
+async def try_rewards(rewards: Sequence[Reward], problem: Problem) -> None:
+    """Raise if the rewards cannot score some reply to a problem's ``messages`` and ``fields``."""
+    try:
+        await score_reply(rewards, problem.row["messages"], TRIAL_REPLY, problem.row["fields"])
+    except TaskError as error:
+        raise TaskError(
+            f"{problem.id}: {error}. It was tried on the reply {TRIAL_REPLY!r}; a reward "
+            "function must take any text, and can return None for no score."
+        ) from error
+
+
+def family_of(prompt: Sequence[Message]) -> str:
+    """A name that chats share if they ask the same, and extend if they go on from each other."""
+    return "/".join(fingerprint(message) for message in prompt if message["role"] != "assistant")
 
 
 def pose_chat(row: ChatRow) -> Problem:
@@ -63,7 +70,7 @@ def pose_chat(row: ChatRow) -> Problem:
         id=row.origin,
         row={"messages": messages, "tools": row.chat.tools, "fields": fields},
         demonstration=row.chat if answered else None,
-        family="/".join(fingerprint(m) for m in messages if m["role"] != "assistant"),
+        family=family_of(messages),
     )
 
 
@@ -71,5 +78,7 @@ def _pose_answered(row: ChatRow) -> Problem:
     problem = pose_chat(row)
     if problem.demonstration is None:
         advice = "there is no answer to imitate. Add one, or train on prompts alone with --reward"
+        if "chosen" in row.fields:
+            advice = "this is a preference pair. Train on it with --method dpo"
         raise DataError(advice, row.origin)
     return problem

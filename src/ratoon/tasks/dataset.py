@@ -13,11 +13,11 @@ from ratoon.core.episodes import Problem
 from ratoon.core.errors import DataError
 from ratoon.core.seeds import derive_seed
 from ratoon.core.task import Split
-from ratoon.formats import ChatRow, Reading, Record
+from ratoon.formats import ChatRow, PreferenceRow, Reading, Record
 
 logger = logging.getLogger(__name__)
 
-Row = TypeVar("Row", ChatRow, Record)
+Row = TypeVar("Row", ChatRow, PreferenceRow, Record)
 
 TEST_SHARE, MAX_TEST = 0.2, 500
 VALIDATION_SHARE, MAX_VALIDATION = 0.1, 100

@@ -126,29 +126,28 @@ class Renderer:
         return Reply(text, parse_tool_calls(text), completion.cut_off)
 
     def turns(self, chat: Chat) -> list[Turn]:
-        """Each assistant turn of a chat, in the context that the model would have had.
+        """Each assistant turn of a chat, in the context that the model would have had."""
+        return [
+            self.turn(Chat(chat.messages[:end], chat.tools))
+            for end, message in enumerate(chat.messages, 1)
+            if message["role"] == "assistant"
+        ]
 
-        A turn holds the reply and its end token, and no role header.
-        """
-        turns = []
-        for index, message in enumerate(chat.messages):
-            if message["role"] != "assistant":
-                continue
-            prompt = self.prompt(chat.messages[:index], chat.tools)
-            text = self._render(chat.messages[: index + 1], chat.tools, generation=False)
-            if not text.startswith(prompt.text):
-                raise DataError(
-                    "the chat template does not write this reply after the prompt that it would "
-                    "give for it. If the reply has reasoning, check --chat-template-args.",
-                    field=f"messages[{index}]",
-                )
-            whole, start = self._encode(text), len(prompt.tokens)
-            aligned = whole[:start] == prompt.tokens
-            tokens = whole[start:] if aligned else self._encode(text.removeprefix(prompt.text))
-            ends = [at + 1 for at, token in enumerate(tokens) if token in self.stop_tokens]
-            tokens = tokens[: ends[-1]] if ends else tokens + self.stop_tokens[:1]
-            turns.append(Turn(prompt.tokens, tokens))
-        return turns
+    def turn(self, chat: Chat) -> Turn:
+        """The reply that a chat ends in, with its end token and no role header."""
+        prompt = self.prompt(chat.messages[:-1], chat.tools)
+        text = self._render(chat.messages, chat.tools, generation=False)
+        if not text.startswith(prompt.text):
+            raise DataError(
+                "the chat template does not write this reply after the prompt that it would "
+                "give for it. If the reply has reasoning, check --chat-template-args.",
+                field=f"messages[{len(chat.messages) - 1}]",
+            )
+        whole, start = self._encode(text), len(prompt.tokens)
+        aligned = whole[:start] == prompt.tokens
+        tokens = whole[start:] if aligned else self._encode(text.removeprefix(prompt.text))
+        ends = [at + 1 for at, token in enumerate(tokens) if token in self.stop_tokens]
+        return Turn(prompt.tokens, tokens[: ends[-1]] if ends else tokens + self.stop_tokens[:1])
 
     def decode(self, tokens: Tokens) -> str:
         """The exact text of these tokens."""

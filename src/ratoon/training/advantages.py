@@ -4,9 +4,7 @@ from collections.abc import Sequence
 from statistics import fmean, stdev
 
 from ratoon.core.episodes import Group
-
-RELATIVE_NOISE = 1e-6
-ABSOLUTE_NOISE = 1e-12
+from ratoon.core.rewards import is_tie
 
 
 def group_advantages(rewards: Sequence[float | None], *, scale: bool = True) -> list[float | None]:
@@ -16,7 +14,7 @@ def group_advantages(rewards: Sequence[float | None], *, scale: bool = True) -> 
     mean and gets ``None``. Rewards that differ only by float32 rounding are tied, and get 0.
     """
     scored = [reward for reward in rewards if reward is not None]
-    if len(scored) < 2 or max(scored) - min(scored) <= _noise(scored):
+    if len(scored) < 2 or is_tie(scored):
         return [None if reward is None else 0.0 for reward in rewards]
     mean, spread = fmean(scored), stdev(scored) if scale else 1.0
     return [None if reward is None else (reward - mean) / spread for reward in rewards]
@@ -25,7 +23,3 @@ def group_advantages(rewards: Sequence[float | None], *, scale: bool = True) -> 
 def has_signal(group: Group) -> bool:
     """Whether some episode of the group did better than another."""
     return any(group_advantages([episode.reward for episode in group.episodes]))
-
-
-def _noise(rewards: Sequence[float]) -> float:
-    return ABSOLUTE_NOISE + RELATIVE_NOISE * max(abs(reward) for reward in rewards)

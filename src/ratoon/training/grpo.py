@@ -10,14 +10,12 @@ from ratoon.core.episodes import Group, Turn
 from ratoon.core.source import GroupSource
 from ratoon.training.advantages import group_advantages, has_signal
 from ratoon.training.kl import KlControl, token_kl
-from ratoon.training.method import StepRecord
+from ratoon.training.method import REFERENCE, Method, StepRecord
 from ratoon.training.metrics import rollout_metrics, update_metrics
-
-REFERENCE = "reference"
 
 
 @dataclass(kw_only=True)
-class Grpo:
+class Grpo(Method):
     """Clipped policy gradient on group advantages, held near the policy that the stage began as."""
 
     kl: KlControl

@@ -1,14 +1,18 @@
 """What the loop needs from a way of learning."""
 
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 from ratoon.core.backend import Backend, Update
 from ratoon.core.episodes import Group
 from ratoon.core.source import GroupSource
+
+REFERENCE = "reference"
+"""The version of the weights that a stage began with."""
 
 
 @dataclass
@@ -29,12 +33,13 @@ class StepRecord:
         self.metrics[key] = (self.metrics.get(key) or 0.0) + time.perf_counter() - start
 
 
-class Method(Protocol):
+class Method(ABC):
     """Turns groups into weighted tokens, and has the backend learn from them."""
 
-    def begin(self, backend: Backend) -> None:
+    def begin(self, backend: Backend) -> None:  # noqa: B027 - optional for subclasses
         """Prepare for a stage's first step. A resumed stage does not begin again."""
 
+    @abstractmethod
     def step(
         self, backend: Backend, source: GroupSource, batch_size: int, update: Update
     ) -> StepRecord:
@@ -42,6 +47,7 @@ class Method(Protocol):
 
     def state(self) -> dict[str, Any]:
         """What `restore` needs, as JSON values."""
+        return {}
 
-    def restore(self, state: Mapping[str, Any]) -> None:
+    def restore(self, state: Mapping[str, Any]) -> None:  # noqa: B027 - as above
         """Go on exactly as the method that gave this state would have."""

@@ -1,19 +1,13 @@
 """Supervised training: every demonstrated token counts the same."""
 
-from collections.abc import Mapping
-from typing import Any
-
 from ratoon.core.backend import Backend, Example, Update
 from ratoon.core.source import GroupSource
-from ratoon.training.method import StepRecord
+from ratoon.training.method import Method, StepRecord
 from ratoon.training.metrics import update_metrics
 
 
-class Supervised:
+class Supervised(Method):
     """Minimises the mean loss per token of the assistant's turns."""
-
-    def begin(self, backend: Backend) -> None:
-        pass
 
     def step(
         self, backend: Backend, source: GroupSource, batch_size: int, update: Update
@@ -26,9 +20,3 @@ class Supervised:
             result = backend.train_step(examples, update)
         step.metrics |= update_metrics(examples, [result], update)
         return step
-
-    def state(self) -> dict[str, Any]:
-        return {}
-
-    def restore(self, state: Mapping[str, Any]) -> None:
-        pass

@@ -122,13 +122,15 @@ class ModelConfig(Settings):
     """Compute shared tokens once. Without it, the stock model runs each sequence alone."""
 
 
-class TaskConfig(ModelConfig):
+class TaskConfig(ScoringConfig, CallsConfig, LogsConfig, ModelConfig):
     """Which problems there are, and how they are scored."""
 
     task: str | None = None
-    """should-respond, chat, or file.py:name."""
+    """should-respond, chat, logs, or file.py:name."""
     data: Path | None = None
-    """The task's rows: JSONL or CSV."""
+    """The task's rows as JSONL or CSV, or a file or folder of logs in place of the store."""
+    method: Literal["sft", "grpo", "dpo", "sft+grpo", "sft+dpo"] | None = None
+    """How the task is learned, which can decide its score. By default the task's choice."""
     eval_data: Path | None = None
     """Held-out rows. Without them, a share of the data is held out."""
     split_seed: int = 0
@@ -138,9 +140,13 @@ class TaskConfig(ModelConfig):
     min_score: float = 0.7
     """Leave out rows that have a score below this."""
     reward: tuple[str, ...] = ()
-    """For the chat task: file.py:name, or file.py:name:weight. May be repeated."""
+    """For chat and logs: file.py:name, or file.py:name:weight. May be repeated."""
     prompt_template: Path | None = None
     """For should-respond: a text file with {{agentName}} and {{providers}}."""
+    offline: Literal["outcomes", "resample"] | None = None
+    """For logs: train the recorded calls by how they turned out (default), or fresh answers."""
+    top_share: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """For logs: supervised training imitates this share of each group, from its best."""
 
 
 class EvalConfig(TaskConfig):
@@ -180,8 +186,6 @@ class GrpoConfig(Settings):
 class TrainConfig(GrpoConfig, TaskConfig):
     """The settings of `train`."""
 
-    method: Literal["sft", "grpo", "sft+grpo"] | None = None
-    """By default the task's choice."""
     output: Path | None = None
     """The run's folder. By default a new one in ./runs."""
 
@@ -205,6 +209,14 @@ class TrainConfig(GrpoConfig, TaskConfig):
     """The batch size of the GRPO stage alone. By default 4."""
     grpo_lr: Positive | None = None
     """The learning rate of the GRPO stage alone. By default 1e-4."""
+    dpo_steps: Count | None = None
+    """Steps of the DPO stage alone. By default three epochs."""
+    dpo_batch_size: Count | None = None
+    """The batch size of the DPO stage alone. By default 8."""
+    dpo_lr: Positive | None = None
+    """The learning rate of the DPO stage alone. By default 1e-4."""
+    dpo_beta: Positive = 0.1
+    """The higher, the nearer DPO stays to the starting policy."""
     optimizer: Literal["adamw", "muon"] = "adamw"
     """Muon is for adapters only. Its learning rates are on AdamW's scale."""
     lr_scheduler: Literal["cosine", "linear", "constant"] = "cosine"

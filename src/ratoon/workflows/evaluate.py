@@ -17,6 +17,7 @@ from ratoon.rollout import Player
 from ratoon.rollout.event_loop import EventLoop
 from ratoon.workflows.config import EvalConfig, TaskConfig
 from ratoon.workflows.layers import overlay, read_toml, validate
+from ratoon.workflows.logs_task import LogsOptions
 from ratoon.workflows.model_setup import ModelSetup
 from ratoon.workflows.results import EvalResult
 from ratoon.workflows.run_folder import RunFolder
@@ -40,9 +41,9 @@ def evaluate(*, progress: Progress = no_progress, **settings: Any) -> EvalResult
     whole_file = given.split == "all" and given.data and not given.eval_data
     if whole_file:
         _warn_if_trained_on(given)
-    task = setup.build(given, only_test=bool(whole_file))
     split: Split = "validation" if given.split == "validation" else "test"
     with closing(EventLoop()) as loop:
+        task = setup.build(given, LogsOptions(loop, progress), only_test=bool(whole_file))
         problems = checked_problems(task, loop)
         if not problems[split]:
             raise ConfigError(f"The task has no {split} problems.")
@@ -51,6 +52,8 @@ def evaluate(*, progress: Progress = no_progress, **settings: Any) -> EvalResult
         model = ModelSetup(validate(EvalConfig, overlay(defaults, setup.settings)))
         player = model.player(task, model.load(), model.config.temperature, loop)
         evaluation = build_suite(player, problems, split, model.config).evaluate(progress)
+    for warning in task.warnings:
+        logger.warning("%s", warning)
     return EvalResult(evaluation, tuple(task.refused))
 
 

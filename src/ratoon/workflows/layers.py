@@ -1,6 +1,7 @@
 """Reading settings, laying them over each other, and writing them down."""
 
 import difflib
+import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,11 +15,13 @@ from ratoon.workflows.config import Settings, TrainConfig
 
 Config = TypeVar("Config", bound=Settings)
 
+_SECRET = re.compile(r"://[^/@]*:.*@|[?&][^=&]*(password|key|token|secret)[^=&]*=", re.IGNORECASE)
+
 _OVERRIDES = {
-    "steps": ("epochs", "sft_steps", "grpo_steps"),
-    "epochs": ("steps", "sft_steps", "grpo_steps"),
-    "batch_size": ("sft_batch_size", "grpo_batch_size"),
-    "lr": ("sft_lr", "grpo_lr"),
+    "steps": ("epochs", "sft_steps", "grpo_steps", "dpo_steps"),
+    "epochs": ("steps", "sft_steps", "grpo_steps", "dpo_steps"),
+    "batch_size": ("sft_batch_size", "grpo_batch_size", "dpo_batch_size"),
+    "lr": ("sft_lr", "grpo_lr", "dpo_lr"),
 }
 """A setting for all stages also overrides what a lower layer says of single stages."""
 
@@ -77,9 +80,19 @@ def read_toml(path: Path) -> dict[str, Any]:
     return validate(TrainConfig, settings, path).model_dump(exclude_unset=True)
 
 
+def saved_settings(config: TrainConfig) -> dict[str, Any]:
+    """A config as JSON values, less any URL that holds a password."""
+    settings = config.model_dump(mode="json", exclude_none=True)
+    return {
+        name: value
+        for name, value in settings.items()
+        if not (name.endswith("_url") and _SECRET.search(value))
+    }
+
+
 def to_toml(config: TrainConfig) -> str:
     """A resolved config, less its folder, so that it can start the same run anew."""
     try:
-        return tomli_w.dumps(config.model_dump(mode="json", exclude_none=True, exclude={"output"}))
+        return tomli_w.dumps(saved_settings(config.model_copy(update={"output": None})))
     except TypeError as error:
         raise ConfigError(f"--chat-template-args cannot be saved as TOML: {error}") from error

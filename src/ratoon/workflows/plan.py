@@ -7,19 +7,19 @@ from typing import Any
 
 from ratoon.core.episodes import Group, Problem
 from ratoon.core.errors import ConfigError, DataError
-from ratoon.core.progress import Progress
 from ratoon.core.seeds import fingerprint
 from ratoon.core.task import Split, Task
-from ratoon.rollout import demonstrate
-from ratoon.rollout.event_loop import EventLoop
+from ratoon.evaluation.suite import RECORDED_METRICS
+from ratoon.rollout import demonstrate, replay
 from ratoon.workflows.config import GrpoConfig, TrainConfig
 from ratoon.workflows.layers import flag, overlay, validate
+from ratoon.workflows.logs_task import LogsOptions
 from ratoon.workflows.model_setup import ModelSetup
 from ratoon.workflows.task_setup import TaskSetup, checked_problems
 
 logger = logging.getLogger(__name__)
 
-SFT_EPOCHS = 3
+DEFAULT_EPOCHS = 3
 
 _STAGE_DEFAULTS = {
     "sft_batch_size": 8,
@@ -27,13 +27,17 @@ _STAGE_DEFAULTS = {
     "grpo_steps": 50,
     "grpo_batch_size": 4,
     "grpo_lr": 1e-4,
+    "dpo_batch_size": 8,
+    "dpo_lr": 1e-4,
 }
-_FULL_TUNING_DEFAULTS = {"sft_lr": 3e-5, "grpo_lr": 1e-5, "optimizer": "adamw"}
+_FULL_TUNING_DEFAULTS = {"sft_lr": 3e-5, "grpo_lr": 1e-5, "dpo_lr": 1e-5, "optimizer": "adamw"}
 _PER_STAGE = ("steps", "batch_size", "lr")
 _STAGE_SETTINGS = {
-    "sft": ("sft_steps", "sft_batch_size", "sft_lr", "format_only"),
-    "grpo": ("grpo_steps", "grpo_batch_size", "grpo_lr", *GrpoConfig.model_fields),
+    "sft": ("sft_steps", "sft_batch_size", "sft_lr", "format_only", "top_share"),
+    "grpo": ("grpo_steps", "grpo_batch_size", "grpo_lr", "offline", *GrpoConfig.model_fields),
+    "dpo": ("dpo_steps", "dpo_batch_size", "dpo_lr", "dpo_beta"),
 }
+_NEED_SAMPLING = [name for name in GrpoConfig.model_fields if name != "scale_rewards"]
 
 
 class Plan:
@@ -41,15 +45,15 @@ class Plan:
 
     Attributes:
         config: Resolved: it names each stage's steps, batch size and learning rate.
-        demonstrations: The supervised stage's data, if there is such a stage.
+        recorded: The groups of each stage that draws no answers of its own.
     """
 
-    def __init__(self, settings: Mapping[str, Any], loop: EventLoop, progress: Progress) -> None:
+    def __init__(self, settings: Mapping[str, Any], options: LogsOptions) -> None:
         setup = TaskSetup(settings)
         given = validate(TrainConfig, setup.settings)
         _check_consistent(given)
-        self.task = setup.build(given, format_only=given.format_only)
-        self.problems: dict[Split, Sequence[Problem]] = checked_problems(self.task, loop)
+        self.task = setup.build(given, options, format_only=given.format_only)
+        self.problems: dict[Split, Sequence[Problem]] = checked_problems(self.task, options.loop)
         if not self.problems["train"]:
             raise DataError(
                 "No problem is left to train on after holding some out for the test. --data needs "
@@ -62,24 +66,30 @@ class Plan:
             raise ConfigError(
                 "GRPO needs a reward: add --reward file.py:name, or use --method sft."
             )
-
+        if "dpo" in self.stages and not any(p.recordings for p in self.problems["train"]):
+            raise ConfigError("DPO needs pairs: use --task chat with a file of them, or logs.")
         _warn_of_unused(given, self.stages)
 
         self.model = ModelSetup(config)
         rendering = self.model.renderer, self.model.config.max_length
-        self.demonstrations: list[Group] = []
-        if "sft" in self.stages:
-            self.demonstrations = demonstrate(self.problems["train"], *rendering, progress)
-        if self.task.metric == "loss per token":
+        renderers = {"sft": demonstrate, "dpo": replay}
+        if config.offline == "outcomes":
+            renderers["grpo"] = replay
+        self.recorded: dict[str, list[Group]] = {
+            stage: renderers[stage](self.problems["train"], *rendering, options.progress)
+            for stage in self.stages
+            if stage in renderers
+        }
+        if render := RECORDED_METRICS.get(self.task.metric):
             for held_out in filter(None, [self.problems["validation"], self.problems["test"]]):
-                demonstrate(held_out, *rendering, warn=False)  # to fail now, and not mid-run
+                render(held_out, *rendering, warn=False)  # to fail now, and not mid-run
         self.config = self._resolve(self.model.config)
 
     @property
     def fingerprint(self) -> str:
         """Changes when the problems do, or the way that they are rendered."""
         contents = [
-            (split, problem.row, problem.label, problem.demonstration)
+            (split, problem.row, problem.label, problem.demonstration, *problem.recordings)
             for split, problems in self.problems.items()
             for problem in problems
         ]
@@ -91,7 +101,7 @@ class Plan:
 
     def _resolve(self, config: TrainConfig) -> TrainConfig:
         resolved: dict[str, Any] = dict.fromkeys(
-            [*_PER_STAGE, "epochs", *_STAGE_DEFAULTS, "sft_steps"]
+            [*_PER_STAGE, "epochs", *_STAGE_DEFAULTS, "sft_steps", "dpo_steps"]
         )
         for stage in self.stages:
             own = {
@@ -99,9 +109,9 @@ class Plan:
                 for name in _PER_STAGE
             }
             if own["steps"] is None:
-                problems = len(self.demonstrations if stage == "sft" else self.problems["train"])
+                problems = len(self.recorded.get(stage) or self.problems["train"])
                 batches = math.ceil(problems / own["batch_size"])
-                own["steps"] = math.ceil((config.epochs or SFT_EPOCHS) * batches)
+                own["steps"] = math.ceil((config.epochs or DEFAULT_EPOCHS) * batches)
             if config.min_lr > own["lr"]:
                 raise ConfigError(f"--min-lr is above the learning rate of {stage}, {own['lr']}.")
             resolved |= {f"{stage}_{name}": value for name, value in own.items()}
@@ -123,7 +133,7 @@ def _defaults(task: Task, given: TrainConfig) -> dict[str, Any]:
         void += ["lora_rank", "lora_alpha", "lora_layers"]
     tuned_with = task.defaults.get("optimizer", given.optimizer)
     if "optimizer" in given.model_fields_set and given.optimizer != tuned_with:
-        void += ["lr", "sft_lr", "grpo_lr"]
+        void += ["lr", "sft_lr", "grpo_lr", "dpo_lr"]
     if given.method == "grpo" and task.defaults.get("method") == "sft+grpo":
         void += ["grpo_steps"]  # enough only to finish what supervised training began
     return overlay(
@@ -138,6 +148,10 @@ def _warn_of_unused(given: TrainConfig, stages: Sequence[str]) -> None:
     for stage, names in _STAGE_SETTINGS.items():
         if stage not in stages and (unused := [flag(name) for name in names if name in changed]):
             logger.warning("No effect without a %s stage: %s.", stage, ", ".join(unused))
+    if given.offline == "outcomes" and (
+        unused := [flag(n) for n in _NEED_SAMPLING if n in changed]
+    ):
+        logger.warning("No effect with --offline outcomes: %s.", ", ".join(unused))
 
 
 def _check_consistent(config: TrainConfig) -> None:

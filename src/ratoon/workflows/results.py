@@ -8,6 +8,7 @@ from ratoon.core.task import Split
 from ratoon.evaluation import Comparison, Evaluation
 from ratoon.evaluation.evidence import Evidence
 from ratoon.workflows.config import TrainConfig
+from ratoon.workflows.layers import saved_settings
 
 
 @dataclass(frozen=True)
@@ -102,7 +103,7 @@ class DryRun:
     refused: tuple[str, ...]
 
     def summary(self) -> dict[str, Any]:
-        config = self.config.model_dump(mode="json", exclude_none=True)
+        config = saved_settings(self.config)
         return {"config": config, "problems": self.problems, "refused": self.refused}
 
 

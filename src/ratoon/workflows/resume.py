@@ -10,6 +10,8 @@ from ratoon.workflows.run_folder import RunFolder
 _MAY_CHANGE = {
     "output",
     "backend",
+    "database_url",
+    "judge_url",
     "token_budget",
     "cache_tokens",
     "save_every",

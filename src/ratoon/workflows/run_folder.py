@@ -1,7 +1,7 @@
 """A run's folder."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -76,9 +76,17 @@ class RunFolder:
         with lock:
             yield
 
-    def describe(self, run_id: str, problems: str, config: str) -> None:
-        """Write what the run is: its id, a fingerprint of its problems, and its settings."""
-        manifest = {"version": FORMAT_VERSION, "run_id": run_id, "problems": problems}
+    def describe(
+        self, run_id: str, problems: str, config: str, trajectories: Sequence[str] | None = None
+    ) -> None:
+        """Write what the run is: its id, its problems' fingerprint, its settings, and its logs."""
+        manifest: dict[str, Any] = {
+            "version": FORMAT_VERSION,
+            "run_id": run_id,
+            "problems": problems,
+        }
+        if trajectories:
+            manifest["trajectories"] = trajectories
         write_atomically(self._manifest, json.dumps(manifest, indent=2))
         write_atomically(self.config, config)
 

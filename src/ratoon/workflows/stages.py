@@ -7,11 +7,13 @@ from ratoon.core.backend import Update
 from ratoon.core.seeds import derive_seed
 from ratoon.core.source import GroupSource
 from ratoon.rollout import Player
-from ratoon.sources import DemonstrationSource, LiveSource
+from ratoon.sources import LiveSource, RecordedSource
+from ratoon.training.dpo import Dpo
 from ratoon.training.grpo import Grpo
 from ratoon.training.kl import KlControl
 from ratoon.training.loop import Stage
 from ratoon.training.method import Method
+from ratoon.training.outcomes import Outcomes
 from ratoon.training.schedule import Schedule
 from ratoon.training.supervised import Supervised
 from ratoon.workflows.config import TrainConfig
@@ -23,19 +25,17 @@ def build_stages(plan: Plan, player: Player) -> Iterator[Stage]:
     config = plan.config
     for name in plan.stages:
         seed = derive_seed(config.seed, name)
-        method: Method
         source: GroupSource
-        if name == "sft":
-            method, source = Supervised(), DemonstrationSource(plan.demonstrations, seed)
+        if name in plan.recorded:
+            source = RecordedSource(plan.recorded[name], seed)
         else:
-            method = _grpo(config)
             source = LiveSource(player, plan.problems["train"], config.group_size, seed)
 
         steps, rate = plan.setting(name, "steps"), plan.setting(name, "lr")
         warmup = _given_or(config.warmup_steps, min(steps // 10, 10))
         yield Stage(
             name=name,
-            method=method,
+            method=_method(name, config),
             source=source,
             schedule=Schedule(steps, rate, warmup, config.lr_scheduler, config.min_lr),
             batch_size=plan.setting(name, "batch_size"),
@@ -44,7 +44,13 @@ def build_stages(plan: Plan, player: Player) -> Iterator[Stage]:
         )
 
 
-def _grpo(config: TrainConfig) -> Grpo:
+def _method(stage: str, config: TrainConfig) -> Method:
+    if stage == "sft":
+        return Supervised()
+    if stage == "dpo":
+        return Dpo(config.dpo_beta)
+    if config.offline == "outcomes":
+        return Outcomes(config.scale_rewards)
     return Grpo(
         kl=KlControl(config.kl_weight, config.kl_target, config.kl_max),
         temperature=config.temperature,

@@ -14,15 +14,24 @@ from ratoon.rollout.event_loop import EventLoop
 from ratoon.tasks.chat import ChatTask
 from ratoon.tasks.dataset import Files
 from ratoon.tasks.function import FunctionTask, PlayFunction
+from ratoon.tasks.preferences import PreferenceTask
 from ratoon.tasks.should_respond import PromptTemplate, ShouldRespondTask
-from ratoon.workflows.config import TaskConfig
+from ratoon.workflows.config import CallsConfig, LogsConfig, ScoringConfig, TaskConfig
 from ratoon.workflows.layers import flag
+from ratoon.workflows.logs_task import LogsOptions, build_logs_task, logs_defaults
 from ratoon.workflows.user_code import Reference, UserCode, name_of
 
 TaskArgument = str | Task | PlayFunction
 RewardArgument = str | RewardFunction | Reward
 
-_BUILT_IN = ("should-respond", "chat")
+_BUILT_IN = ("should-respond", "chat", "logs")
+_CHOICES = f"{', '.join(_BUILT_IN)} or file.py:name"
+_OF_LOGS = [
+    name
+    for name in TaskConfig.model_fields
+    if name in LogsConfig.model_fields | CallsConfig.model_fields | ScoringConfig.model_fields
+    and name != "data"
+] + ["offline", "top_share"]
 
 
 class TaskSetup:
@@ -36,17 +45,23 @@ class TaskSetup:
         self._code = UserCode()
         self._rewards: list[Reward] = []
         if "task" not in settings:
-            raise ConfigError("Say what to work on: --task should-respond, chat or file.py:name.")
+            raise ConfigError(f"Say what to work on: --task {_CHOICES}.")
         given = settings.get("reward", ())
         rewards = given if isinstance(given, list | tuple) else [given]
         self.settings = {
+            **(logs_defaults(settings) if settings["task"] == "logs" else {}),
             **settings,
             "task": self._find_task(settings["task"]),
             "reward": [self._find_reward(reward) for reward in rewards],
         }
 
     def build(
-        self, config: TaskConfig, *, format_only: bool = False, only_test: bool = False
+        self,
+        config: TaskConfig,
+        logs: LogsOptions,
+        *,
+        format_only: bool = False,
+        only_test: bool = False,
     ) -> Task:
         """The task, with its files read. With ``only_test``, all of the data is held out."""
         files = None
@@ -56,6 +71,8 @@ class TaskSetup:
             files = Files(config.data, config.eval_data, config.split_seed)
         given = {**config.model_dump(exclude_defaults=True), "format_only": format_only}
 
+        if config.task != "logs":
+            _refuse(given, _OF_LOGS, "it is for --task logs")
         if config.task == "should-respond":
             _refuse(given, ["reward"], "should-respond scores by its labels")
             if config.data:
@@ -67,9 +84,15 @@ class TaskSetup:
             )
 
         _refuse(given, ["prompt_template", "format_only"], "it is for --task should-respond")
+        if config.task == "logs":
+            _refuse(given, ["min_score", "split_seed"], "see --top-share and --eval-data")
+            return build_logs_task(config, self._rewards, logs, only_test=only_test)
         if config.task == "chat":
             if files is None:
                 raise ConfigError("--task chat needs --data: a JSONL or CSV file of chats.")
+            if "dpo" in str(config.method):
+                _refuse(given, ["reward", "min_score"], "DPO learns from the file's preferences")
+                return PreferenceTask(files)
             return ChatTask(files, self._rewards, config.min_score)
 
         _refuse(given, ["reward", "min_score"], "your own task does its own scoring")
@@ -99,7 +122,7 @@ class TaskSetup:
             return name_of(task)
         if task in _BUILT_IN:
             return task
-        reference = Reference.parse(task, "a task: use should-respond, chat or file.py:name")
+        reference = Reference.parse(task, f"a task: use {_CHOICES}")
         self._task = self._code.load(reference)
         return str(reference)
 

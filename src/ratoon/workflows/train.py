@@ -13,18 +13,20 @@ from pathlib import Path
 from typing import Any
 
 from ratoon.core.backend import Backend
-from ratoon.core.errors import ConfigError, RunInterruptedError
+from ratoon.core.errors import ConfigError, RunError, RunInterruptedError
 from ratoon.core.files import publishing, write_atomically
 from ratoon.core.progress import Progress, no_progress
 from ratoon.evaluation import Evaluation, Suite
 from ratoon.evaluation.evidence import START, Evidence
 from ratoon.evaluation.report import render_report
 from ratoon.rollout.event_loop import EventLoop
+from ratoon.tasks.logs import LogsTask
 from ratoon.training.checkpoints import Checkpoints
 from ratoon.training.journal import Journal
 from ratoon.training.loop import RunState, Trainer
 from ratoon.workflows.evaluate import build_suite
 from ratoon.workflows.layers import overlay, read_toml, to_toml
+from ratoon.workflows.logs_task import LogsOptions
 from ratoon.workflows.plan import Plan
 from ratoon.workflows.results import DryRun, TrainResult
 from ratoon.workflows.resume import check_resumable
@@ -56,7 +58,7 @@ def train(
         >>> print(result.evidence.conclusion, result.adapter)
     """
     with closing(EventLoop()) as loop:
-        return _Run(config, settings, resume, loop, progress).execute()
+        return _Run(config, settings, resume, LogsOptions(loop, progress)).execute()
 
 
 def dry_run(
@@ -66,9 +68,9 @@ def dry_run(
     progress: Progress = no_progress,
     **settings: Any,
 ) -> DryRun:
-    """Check the arguments of `train`, without loading weights or writing anything."""
+    """Check the arguments of `train`, without loading weights, asking a judge or starting a run."""
     with closing(EventLoop()) as loop:
-        plan = _Run(config, settings, resume, loop, progress).plan
+        plan = _Run(config, settings, resume, LogsOptions(loop, progress, ask_judge=resume)).plan
     sizes = {split: len(problems) for split, problems in plan.problems.items()}
     return DryRun(plan.config, sizes, tuple(plan.task.refused))
 
@@ -81,8 +83,7 @@ class _Run:
         file: str | Path | None,
         settings: Mapping[str, Any],
         resume: bool,
-        loop: EventLoop,
-        progress: Progress,
+        options: LogsOptions,
     ) -> None:
         settings = overlay(read_toml(Path(file)) if file else {}, settings)
         folder = RunFolder(Path(settings["output"]).resolve()) if "output" in settings else None
@@ -94,6 +95,7 @@ class _Run:
         if folder and self._resuming:
             run_id = folder.manifest()["run_id"]
             settings = overlay(read_toml(folder.config), settings)
+            options = replace(options, pinned=folder.manifest().get("trajectories"))
         else:
             run_id = f"{datetime.now():%Y%m%d-%H%M%S}"
             if folder:
@@ -101,9 +103,9 @@ class _Run:
             if folder and resume:
                 logger.warning("%s holds no run to resume, so a new one begins.", folder.path)
 
-        self.plan = plan = Plan(settings, loop, progress)
+        self.plan = plan = Plan(settings, options)
         check_tracking(plan.config)
-        self._loop, self._progress = loop, progress
+        self._loop, self._progress = options.loop, options.progress
         self._config_text = to_toml(plan.config)
         self._folder = folder or _new_folder(str(plan.config.task), run_id)
         self._checkpoints = Checkpoints(
@@ -120,10 +122,14 @@ class _Run:
         with folder.locked():
             if not self._resuming:
                 folder.check_unused()  # another run may have begun while the model loaded
+            if self._checkpoints.latest() != self._checkpoint:
+                raise RunError(f"Another process trained in {folder.path} meanwhile. Resume again.")
             if self._checkpoint:
                 logger.info("Resuming after step %d.", state.step)
                 backend.load(self._checkpoint.folder)
-            folder.describe(state.run_id, self.plan.fingerprint, self._config_text)
+            task = self.plan.task
+            logged = task.trajectory_ids if isinstance(task, LogsTask) else None
+            folder.describe(state.run_id, self.plan.fingerprint, self._config_text, logged)
             logger.info("The run is in %s.", folder.path)
 
             with tracking(config, folder.path, state.run_id) as listeners:
@@ -176,7 +182,10 @@ class _Run:
         with publishing(weights) as draft:
             backend.export(draft)
             self.plan.model.renderer.save(draft)
-        title, warnings = f"{folder.path.name}: {config.model}", tuple(state.warnings.values())
+        for warning in self.plan.task.warnings:
+            logger.warning("%s", warning)
+        title = f"{folder.path.name}: {config.model}"
+        warnings = (*state.warnings.values(), *self.plan.task.warnings)
         page = render_report(title, evidence, journal.lines, warnings, self._config_text)
         write_atomically(folder.report, page)
         return TrainResult(

@@ -1,4 +1,4 @@
-"""Recorded conversations, for supervised training."""
+"""Episodes that were recorded before the run."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,7 +7,7 @@ from ratoon.core.episodes import Group
 from ratoon.sources.deck import Deck
 
 
-class DemonstrationSource:
+class RecordedSource:
     """Deals ready-made groups, epoch after epoch."""
 
     def __init__(self, groups: Sequence[Group], seed: int) -> None:

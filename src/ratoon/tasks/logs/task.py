@@ -1,0 +1,99 @@
+"""Recorded prompts, to be answered as the best did or afresh."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+from ratoon.core.episodes import Episode, Outcome, Problem
+from ratoon.core.errors import DataError
+from ratoon.core.task import Metric, Policy, Score, Split, Task
+from ratoon.rewards import Reward, score_reply
+from ratoon.rewards.scorer import Scorer
+from ratoon.tasks.chat import try_rewards
+from ratoon.tasks.logs.problems import Poser, ScoredCohort
+
+logger = logging.getLogger(__name__)
+
+Use = Literal["outcomes", "resample", "dpo", "sft"]
+"""How the last stage of a run learns from the logs."""
+
+_METRICS: dict[Use, Metric] = {
+    "outcomes": "preference",
+    "resample": "mean reward",
+    "dpo": "preference",
+    "sft": "loss per token",
+}
+_ON_COHORTS = {"epochs": 2, "batch_size": 4, "lr": 5e-4}
+_TESTED_COHORTS, _TESTED_PROMPTS = 40, 200
+
+
+class LogsTask(Task):
+    """Scored cohorts as problems: whole for ``outcomes``, and otherwise prompt by prompt.
+
+    Args:
+        splits: The cohorts of each split.
+        use: What the problems are for.
+        poser: Picks the calls of a cohort.
+        scorer: Scores fresh answers, unless there are ``rewards``.
+        rewards: The user's own functions. Given, they also score the held-out prompts.
+
+    Attributes:
+        trajectory_ids: Those of all splits.
+    """
+
+    def __init__(
+        self,
+        splits: Mapping[Split, Sequence[ScoredCohort]],
+        use: Use,
+        poser: Poser,
+        scorer: Scorer,
+        rewards: Sequence[Reward] = (),
+    ) -> None:
+        self._scorer, self._rewards = scorer, rewards
+        self.metric = "mean reward" if rewards else _METRICS[use]
+        self.trajectory_ids = [
+            t.id for part in splits.values() for scored in part for t in scored.cohort.trajectories
+        ]
+        self._splits: dict[Split, list[Problem]] = {}
+        for split, cohorts in splits.items():
+            whole = use == "outcomes" and (split == "train" or not rewards)
+            pose = poser.by_cohort if whole else poser.by_prompt
+            self._splits[split] = [problem for cohort in cohorts for problem in pose(cohort)]
+        _account_for_silence(poser)
+
+        tests_cohorts = use == "outcomes" and not rewards
+        defaults: dict[str, Any] = _ON_COHORTS if use == "outcomes" else {}
+        self.defaults = defaults | {
+            "eval_size": _TESTED_COHORTS if tests_cohorts else _TESTED_PROMPTS
+        }
+
+    @property
+    def warnings(self) -> Sequence[str]:
+        return [self._scorer.warning] if self._scorer.warning else []
+
+    def problems(self, split: Split) -> Sequence[Problem]:
+        return self._splits[split]
+
+    async def play(self, problem: Problem, policy: Policy) -> Outcome:
+        row = problem.row
+        reply = await policy(row["messages"], row["tools"])
+        return await score_reply(self._rewards, row["messages"], reply.text, row["fields"])
+
+    async def score_group(self, problem: Problem, episodes: Sequence[Episode]) -> Sequence[Score]:
+        if self._rewards or self.metric != "mean reward":
+            return await super().score_group(problem, episodes)
+        answers = [episode.messages[-1]["content"] for episode in episodes]
+        return await self._scorer.score_answers(problem.row["messages"], answers)
+
+    async def check(self) -> None:
+        for problem in self._splits["test"][:1]:
+            await try_rewards(self._rewards, problem)
+
+
+def _account_for_silence(poser: Poser) -> None:
+    silent, total = poser.counts["silent"], poser.counts["trajectories"]
+    advice = "Check --purpose and --max-steps; --render-steps makes calls of steps without any."
+    if silent == total:
+        raise DataError(f"None of {total} trajectories has a model call to learn from. {advice}")
+    if silent:
+        logger.warning("%d of %d trajectories have no model call. %s", silent, total, advice)
