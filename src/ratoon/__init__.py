@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from ratoon.core.chats import Chat, Message, Tool, ToolCall
-from ratoon.core.episodes import Episode, Group, Outcome, Problem, Turn
+from ratoon.core.episodes import Episode, Group, Outcome, Problem, RecordedCall, Recording, Turn
 from ratoon.core.errors import (
     ConfigError,
     DataError,
@@ -15,60 +15,88 @@ from ratoon.core.errors import (
     TaskError,
 )
 from ratoon.core.task import Policy, Reply, Split, Task
+from ratoon.core.trajectories import Action, Call, Cohort, Step, Trajectory
 from ratoon.rewards import Reward
 
 if TYPE_CHECKING:
     from ratoon.workflows.chat import Conversation
     from ratoon.workflows.config import EvalConfig, ModelConfig, TrainConfig
+    from ratoon.workflows.dataset import DatasetResult, write_dataset
     from ratoon.workflows.doctor import Check, doctor
     from ratoon.workflows.evaluate import evaluate
+    from ratoon.workflows.import_logs import ImportResult, import_logs
+    from ratoon.workflows.migrate import MigrateResult, migrate
     from ratoon.workflows.results import DryRun, EvalResult, TrainResult
+    from ratoon.workflows.score import ScoreResult, score
     from ratoon.workflows.train import dry_run, train
+    from ratoon.workflows.windows import WindowsResult, windows
 
 __all__ = [
+    "Action",
+    "Call",
     "Chat",
     "Check",
+    "Cohort",
     "ConfigError",
     "Conversation",
     "DataError",
+    "DatasetResult",
     "DryRun",
     "Episode",
     "EvalConfig",
     "EvalResult",
     "Group",
+    "ImportResult",
     "Message",
+    "MigrateResult",
     "ModelConfig",
     "ModelError",
     "Outcome",
     "Policy",
     "Problem",
     "RatoonError",
+    "RecordedCall",
+    "Recording",
     "Reply",
     "Reward",
     "RunError",
     "RunInterruptedError",
+    "ScoreResult",
     "Split",
+    "Step",
     "Task",
     "TaskError",
     "Tool",
     "ToolCall",
     "TrainConfig",
     "TrainResult",
+    "Trajectory",
     "Turn",
+    "WindowsResult",
     "doctor",
     "dry_run",
     "evaluate",
+    "import_logs",
+    "migrate",
+    "score",
     "train",
+    "windows",
+    "write_dataset",
 ]
 
 # Most workflows load torch, which takes seconds, so each is imported on first use.
 _WORKFLOWS = {
     "chat": ("Conversation",),
     "config": ("EvalConfig", "ModelConfig", "TrainConfig"),
+    "dataset": ("DatasetResult", "write_dataset"),
     "doctor": ("Check", "doctor"),
     "evaluate": ("evaluate",),
+    "import_logs": ("ImportResult", "import_logs"),
+    "migrate": ("MigrateResult", "migrate"),
     "results": ("DryRun", "EvalResult", "TrainResult"),
+    "score": ("ScoreResult", "score"),
     "train": ("dry_run", "train"),
+    "windows": ("WindowsResult", "windows"),
 }
 
 if not TYPE_CHECKING:
