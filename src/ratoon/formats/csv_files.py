@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ratoon.core.errors import DataError
 from ratoon.formats.csv_header import Header, column_names, find_header
+from ratoon.formats.formulas import unguard_formula
 from ratoon.formats.limits import MAX_RECORD_CHARS, TOO_LONG
 from ratoon.formats.rows import Record
 
@@ -104,4 +105,4 @@ def _record(cells: list[str], header: Header, origin: str) -> Record | DataError
     if any(cell.strip() for cell in cells[width:]):
         return DataError(f"{counts}; put quotes around a cell with {header.separator!r}", origin)
     pairs = zip(header.names, cells, strict=False)
-    return Record({name: cell for name, cell in pairs if name}, origin)
+    return Record({name: unguard_formula(cell) for name, cell in pairs if name}, origin)

@@ -1,17 +1,23 @@
 """Parquet files. Values whose shape varies from row to row are kept in columns of JSON text."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Literal
 
 from ratoon.core.errors import DataError
 from ratoon.formats.json_text import Snippet, to_json
+
+Column = Literal["text", "number", "integer", "boolean", "time", "messages", "json"]
 
 PARQUET_MAGIC = b"PAR1"
 WHOLE_RECORD = "record_json"
 """A column that holds the whole record, of which the other columns are a summary."""
 
-_ROWS_AT_ONCE = 64
+_FILE_MARK = {b"ratoon.version": b"1"}
+_JSON_MARK = {b"ratoon.encoding": b"json"}
+_ROWS_READ_AT_ONCE = 16
+_ROW_GROUP_CHARS = 8_000_000
+_SCALARS: dict[type, Column] = {str: "text", float: "number", int: "integer", bool: "boolean"}
 
 
 def parquet_snippets(file: BinaryIO, path: Path) -> Iterator[Snippet]:
@@ -20,15 +26,77 @@ def parquet_snippets(file: BinaryIO, path: Path) -> Iterator[Snippet]:
     import pyarrow.parquet as pq
 
     try:
-        batches = pq.ParquetFile(file, pre_buffer=False).iter_batches(_ROWS_AT_ONCE)
-        rows = (row for batch in batches for row in batch.to_pylist())
-        for number, row in enumerate(rows, 1):
-            yield Snippet(_text(row), path, number)
-    except pa.ArrowException as error:
+        table = pq.ParquetFile(file, pre_buffer=False)
+        as_json = {field.name for field in table.schema_arrow if field.metadata == _JSON_MARK}
+        batches = table.iter_batches(_ROWS_READ_AT_ONCE, use_threads=False)
+        for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
+            yield Snippet(_text(row, as_json), path, number)
+    except (pa.ArrowException, UnicodeDecodeError) as error:
         raise DataError(f"the Parquet file is damaged or cut short ({error})", str(path)) from None
 
 
-def _text(row: dict[str, Any]) -> str:
+def write_parquet(
+    path: Path, rows: Iterable[Mapping[str, Any]], columns: Mapping[str, Column]
+) -> None:
+    """Write the rows a group at a time."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    types = {
+        "text": pa.string(),
+        "number": pa.float64(),
+        "integer": pa.int64(),
+        "boolean": pa.bool_(),
+        "time": pa.timestamp("us", "UTC"),
+        "messages": pa.list_(pa.struct({"role": pa.string(), "content": pa.string()})),
+        "json": pa.string(),
+    }
+    as_json = {name for name, column in columns.items() if column == "json"}
+    fields = [
+        pa.field(name, types[column], metadata=_JSON_MARK if name in as_json else None)
+        for name, column in columns.items()
+    ]
+    with pq.ParquetWriter(path, pa.schema(fields, _FILE_MARK), compression="zstd") as writer:
+        for group in _row_groups(rows, as_json):
+            writer.write_table(pa.Table.from_pylist(group, writer.schema))
+
+
+def columns_of(rows: Sequence[Mapping[str, Any]]) -> dict[str, Column]:
+    """For each field, the plainest kind of column that holds all its values."""
+    columns: dict[str, Column] = {}
+    for name in dict.fromkeys(name for row in rows for name in row):
+        kinds = {_column(row[name]) for row in rows if row.get(name) is not None}
+        columns[name] = kinds.pop() if len(kinds) == 1 else "json"
+    return columns
+
+
+def _column(value: Any) -> Column:
+    if isinstance(value, list | tuple) and all(set(item) == {"role", "content"} for item in value):
+        return "messages"
+    return _SCALARS.get(type(value), "json")
+
+
+def _row_groups(
+    rows: Iterable[Mapping[str, Any]], as_json: set[str]
+) -> Iterator[list[dict[str, Any]]]:
+    group, size = [], 0
+    for row in rows:
+        cells = {k: to_json(v) if k in as_json else v for k, v in row.items() if v is not None}
+        group.append(cells)
+        size += sum(len(str(cell)) for cell in cells.values())
+        if size > _ROW_GROUP_CHARS:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group
+
+
+def _text(row: dict[str, Any], as_json: set[str]) -> str:
     if isinstance(whole := row.get(WHOLE_RECORD), str):
         return whole
-    return to_json({name: value for name, value in row.items() if value is not None})
+    fields = (
+        f"{to_json(name)}:{value if name in as_json else to_json(value)}"
+        for name, value in row.items()
+        if value is not None
+    )
+    return f"{{{','.join(fields)}}}"
