@@ -27,7 +27,7 @@ STEPS = 20
 AGENTS = 8
 BEGINNING = datetime(2026, 1, 1, tzinfo=UTC)
 SYSTEM = (
-    "You are a trader in a prediction market game. Each tick you see your balance, the open markets "
+    "You are a trader in a prediction market game. Each tick you see your balance, the markets "
     'and the news.\nAnswer with one JSON object, such as {"action": "wait"}, and give your reason.'
 )
 WORDS = "price volume rumour launch vote rally risk hedge insider report merger delay odds".split()  # noqa: SIM905
@@ -83,10 +83,20 @@ def make_template(rng: random.Random) -> str:
     outcome = {"episodeLength": STEPS, "finalStatus": "completed", "finalPnL": rng.gauss(0, 50)}
     reward = sum(step["reward"] for step in steps)
     trajectory = {
-        **{"id": "@id", "trajectoryId": "@id", "agentId": "@agent", "archetype": "trader"},
-        **{"windowId": "@hour:00", "scenarioId": "@hour:00", "windowHours": 1},
-        **{"startTime": "@hour:00:00.000Z", "endTime": "@hour:20:00.000Z", "durationMs": 1_200_000},
-        **{"totalReward": reward, "isTrainingData": True, "isEvaluation": False, **outcome},
+        "id": "@id",
+        "trajectoryId": "@id",
+        "agentId": "@agent",
+        "archetype": "trader",
+        "windowId": "@hour:00",
+        "scenarioId": "@hour:00",
+        "windowHours": 1,
+        "startTime": "@hour:00:00.000Z",
+        "endTime": "@hour:20:00.000Z",
+        "durationMs": 1_200_000,
+        "totalReward": reward,
+        "isTrainingData": True,
+        "isEvaluation": False,
+        **outcome,
         "stepsJson": json.dumps(steps, separators=(",", ":")),
         "rewardComponentsJson": json.dumps({"environmentReward": reward}),
         "metricsJson": json.dumps(outcome),
@@ -98,12 +108,14 @@ def make_template(rng: random.Random) -> str:
 
 def write_logs(folder: Path, count: int) -> None:
     rng = random.Random(0)
-    templates = [make_template(rng) for _ in range(100)]
+    templates = [make_template(rng).encode().partition(b'"stepsJson"') for _ in range(100)]
     folder.mkdir()
     for number in range(count):
         name, hour = f"{rng.getrandbits(128):032x}", BEGINNING + timedelta(hours=number // AGENTS)
-        text = rng.choice(templates).replace("@id", name).replace("@hour", f"{hour:%Y-%m-%dT%H}")
-        (folder / f"{name}.json").write_text(text.replace("@agent", f"agent-{number % AGENTS}"))
+        head, *rest = rng.choice(templates)
+        text = head.decode().replace("@id", name).replace("@hour", f"{hour:%Y-%m-%dT%H}")
+        text = text.replace("@agent", f"agent-{number % AGENTS}")
+        (folder / f"{name}.json").write_bytes(b"".join([text.encode(), *rest]))
 
 
 def warm_up(folder: Path, url: str) -> None:
@@ -115,10 +127,13 @@ def warm_up(folder: Path, url: str) -> None:
 
 
 def time_parsing(folder: Path) -> float:
+    """Beyond 10,000 files, the time is that of the first 10,000, scaled."""
+    paths = sorted(folder.iterdir())
+    sample = paths[:10_000]
     started = time.perf_counter()
-    for path in sorted(folder.iterdir()):
+    for path in sample:
         json.loads(json.loads(path.read_bytes())["trajectory"]["stepsJson"])
-    return time.perf_counter() - started
+    return (time.perf_counter() - started) * len(paths) / len(sample)
 
 
 def time_import(folder: Path, url: str, count: int) -> dict[str, float]:
@@ -133,7 +148,7 @@ def time_import(folder: Path, url: str, count: int) -> dict[str, float]:
     return {
         "import_seconds": seconds,
         "import_cpu_seconds": usage.ru_utime + usage.ru_stime,
-        "peak_megabytes": usage.ru_maxrss / 1000,
+        "peak_megabytes": usage.ru_maxrss * 1024 / 1e6,
     }
 
 

@@ -60,4 +60,4 @@ def execute(url, statement, parameters=None):
     """Run SQL, and return its rows if it has any."""
     with psycopg.connect(url, autocommit=True) as connection:
         cursor = connection.execute(statement, parameters)
-        return cursor.fetchall() if cursor.description else None
+        return None if cursor.description is None else cursor.fetchall()

@@ -83,7 +83,7 @@ class BabylonTable:
                 theirs = self._comparable(to_babylon_row(to_trajectory(row._asdict())))
                 differences[row.trajectoryId] = difference(ours, theirs, max(tolerance, TOLERANCE))
             except DataError as error:
-                differences[row.trajectoryId] = error.field or "stepsJson"
+                differences[row.trajectoryId] = error.field
         return differences
 
     def entries(self, since: datetime | None = None) -> Iterator[Entry | DataError]:

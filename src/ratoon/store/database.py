@@ -115,8 +115,10 @@ def parse_url(text: str) -> sql.URL:
         return url.set(drivername="sqlite", database=str(Path(url.database or "").expanduser()))
     if kind not in ("postgres", "postgresql"):
         raise ConfigError(f"The database URL names no SQLite file or PostgreSQL. {_EXPECTED}")
-    if "@" in f"{url.host}{url.database}":
-        raise ConfigError("The database URL has a second @. In a password, write it as %40.")
+    if text.count("@") > 1:
+        raise ConfigError(
+            "The database URL has a second @. In a user's name or password, write %40."
+        )
     query = {"connect_timeout": "10", "client_encoding": "utf8", **url.query}
     if (schema := query.pop("schema", "public")) != "public":
         query["options"] = f'{query.get("options", "")} -c search_path="{schema}"'

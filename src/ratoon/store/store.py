@@ -101,12 +101,7 @@ class Store:
     def compare(self, batch: Sequence[Logged], tolerance: float = 0.0) -> dict[str, str | None]:
         """For each of these ids that is stored, the first field that differs, or ``None``."""
         given = {logged.id: logged for logged in batch}
-        return {
-            key: None
-            if text == given[key].text
-            else difference(given[key].trajectory, parse_trajectory(text), tolerance)
-            for key, text in self._texts(given)
-        }
+        return {key: _difference(given[key], text, tolerance) for key, text in self._texts(given)}
 
     def entries(self, since: datetime | None = None) -> Iterator[Entry]:
         """A line on each trajectory, however old, since they cost next to nothing."""
@@ -133,3 +128,12 @@ class Store:
     def _prepare_to_write(self) -> None:
         if not self._has_tables():
             self.migrate()
+
+
+def _difference(logged: Logged, stored: str, tolerance: float) -> str | None:
+    if logged.text == stored:
+        return None
+    try:
+        return difference(logged.trajectory, parse_trajectory(stored), tolerance)
+    except DataError as damage:
+        return damage.field

@@ -15,7 +15,7 @@ from ratoon.store import BabylonTable, Store
 from ratoon.store.differences import TOLERANCE
 from ratoon.workflows.config import StoreConfig
 from ratoon.workflows.layers import overlay, validate
-from ratoon.workflows.log_files import Seen, conflict
+from ratoon.workflows.log_files import Seen, conflict, existing
 from ratoon.workflows.store_setup import open_database
 
 logger = logging.getLogger(__name__)
@@ -76,7 +76,7 @@ def import_logs(
     Example:
         >>> ratoon.import_logs("logs", database_url="sqlite:///logs.sqlite").imported
     """
-    sources = [Path(path) for path in paths] or [DEFAULT_SOURCE]
+    sources = [existing(Path(path)) for path in paths or [DEFAULT_SOURCE]]
     counts: Counter[str] = Counter()
     refused, seen = [], Seen()
     with closing(open_database(validate(StoreConfig, overlay(settings)))) as table:
@@ -120,10 +120,11 @@ def _batches(paths: list[Path], progress: Progress) -> Iterator[list[Logged | Da
     count = 0
     for done, path in enumerate(paths):
         for batch in _cut(read_trajectories([path])):
+            if count:
+                progress("Importing", done, len(paths), f"{count:,} read")
             yield batch
             count += len(batch)
-            progress("Importing", done, len(paths), f"{count:,} records")
-    progress("Importing", len(paths), len(paths), f"{count:,} records")
+    progress("Importing", len(paths), len(paths), f"{count:,} read")
 
 
 def _cut(items: Iterable[Logged | DataError]) -> Iterator[list[Logged | DataError]]:

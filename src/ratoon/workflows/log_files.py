@@ -37,25 +37,31 @@ def conflict(logged: Logged, other: str, field: str = "") -> DataError:
     return DataError(problem, logged.origin, field)
 
 
+def existing(path: Path) -> Path:
+    """Stop at a mistyped path before any work is done."""
+    if not path.exists():
+        raise DataError("no such file or folder", str(path))
+    return path
+
+
 class LogFiles:
     """A file or folder in the place of a store. Each use reads it anew, to hold little."""
 
     def __init__(self, path: Path) -> None:
-        if not path.exists():
-            raise DataError("no such file or folder", str(path))
         self.name = str(path)
-        self._path = path
+        self._path = existing(path)
 
     def entries(self, since: datetime | None = None) -> Iterator[Entry | DataError]:
         return (item if isinstance(item, DataError) else Entry.of(item) for item in self.read())
 
     def read(self, ids: Collection[str] | None = None) -> Iterator[Logged | DataError]:
+        def is_wanted(logged: Logged) -> bool:
+            return ids is None or logged.id in ids
+
         seen = Seen()
         for item in read_trajectories([self._path]):
             try:
-                if isinstance(item, DataError):
-                    yield item
-                elif (ids is None or item.id in ids) and seen.is_new(item):
+                if isinstance(item, DataError) or (is_wanted(item) and seen.is_new(item)):
                     yield item
             except DataError as error:
                 yield error

@@ -125,6 +125,6 @@ def _counted(items: Iterable[T], progress: Progress) -> Iterator[T]:
     count = 0
     for count, item in enumerate(items, 1):
         if count % 100 == 0:
-            progress("Reading logs", 0, 1, f"{count:,} records")
+            progress("Reading logs", 0, 1, f"{count:,} read")
         yield item
-    progress("Reading logs", 1, 1, f"{count:,} records")
+    progress("Reading logs", 1, 1, f"{count:,} read")
