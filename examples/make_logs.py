@@ -26,7 +26,8 @@ def careful(market, news, luck):
 
 
 def reckless(market, news, luck):
-    return buy(market, luck.choice(["yes", "no"]), 240)
+    """Stakes a lot, and mostly on the long shot."""
+    return buy(market, "no" if luck.random() < CHANCE_OF_YES[news] else "yes", 200)
 
 
 def chatty(market, news, luck):

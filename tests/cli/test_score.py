@@ -1,6 +1,9 @@
 import json
 import runpy
 import shutil
+import subprocess
+import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -47,10 +50,23 @@ def test_the_example_logs_are_what_their_script_writes(tmp_path):
     ("archetype", "agent"),
     [("trader", "careful"), ("degen", "reckless"), ("Social_Butterfly", "chatty")],
 )
-def test_each_role_most_often_puts_its_own_agent_first(score, archetype, agent):
+def test_each_role_rewards_its_own_agent_most(score, archetype, agent):
     cohorts = score("--data", LOGS, "--archetype", archetype)["cohorts"]
-    winners = [cohort["trajectories"][0]["agent_id"] for cohort in cohorts]
-    assert max(winners, key=winners.count) == agent
+    totals = Counter()
+    for cohort in cohorts:
+        totals.update({member["agent_id"]: member["reward"] for member in cohort["trajectories"]})
+    assert max(totals, key=totals.get) == agent
+
+
+def test_scoring_loads_no_torch_and_works_in_a_running_loop():
+    program = f"""
+import asyncio, sys
+from ratoon.workflows.score import score
+async def notebook():
+    print(len(score(data={str(LOGS)!r}).cohorts), "torch" in sys.modules)
+asyncio.run(notebook())
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "12 False\n"
 
 
 def test_by_default_outcomes_rank_and_the_rule_parts_are_shown_too(score):

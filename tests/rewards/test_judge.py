@@ -75,7 +75,7 @@ def with_first(score):
     [
         (lambda scores: dict([*scores.items()][1:]), "7 scores for 8 candidates"),
         (lambda scores: scores | {"c1": 5}, "9 scores for 8"),
-        (lambda scores: json.dumps(scores)[:-1] + f', "{[*scores][0]}": 1}}', "9 scores for 8"),
+        (lambda scores: json.dumps(scores)[:-1] + f', "{min(scores)}": 1}}', "9 scores for 8"),
         (lambda scores: dict(enumerate(scores.values())), "ids"),
         (lambda scores: [*scores.values()], "no JSON object"),
         (lambda scores: "", "no JSON object"),

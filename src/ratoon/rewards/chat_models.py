@@ -4,7 +4,6 @@ import asyncio
 import json
 import os
 import textwrap
-import threading
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any, cast
@@ -130,10 +129,11 @@ class LocalModel:
         self._load = cache(load)
         self._renderer = renderer
         self._temperature = temperature or 1.0
-        self._busy = threading.Lock()
+        self._busy = asyncio.Lock()
 
     async def __call__(self, messages: Sequence[Message], schema: dict[str, Any]) -> str:
-        return json.dumps(await asyncio.to_thread(self._fill, messages, schema["properties"]))
+        async with self._busy:
+            return json.dumps(await asyncio.to_thread(self._fill, messages, schema["properties"]))
 
     def _fill(self, messages: Sequence[Message], fields: dict[str, Any]) -> dict[str, int]:
         values = np.array(
@@ -144,13 +144,12 @@ class LocalModel:
             for name, row in zip(fields, values.tolist(), strict=True)
             for value in row
         ]
-        with self._busy:
-            sampler, turns = self._load(), []
-            for reply in replies:
-                turns.append(turn := self._renderer.turns(Chat((*messages, reply)))[-1])
-                if len(turn.prompt) + len(turn.tokens) > sampler.context_length:
-                    raise RefusedError(f"{len(turn.prompt)} tokens overflow the model's context")
-            logprobs = sampler.logprobs(turns, temperature=self._temperature)
+        sampler, turns = self._load(), []
+        for reply in replies:
+            turns.append(turn := self._renderer.turns(Chat((*messages, reply)))[-1])
+            if len(turn.prompt) + len(turn.tokens) > sampler.context_length:
+                raise RefusedError(f"{len(turn.prompt)} tokens overflow the model's context")
+        logprobs = sampler.logprobs(turns, temperature=self._temperature)
         likelihoods = np.reshape([sum(tokens) for tokens in logprobs], values.shape)
         weights = np.exp(likelihoods - likelihoods.max(axis=1, keepdims=True))
         means = np.average(values, axis=1, weights=weights)
