@@ -1,18 +1,19 @@
 """Exports that hold many records in one JSON object: groups, scenarios and samples."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from ratoon.formats.json_files import too_long
 from ratoon.formats.json_text import Snippet, parse_json
-from ratoon.formats.log_schema import babylon_names
+from ratoon.formats.log_schema import babylon_names, spellings
 from ratoon.formats.scanner import Scanner
 
 _OF_ONE_RECORD = babylon_names(
     ("trajectory", "trajectoryId", "steps", "llmCalls", "messages", "prompt", "request", "calls")
 )
-_OF_A_GROUP = babylon_names(("sharedPrefix", "rankings", "normalizedRewards", "rulerScores"))
+_LIST_OF_OBJECTS = re.compile(r"\[\s*\{")
 
 
 @dataclass(frozen=True)
@@ -25,12 +26,12 @@ class Member:
 
 def is_bundle(record: Mapping[str, Any]) -> bool:
     """Whether an object holds records, and is not one itself."""
-    if not record or not _OF_ONE_RECORD.keys().isdisjoint(record):
+    if not any(record.values()) or not _OF_ONE_RECORD.keys().isdisjoint(record):
         return False
     return (
         isinstance(record.get("trajectories"), list)
         or isinstance(record.get("samples"), dict)
-        or all(isinstance(value, list) for value in record.values())
+        or all(map(_starts_with_an_object, record.values()))
     )
 
 
@@ -46,7 +47,7 @@ def members(scanner: Scanner, *, by_scenario: bool = True) -> Iterator[Member]:
         if key == "samples" and opening == "{":
             found_any = True
             yield from members(scanner, by_scenario=False)
-        elif opening == "[" and key not in _OF_A_GROUP:
+        elif opening == "[" and _holds_records(key, scanner):
             found_any = True
             name = scenario if key == "trajectories" or not by_scenario else key
             for _ in scanner.items():
@@ -57,3 +58,13 @@ def members(scanner: Scanner, *, by_scenario: bool = True) -> Iterator[Member]:
                 scenario = parse_json(value)
     if by_scenario and not found_any:
         too_long(scanner)
+
+
+def _starts_with_an_object(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(first, dict) for first in value[:1])
+
+
+def _holds_records(key: str, scanner: Scanner) -> bool:
+    """Whether the list ahead is of records, unlike a group's shared prefix or its rankings."""
+    is_likely = key == "trajectories" or bool(_LIST_OF_OBJECTS.match(scanner.ahead(1000)))
+    return is_likely and key not in spellings("sharedPrefix")

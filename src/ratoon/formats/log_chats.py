@@ -78,7 +78,7 @@ def chat_episode(record: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def with_scored_answer(record: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Give a scored task's last step the call that it stands for. Other episodes stay as they are."""
+    """Give a scored task's last step the call that it stands for. Leave other episodes alone."""
     match record:
         case {
             "metadata": {"task": str(task)},

@@ -18,6 +18,7 @@ from ratoon.formats.log_schema import (
     LoggedStep,
     Name,
     babylon_names,
+    in_utc,
     spellings,
     unpacked,
 )
@@ -43,12 +44,20 @@ class Checked:
     """An episode that is known to be sound. Its steps, which cost most, are built on demand."""
 
     outline: Trajectory
+    """Without steps, and with its metrics and the whole record, as ``extra``, as logged."""
+    components: dict[str, Any]
     steps: list[LoggedStep]
     step_records: list[dict[str, Any]]
 
     def build(self) -> Trajectory:
         steps = map(to_step, range(len(self.steps)), self.steps, self.step_records)
-        return replace(self.outline, steps=tuple(steps))
+        _, extra = split_fields(self.outline.extra, _EPISODE)
+        return replace(
+            self.outline,
+            steps=tuple(steps),
+            metrics=renamed(self.outline.metrics, _METRICS),
+            extra=extra | {"rewardComponents": self.components} if self.components else extra,
+        )
 
 
 def check_episode(record: Mapping[str, Any]) -> Checked:
@@ -71,7 +80,7 @@ def check_episode(record: Mapping[str, Any]) -> Checked:
         or validate(_NAME, record.get("id"), "id")
         or content_id({**split_fields(record, _EPISODE)[1], **episode, "steps": step_records})
     )
-    start = episode.get("startTime") or (steps[0].get("timestamp") if steps else None)
+    start = episode.get("startTime") or in_utc(steps[0].get("timestamp") if steps else None)
     outline = Trajectory(
         id=identity,
         agent_id=episode.get("agentId") or identity,
@@ -87,12 +96,11 @@ def check_episode(record: Mapping[str, Any]) -> Checked:
         judge_reward=outcome.get("aiJudgeReward"),
         is_training_data=episode.get("isTrainingData") is not False,
         is_evaluation=bool(episode.get("isEvaluation")),
-        metrics=renamed(metrics, _METRICS),
+        metrics=metrics,
         metadata=episode.get("metadata") or {},
-        extra=split_fields(record, _EPISODE)[1]
-        | ({"rewardComponents": components} if components else {}),
+        extra=record,
     )
-    return Checked(outline, steps, step_records)
+    return Checked(outline, components, steps, step_records)
 
 
 def content_id(value: Any) -> str:

@@ -45,11 +45,9 @@ def babylon_names(names: Iterable[str]) -> dict[str, str]:
     return {spelling: name for name in names for spelling in spellings(name)}
 
 
-def _in_utc(time: datetime) -> datetime:
-    try:
-        return time.astimezone(UTC) if time.tzinfo else time.replace(tzinfo=UTC)
-    except OverflowError:
-        raise ValueError("is out of range") from None
+def in_utc(time: datetime | None) -> datetime | None:
+    """A logged time, which is in UTC already if it names no zone."""
+    return time and (time.astimezone(UTC) if time.tzinfo else time.replace(tzinfo=UTC))
 
 
 def _name(value: Any) -> str | None:
@@ -66,7 +64,8 @@ def unpacked(value: Any) -> Any:
 
 
 Name = Annotated[str | None, BeforeValidator(_name)]
-Time = Annotated[datetime, AfterValidator(_in_utc)] | None
+_ZonedTime = Annotated[datetime, Field(gt=datetime(1, 1, 3), lt=datetime(9999, 12, 29))] | None
+Time = Annotated[_ZonedTime, AfterValidator(in_utc)]
 Number = FiniteFloat | None
 Object = dict[str, Any] | None
 
@@ -117,7 +116,7 @@ class LoggedState(TypedDict, total=False):
 @any_spelling
 class LoggedStep(TypedDict, total=False):
     stepNumber: Annotated[int, Field(ge=0, lt=2**31)] | None
-    timestamp: Time
+    timestamp: _ZonedTime
     environmentState: LoggedState | None
     llmCalls: list[LoggedCall] | None
     action: LoggedAction | None

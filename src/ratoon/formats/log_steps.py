@@ -16,6 +16,7 @@ from ratoon.formats.log_schema import (
     LoggedCall,
     LoggedStep,
     babylon_names,
+    in_utc,
 )
 
 _STEP = babylon_names(LoggedStep.__annotations__)
@@ -36,7 +37,7 @@ def to_step(index: int, step: LoggedStep, record: Mapping[str, Any]) -> Step:
     number, action = step.get("stepNumber"), step.get("action")
     return Step(
         number=index if number is None else number,
-        time=step.get("timestamp"),
+        time=in_utc(step.get("timestamp")),
         state=renamed(known.get("environmentState"), _STATE),
         calls=tuple(map(_call, step.get("llmCalls") or (), known.get("llmCalls") or ())),
         action=_action(action, known["action"]) if action else None,

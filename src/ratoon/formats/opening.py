@@ -36,10 +36,11 @@ def file_records(
         DataError: The file, or the rest of it, cannot be read.
     """
     with _explaining(path), path.open("rb") as file:
-        if file.peek().startswith(PARQUET_MAGIC):
+        start = file.peek()
+        if start.startswith(PARQUET_MAGIC):
             yield from parquet_snippets(file, path)
             return
-        data = gzip.GzipFile(fileobj=file) if file.peek().startswith(_GZIP_MAGIC) else file
+        data = gzip.GzipFile(fileobj=file) if start.startswith(_GZIP_MAGIC) else file
         # Bytes that are not UTF-8 become surrogates, so that only their own record is refused.
         with io.TextIOWrapper(data, encoding="utf-8-sig", errors="surrogateescape") as text:
             scanner = Scanner(text, path)

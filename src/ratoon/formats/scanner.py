@@ -10,7 +10,7 @@ from ratoon.core.errors import DataError
 from ratoon.formats.json_text import Snippet, describe_fault
 from ratoon.formats.limits import MAX_RECORD_CHARS, TOO_LONG
 
-_CHUNK = 1 << 18
+_CHUNK = 1 << 16
 _LONGEST_TOKEN = len("\\ud83d\\ude00")
 _NOT_GAP = re.compile(r"[^\s,]")
 _KEY = re.compile(r'("(?:[^"\\\n]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*+")\s*:')
@@ -26,6 +26,7 @@ class Scanner:
         self._file = file
         self._buffer = ""
         self._at = 0
+        self._is_read = False
 
     @property
     def origin(self) -> str:
@@ -77,6 +78,8 @@ class Scanner:
     def take_value(self) -> Snippet | None:
         """The next JSON value, or None, without moving, if it is too long."""
         self.next_char()
+        if len(self._buffer) - self._at < _CHUNK:
+            self.ahead(8 * _CHUNK)  # A value that the buffer cuts short is parsed in vain.
         may_grow = True
         while (end := self._end_of_value(may_grow)) is None:
             if len(self._buffer) - self._at > MAX_RECORD_CHARS + _LONGEST_TOKEN:
@@ -129,7 +132,9 @@ class Scanner:
         return None if may_grow and end > settled else end
 
     def _read_more(self) -> bool:
-        more = self._file.read(max(_CHUNK, len(self._buffer) - self._at))
+        wanted = max(_CHUNK, len(self._buffer) - self._at)
+        more = "" if self._is_read else self._file.read(wanted)
+        self._is_read = len(more) < wanted
         if more:
             self._buffer, self._at = self._buffer[self._at :] + more, 0
         return bool(more)

@@ -1,0 +1,141 @@
+import csv
+import json
+from pathlib import Path
+
+import pytest
+
+from ratoon.cli.app import main
+from ratoon.core.errors import ConfigError, DataError
+from ratoon.formats import (
+    calls_of,
+    read_chats,
+    read_preferences,
+    read_records,
+    read_trajectories,
+    to_trajectory,
+)
+from ratoon.workflows.dataset import write_dataset
+from tests.formats.samples import SCORED, TOOL_USE, episode, native, step
+
+LOGGERS = Path(__file__).parents[1] / "formats" / "loggers"
+AWKWARD = ["=1+1", "'=1+1", " @home", "-5", "+1", "\tx", "'tis", "a\r\nb", "a\0b", 'a;=b,"c"\nd']
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("DATABASE_URL", raising=False)
+
+
+def logs(*records):
+    Path("logs.jsonl").write_text("\n".join(map(json.dumps, records)))
+    return "logs.jsonl"
+
+
+def played(name, answer, pnl, prompt="Move?", **fields):
+    calls = [{"userPrompt": prompt, "response": answer}]
+    return episode(name, [step(llmCalls=calls)], finalPnL=pnl, **fields)
+
+
+def command(capsys, *arguments):
+    with pytest.raises(SystemExit) as ending:
+        main([*map(str, arguments), "--json"])
+    return ending.value.code, json.loads(capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("kind", ["chat", "calls", "csv"])
+@pytest.mark.parametrize("suffix", ["", ".gz", ".parquet"])
+def test_chats_read_back_unchanged(kind, suffix):
+    records = [played(f"a{n}", text, -n, text) for n, text in enumerate(AWKWARD)] + [TOOL_USE]
+    result = write_dataset(data=logs(*records), format=kind, output=f"out{suffix}")
+    reading = read_chats(result.output)
+    chats = [example.chat for record in records for example in calls_of(to_trajectory(record))]
+    assert (result.written, reading.refused) == (len(records), [])
+    rows = sorted(reading.rows, key=lambda row: row.score is None)
+    assert [row.chat for row in rows] == chats
+    assert [row.score for row in rows] == [*range(0, -len(AWKWARD), -1), None]
+
+
+def test_no_csv_cell_begins_like_a_formula():
+    data = logs(*(played(f"a{n}", text, -1, text) for n, text in enumerate(AWKWARD)))
+    write_dataset(data=data, format="csv", output="out.csv")
+    with Path("out.csv").open(newline="") as file:
+        rows = list(csv.DictReader(file))
+    assert [row["response"] for row in rows[:3]] == ["'=1+1", "''=1+1", "' @home"]
+    assert {row.pop("score") for row in rows} == {"-1.0"}
+    assert not any(cell.lstrip().startswith(tuple("=+-@")) for r in rows for cell in r.values())
+
+
+def test_a_lone_trajectory_is_written_but_none_for_evaluation():
+    data = logs(
+        played("alone", "Buy.", 5),
+        played("poor", "Sell.", -5, windowId="w2"),
+        played("held", "Secret.", 9, isEvaluation=True),
+    )
+    assert write_dataset(data=data, output="out.jsonl").diversity["distinct_answers"] == 2
+    result = write_dataset(data=data, output="out.jsonl", min_score=5)
+    assert [row.chat.messages[-1]["content"] for row in read_chats(result.output).rows] == ["Buy."]
+
+
+def test_credit_adds_up_to_the_score():
+    data = logs(episode(steps=[step(0, reward=1), step(1, reward=0)]))
+    rows = read_records(write_dataset(data=data, format="calls", output="out.jsonl").output).rows
+    better, worse = (row.fields["attributed_reward"] for row in rows)
+    assert better + worse == 4.5
+    assert better > worse > 0
+
+
+@pytest.mark.parametrize("output", ["out.jsonl", "out.parquet"])
+def test_pairs_compare_answers_to_one_prompt_in_one_window(output):
+    data = logs(
+        played("a", "Buy.", 5),
+        played("b", "Sell.", -5),
+        played("tied", "Wait.", 5),
+        played("c", "Other prompt.", -9, prompt="Well?"),
+        played("d", "Other window.", -9, windowId="w2"),
+    )
+    [row] = read_preferences(
+        write_dataset(data=data, format="preference", output=output).output
+    ).rows
+    assert (row.chosen["content"], row.rejected["content"]) == ("Buy.", "Sell.")
+
+
+@pytest.mark.parametrize(
+    ("settings", "error", "problem"),
+    [
+        ({"format": "preference"}, DataError, "no preference pairs"),
+        ({"purpose": ["other"]}, DataError, "No trajectory has a usable call"),
+        ({"min_score": 99}, DataError, "below --min-score"),
+        ({"format": "trajectories", "data": None}, DataError, "no trajectories"),
+        ({"format": "trajectories", "min_score": 1}, ConfigError, "--min-score has no use"),
+        ({"format": "csv"}, ConfigError, "end --output in .csv"),
+        ({"output": "logs.jsonl"}, ConfigError, "outside --data"),
+    ],
+)
+def test_a_failure_leaves_an_earlier_file_as_it_was(settings, error, problem):
+    Path("out.jsonl").write_text("earlier")
+    with pytest.raises(error, match=problem):
+        write_dataset(**{"data": logs(episode()), "output": "out.jsonl"} | settings)
+    assert Path("out.jsonl").read_text() == "earlier"
+    assert not list(Path().glob(".*.partial"))
+
+
+def test_a_call_that_training_would_refuse_is_reported(capsys):
+    odd = native("odd", 0, request={"messages": [{"role": "narrator", "content": "Rain."}]})
+    code, result = command(capsys, "dataset", "--data", logs(episode(), odd), "--output", "o.jsonl")
+    assert (code, result["written"]) == (1, 1)
+    assert result["refused"][0].startswith("trajectory 'odd', step 0, call 0: messages[0].role")
+
+
+@pytest.mark.parametrize("output", ["all.jsonl", "all.jsonl.gz", "all.parquet"])
+def test_import_export_and_import_again_loses_nothing(capsys, output):
+    records = [played("nul", "\0 \ud83d", 1, mood="odd"), played("held", "x", 1, isEvaluation=True)]
+    data = logs(*records, SCORED, TOOL_USE, native("n1", 1), {"prompt": "p", "response": "r"})
+    paths = [Path(data), *LOGGERS.glob("*/*.groups.json")]
+    assert command(capsys, "import", *paths)[1]["imported"] == 9
+    code, result = command(capsys, "dataset", "--format", "trajectories", "--output", output)
+    assert (code, result["written"]) == (0, 9)
+    code, result = command(capsys, "import", output)
+    assert (code, result["imported"], result["duplicates"]) == (0, 0, 9)
+    before, after = ({x.id: x.text for x in read_trajectories(p)} for p in (paths, [Path(output)]))
+    assert before == after
