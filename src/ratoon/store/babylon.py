@@ -125,7 +125,7 @@ class BabylonTable:
         fitted = {name: value for name, value in row.items() if name in self._table.c}
         for name, value in fitted.items():
             limit = getattr(self._table.c[name].type, "length", None)
-            if limit and value and len(value) > limit:
+            if limit and isinstance(value, str) and len(value) > limit:
                 raise DataError(f"is longer than its column's {limit} characters", field=name)
         return fitted
 

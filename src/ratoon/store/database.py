@@ -70,7 +70,7 @@ class Database:
             reraise=True,
         )
         try:
-            return retrying(self._attempt, work)
+            return retrying(lambda: self._attempt(work))
         except DBAPIError as error:
             raise StoreError(f"Cannot use the database {self.name}: {reason(error)}") from None
 

@@ -14,7 +14,7 @@ class Verdicts:
 
     def get(self, key: str) -> str | None:
         query = sql.select(verdicts.c.value).where(verdicts.c.key == key)
-        return self._database.transact(lambda connection: connection.scalar(query))
+        return next((row.value for row in self._database.rows(query)), None)
 
     def put(self, key: str, value: str) -> None:
         """Keep a verdict, in place of any earlier one."""
