@@ -1,6 +1,7 @@
 import asyncio
 import json
 import logging
+import math
 import shutil
 import traceback
 import urllib.request
@@ -9,7 +10,7 @@ import pytest
 
 from ratoon.core.errors import ConfigError, ModelError
 from ratoon.rewards import chat_models
-from ratoon.rewards.chat_models import RETRIES, EndpointModel
+from ratoon.rewards.chat_models import RETRIES, EndpointModel, LocalModel
 from ratoon.rewards.judge import Judge, JudgeError
 from ratoon.rewards.judge_ballot import Ballot
 from tests.judges import completion, endpoint, episode
@@ -108,6 +109,25 @@ def test_other_failures_cost_one_group_and_few_requests(status, body, count):
     with endpoint(lambda _: (status, body)) as (url, requests), pytest.raises(JudgeError):
         scores(EndpointModel("m", url))
     assert len(requests) == count
+
+
+def test_a_local_models_score_is_the_mean_of_what_it_would_say():
+    from ratoon.tokens import Renderer
+    from tests.models import make_tokenizer
+
+    renderer = Renderer(make_tokenizer())
+    chances = {'{"a": 100}': 0.3, '{"a": 60}': 0.1, '{"b": 20}': 0.01}
+
+    class Opinionated:
+        context_length = 1000
+
+        def logprobs(self, turns, temperature):
+            replies = [renderer.decode(turn.tokens[:-1]) for turn in turns]
+            return [(math.log(chances.get(reply, 1e-12)),) for reply in replies]
+
+    schema = {"properties": {name: {"minimum": 0, "maximum": 100} for name in "ab"}}
+    reply = LocalModel(Opinionated, renderer)([{"role": "user", "content": "Rank."}], schema)
+    assert json.loads(asyncio.run(reply)) == {"a": 90, "b": 20}
 
 
 @pytest.mark.skipif(not shutil.which("llama-server"), reason="llama-server is not on PATH")
