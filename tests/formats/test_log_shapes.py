@@ -172,3 +172,8 @@ def test_a_rendered_step_shows_only_the_state_before_its_action():
             '{"action":"buy","amount":5}',
         ]
     ]
+
+
+def test_numbers_may_be_given_as_text():
+    steps = [step(environmentState={"agent_balance": "100", "agentPnL": "0"}, reward="0.5")]
+    assert to_trajectory(episode(steps=steps, finalPnL="4.5")) == to_trajectory(episode())

@@ -13,7 +13,7 @@ from typing_extensions import TypedDict
 from ratoon.core.errors import DataError
 from ratoon.formats.json_text import Snippet
 from ratoon.formats.limits import MAX_RECORD_CHARS, TOO_LONG
-from ratoon.formats.log_episodes import content_id
+from ratoon.formats.log_episodes import STEPS_FIELDS, content_id
 from ratoon.formats.log_schema import (
     CALL,
     LoggedMessage,
@@ -85,7 +85,8 @@ class PlacedCall:
 
 def is_call(record: Mapping[str, Any]) -> bool:
     """Whether a record is a single call."""
-    return record.get("format") == "eliza_native_v1" or "user_prompt" in record
+    is_sample = "user_prompt" in record and record.keys().isdisjoint(STEPS_FIELDS)
+    return is_sample or record.get("format") == "eliza_native_v1"
 
 
 def check_call(record: Mapping[str, Any]) -> PlacedCall:

@@ -46,12 +46,12 @@ def art_episode(record: Mapping[str, Any]) -> dict[str, Any]:
     if isinstance(actions, list) and len(actions) == len(steps):
         for step, action in zip(steps, actions, strict=True):
             step["action"] = {"actionType": action}
+    metrics = validate(_OBJECT, record.get("metrics"), "metrics")
     return {
         **{name: metadata.get(name) for name in ("trajectoryId", "agentId", "scenarioId")},
         **{name: record[name] for name in record if name not in ("messages", "reward")},
         "totalReward": validate(_NUMBER, record.get("reward"), "reward"),
-        "metrics": as_object(metadata.get("metrics"))
-        | (validate(_OBJECT, record.get("metrics"), "metrics") or {}),
+        "metrics": as_object(metadata.get("metrics")) | as_object(metrics),
         "steps": steps,
     }
 

@@ -60,7 +60,7 @@ def as_object(value: Any) -> dict[str, Any]:
 def _turns(message: Mapping[str, Any]) -> Iterator[Message]:
     """One turn, or one for each tool result that the message holds."""
     role = message["role"].strip().lower()
-    content = message.get("content")
+    content = message.get("content", "")
     listed = _first(message, "tool_calls", "toolCalls")
     calls = [_object(call) for call in listed] if isinstance(listed, list) else []
     texts, has_results = [], False

@@ -15,7 +15,6 @@ from pydantic import (
     ConfigDict,
     Field,
     FiniteFloat,
-    Strict,
     TypeAdapter,
     with_config,
 )
@@ -109,8 +108,8 @@ class LoggedAction(TypedDict, total=False):
 
 @any_spelling
 class LoggedState(TypedDict, total=False):
-    agentBalance: Annotated[FiniteFloat, Strict()] | None
-    agentPnL: Annotated[FiniteFloat, Strict()] | None
+    agentBalance: Number
+    agentPnL: Number
 
 
 @any_spelling

@@ -35,10 +35,12 @@ def to_step(index: int, step: LoggedStep, record: Mapping[str, Any]) -> Step:
     """Build the step at ``index``, which cannot fail once it has been checked."""
     known, extra = split_fields(record, _STEP)
     number, action = step.get("stepNumber"), step.get("action")
+    state = renamed(known.get("environmentState"), _STATE)
+    checked = (step.get("environmentState") or {}).items()
     return Step(
         number=index if number is None else number,
         time=in_utc(step.get("timestamp")),
-        state=renamed(known.get("environmentState"), _STATE),
+        state=state | {name: value for name, value in checked if isinstance(state.get(name), str)},
         calls=tuple(map(_call, step.get("llmCalls") or (), known.get("llmCalls") or ())),
         action=_action(action, known["action"]) if action else None,
         reward=step.get("reward"),
