@@ -103,7 +103,12 @@ def test_a_dead_endpoint_stops_the_work_and_one_that_dies_fails_the_group(monkey
 
 @pytest.mark.parametrize(
     ("status", "body", "count"),
-    [(429, "slow", RETRIES + 1), (503, "busy", RETRIES + 1), (200, "<html>", 1), (200, {}, 1)],
+    [
+        (429, "slow", 2 * (RETRIES + 1)),
+        (503, "busy", 2 * (RETRIES + 1)),
+        (200, "<html>", 1),
+        (200, {}, 1),
+    ],
 )
 def test_other_failures_cost_one_group_and_few_requests(status, body, count):
     with endpoint(lambda _: (status, body)) as (url, requests), pytest.raises(JudgeError):
@@ -152,6 +157,16 @@ class TestWithLlamaCpp:
         group = [episode(n, "x" * 500, steps=50) for n in range(4)]
         assert len(scores(EndpointModel("tiny", f"{server}/v1"), group)) == 4
         assert "cut to 6000 characters" in caplog.text
+
+    def test_groups_that_overflow_a_shared_context_go_one_by_one(self, tmp_path, caplog):
+        async def judge_all(url):
+            judge = Judge(EndpointModel("tiny", url), identity="tiny")
+            groups = [[episode(n)] for n in range(4)]
+            return await asyncio.gather(*(judge.score_trajectories(g, "Lose.") for g in groups))
+
+        with llama_server(tmp_path, "-c", 1536) as address:
+            assert len(asyncio.run(judge_all(f"{address}/v1"))) == 4
+        assert "one request at a time" in caplog.text
 
     def test_a_wrong_key_stops_the_work(self, server, monkeypatch):
         monkeypatch.setenv("OPENAI_API_KEY", "sk-wrong")

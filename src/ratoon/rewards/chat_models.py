@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import logging
 import os
 import textwrap
 from collections.abc import Callable, Sequence
@@ -19,6 +20,8 @@ from ratoon.rewards.judge import JudgeError, RefusedError
 
 if TYPE_CHECKING:
     from ratoon.tokens import Renderer
+
+logger = logging.getLogger(__name__)
 
 OPENAI_URL = "https://api.openai.com/v1"
 TIMEOUT = openai.Timeout(300, connect=10)
@@ -38,6 +41,10 @@ _ADVICE = {
 """By the status, or the parameter at fault, of the errors that every request would meet."""
 
 
+class OverloadError(JudgeError):
+    """The server failed, perhaps because it had too much to do at once."""
+
+
 class EndpointModel:
     """A `ChatModel` at an OpenAI-compatible endpoint. The key is OPENAI_API_KEY, if it needs one.
 
@@ -54,6 +61,9 @@ class EndpointModel:
         self._key = os.environ.get("OPENAI_API_KEY", "").strip()
         self._takes_schema = True
         self._reached = False
+        self._overloaded = False
+        self._alone = asyncio.Lock()
+        self._together: set[asyncio.Task[str]] = set()
         if _host(self._url) == _host(OPENAI_URL) and not self._key:
             raise ConfigError(
                 "The judge at OpenAI needs OPENAI_API_KEY in the environment. "
@@ -61,6 +71,22 @@ class EndpointModel:
             )
 
     async def __call__(self, messages: Sequence[Message], schema: dict[str, Any]) -> str:
+        """After a failure, requests go one by one: llama.cpp's slots share one context."""
+        if not self._overloaded:
+            self._together.add(task := asyncio.create_task(self._ask(messages, schema)))
+            task.add_done_callback(self._together.discard)
+            try:
+                return await task
+            except OverloadError as error:
+                if not self._overloaded:
+                    logger.warning("%s. From now on it gets one request at a time.", error)
+                self._overloaded = True
+        async with self._alone:
+            if self._together:
+                await asyncio.wait(self._together)
+            return await self._ask(messages, schema)
+
+    async def _ask(self, messages: Sequence[Message], schema: dict[str, Any]) -> str:
         if not self._takes_schema:
             return await self._request(messages)
         form = {"name": "verdict", "strict": True, "schema": schema}
@@ -93,7 +119,7 @@ class EndpointModel:
         except openai.APIConnectionError as error:
             problem = f"{self._url} does not answer ({error.message.rstrip('.').lower()})"
             if self._reached:
-                raise JudgeError(problem) from None
+                raise OverloadError(problem) from None
             raise ModelError(f"The judge at {problem}. Check --judge-url.") from None
         self._reached = True
         try:
@@ -108,7 +134,7 @@ class EndpointModel:
         problem = f"{self._url} answered {error.status_code}: {textwrap.shorten(said, 300)!r}"
         if advice := _ADVICE.get(error.status_code) or _ADVICE.get(error.param):
             return ModelError(f"The judge at {problem}. {advice}")
-        return RefusedError(problem) if error.status_code in _REFUSALS else JudgeError(problem)
+        return RefusedError(problem) if error.status_code in _REFUSALS else OverloadError(problem)
 
 
 class LocalModel:
