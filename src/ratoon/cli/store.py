@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from ratoon.cli.running import Json, Settings, Switch, run
-from ratoon.cli.tables import _line, _table
+from ratoon.cli.tables import show_line, show_table
 from ratoon.workflows.config import LogsConfig, StoreConfig
 
 if TYPE_CHECKING:
@@ -87,12 +87,12 @@ def windows(
 
 
 def _show_import(result: "ImportResult") -> None:
-    _line(_TOTALS[result.mode].format_map(result.summary()))
+    show_line(_TOTALS[result.mode].format_map(result.summary()))
 
 
 def _show_migration(result: "MigrateResult") -> None:
     change = "already" if result.before == result.after else "now"
-    _line(f"The store {result.store} is {change} at version {result.after}.")
+    show_line(f"The store {result.store} is {change} at version {result.after}.")
 
 
 def _show_windows(result: "WindowsResult") -> None:
@@ -109,13 +109,13 @@ def _show_windows(result: "WindowsResult") -> None:
         for window in result.windows
     ]
     if rows:
-        _table([["Window", "Scenario", "Ready", "Evaluation", "Left out"], *rows])
-    _line(
+        show_table([["Window", "Scenario", "Ready", "Evaluation", "Left out"], *rows])
+    show_line(
         f"Trajectories in {result.source}: {result.ready} ready, {result.evaluation} for "
         f"evaluation, {result.left_out.total()} left out."
     )
     if not result.enough:
-        _line(f"Training needs at least {result.min_trajectories}.")
+        show_line(f"Training needs at least {result.min_trajectories}.")
 
 
 def _printable(name: str) -> str:

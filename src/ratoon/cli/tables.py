@@ -17,47 +17,49 @@ stdout = Console(markup=False, emoji=False, highlight=False)
 
 
 def show_training(result: "TrainResult") -> None:
-    _table(result.evidence.table())
+    show_table(result.evidence.table())
     _confusion(result.evidence.last)
-    _line(result.evidence.conclusion)
-    _line(f"Weights: {result.adapter}")
+    show_line(result.evidence.conclusion)
+    show_line(f"Weights: {result.adapter}")
     if result.best_checkpoint:
-        _line(f"Best on validation: {result.best_checkpoint}")
-    _line(f"Report: {result.report}")
+        show_line(f"Best on validation: {result.best_checkpoint}")
+    show_line(f"Report: {result.report}")
 
 
 def show_dry_run(result: "DryRun") -> None:
-    _line(to_toml(result.config))
-    _line("# Problems: " + ", ".join(f"{n} {split}" for split, n in result.problems.items()))
+    show_line(to_toml(result.config))
+    show_line("# Problems: " + ", ".join(f"{n} {split}" for split, n in result.problems.items()))
 
 
 def show_evaluation(result: "EvalResult") -> None:
     evaluation = result.evaluation
     _confusion(evaluation)
     score = evaluation.describe(evaluation.estimate)
-    _line(f"{evaluation.metric.capitalize()} (95% interval): {score}")
-    _line(f"Problems: {evaluation.n} scored, {evaluation.failed} without a score")
+    show_line(f"{evaluation.metric.capitalize()} (95% interval): {score}")
+    show_line(f"Problems: {evaluation.n} scored, {evaluation.failed} without a score")
     if evaluation.valid_format is not None:
-        _line(f"Valid format: {evaluation.valid_format:.1%}")
+        show_line(f"Valid format: {evaluation.valid_format:.1%}")
 
 
 def show_checks(checks: Sequence["Check"]) -> None:
     rows = [[check.name, "yes" if check.ok else "no", check.detail] for check in checks]
-    _table([["Part", "Ready", "Detail"], *rows])
+    show_table([["Part", "Ready", "Detail"], *rows])
 
 
 def _confusion(evaluation: "Evaluation") -> None:
     if confusion := evaluation.confusion:
         header = ["Label \\ chosen", *next(iter(confusion.values()))]
-        _table([header, *([label, *map(str, row.values())] for label, row in confusion.items())])
+        show_table(
+            [header, *([label, *map(str, row.values())] for label, row in confusion.items())]
+        )
 
 
-def _table(rows: Sequence[Sequence[str]]) -> None:
+def show_table(rows: Sequence[Sequence[str]]) -> None:
     table = Table(*rows[0], box=box.SIMPLE_HEAD, pad_edge=False)
     for row in rows[1:]:
         table.add_row(*row)
     stdout.print(table)
 
 
-def _line(text: str) -> None:
+def show_line(text: str) -> None:
     stdout.print(text, soft_wrap=True)

@@ -48,7 +48,7 @@ class LogsConfig(StoreConfig):
     min_actions: Count = 1
     """Leave out trajectories with fewer steps."""
     min_agents: Count = 2
-    """Leave out a window's scenario if fewer agents played it."""
+    """Leave out a window's scenario if it has fewer trajectories to compare."""
     min_trajectories: Count = 1
     """Stop with an error if fewer trajectories are ready."""
     max_trajectories: Count = 5000

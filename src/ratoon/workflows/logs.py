@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from typing import TypeVar
@@ -43,16 +43,19 @@ class LoadedLogs:
     """What is wrong with each broken record. These have been logged as warnings."""
 
 
-def load_cohorts(config: LogsConfig, progress: Progress = no_progress) -> LoadedLogs:
+def load_cohorts(
+    config: LogsConfig, progress: Progress = no_progress, *, only: Collection[str] = ()
+) -> LoadedLogs:
     """Load what the settings choose, and hold no other trajectory in memory.
 
-    With ``min_agents=1``, a trajectory that has no peer is a cohort of its own.
+    With ``min_agents=1``, a trajectory that has no peer is a cohort of its own. Given ``only``,
+    all other ids are passed over, and these may be of any age.
 
     Raises:
         DataError: Fewer than ``min_trajectories`` are ready.
     """
     with closing(open_logs(config)) as source:
-        windows, refused = survey(source, config, progress)
+        windows, refused = survey(source, config, progress, only)
         _require_enough(windows, config, source.name)
         loaded = _load(source, {i for w in windows for i in w.ready + w.evaluation}, progress)
 
@@ -83,16 +86,16 @@ def open_logs(config: LogsConfig) -> Source:
 
 
 def survey(
-    source: Source, config: LogsConfig, progress: Progress
+    source: Source, config: LogsConfig, progress: Progress, only: Collection[str] = ()
 ) -> tuple[list[Window], list[str]]:
     """The source's windows, oldest first, and what is wrong with each broken record."""
-    since = earliest_start(config)
+    since = None if only else earliest_start(config)
     entries, refused = [], []
     for item in _counted(source.entries(since), progress):
         if isinstance(item, DataError):
             logger.warning("%s", item)
             refused.append(str(item))
-        else:
+        elif not only or item.id in only:
             entries.append(item)
     return select(entries, config, since), refused
 

@@ -27,7 +27,7 @@ class LogsOptions:
 
     loop: EventLoop
     progress: Progress
-    pinned: Collection[str] | None = None
+    pinned: Collection[str] = ()
     """The trajectories that a resumed run began with, whatever has arrived or aged since."""
     ask_judge: bool = True
 
@@ -84,7 +84,7 @@ def _use(config: TaskConfig) -> Use:
 def _read(
     config: TaskConfig, options: LogsOptions, only_test: bool
 ) -> tuple[dict[Split, list[Cohort]], tuple[str, ...]]:
-    logs = load_cohorts(config, options.progress)
+    logs = load_cohorts(config, options.progress, only=options.pinned)
     if only_test:
         everything = [*logs.cohorts, *logs.evaluation]
         return {"train": [], "validation": [], "test": everything}, logs.refused
@@ -92,7 +92,7 @@ def _read(
     test, refused = list(logs.evaluation), logs.refused
     if config.eval_data:
         apart = config.model_copy(update={"data": config.eval_data, "min_trajectories": 1})
-        held_out = load_cohorts(apart, options.progress)
+        held_out = load_cohorts(apart, options.progress, only=options.pinned)
         test, refused = [*held_out.cohorts, *held_out.evaluation], refused + held_out.refused
     # A window that is tested is never trained on, whoever else played in it.
     tested = {(cohort.window_id, cohort.scenario_id) for cohort in test}

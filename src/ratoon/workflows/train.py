@@ -95,7 +95,7 @@ class _Run:
         if folder and self._resuming:
             run_id = folder.manifest()["run_id"]
             settings = overlay(read_toml(folder.config), settings)
-            options = replace(options, pinned=folder.manifest().get("trajectories"))
+            options = replace(options, pinned=set(folder.manifest().get("trajectories", ())))
         else:
             run_id = f"{datetime.now():%Y%m%d-%H%M%S}"
             if folder:

@@ -29,7 +29,7 @@ _SETTINGS = {
     "grpo_batch_size": 16,
     "grpo_lr": 2e-4,
 }
-_GENERATED_SETTINGS = {"sft_steps": 84, "grpo_steps": 4}
+_GENERATED_SETTINGS = {"sft_steps": 110, "grpo_steps": 4}
 
 
 class ShouldRespondTask(Task):
@@ -52,7 +52,8 @@ class ShouldRespondTask(Task):
         min_score: float | None = None,
     ) -> None:
         self._template = template or PromptTemplate()
-        self._guesses = _even_guesses() if format_only else None
+        self._format_only = format_only
+        self._guesses = _even_guesses()
         self._splits: dict[Split, list[Problem]] = {}
         if files:
             dataset = Dataset(files, partial(read_chats, min_score=min_score), self._pose_row)
@@ -66,6 +67,7 @@ class ShouldRespondTask(Task):
 
     def problems(self, split: Split) -> Sequence[Problem]:
         if split not in self._splits:
+            self._guesses = _even_guesses()  # afresh, so that the order of the splits is no matter
             cases = enumerate(generate(split, GENERATED[split]))
             self._splits[split] = [self._pose_case(split, index, case) for index, case in cases]
         return self._splits[split]
@@ -101,7 +103,7 @@ class ShouldRespondTask(Task):
 
     def _hide_answer(self, problem: Problem, agent: str) -> Problem:
         """Where only the format is to be taught, demonstrate a guess."""
-        if self._guesses is None:
+        if not self._format_only:
             return problem
         reply = self._template.reply(agent, "Guess", next(self._guesses))
         shown = Chat((*problem.row["messages"], {"role": "assistant", "content": reply}))
