@@ -14,8 +14,8 @@ from workloads import GATE, Workload, prompts, reward
 from ratoon import Policy, Problem, Split, Task
 from ratoon.backends.torch import TorchBackend, TorchSettings
 from ratoon.core.backend import Sampling, Update
+from ratoon.core.event_loop import EventLoop
 from ratoon.rollout import Player
-from ratoon.rollout.event_loop import EventLoop
 from ratoon.sources import LiveSource
 from ratoon.tokens import Renderer
 from ratoon.training.grpo import Grpo

@@ -5,8 +5,8 @@ import pytest
 from ratoon.backends.torch import TorchBackend, TorchSettings
 from ratoon.core.backend import Sampling
 from ratoon.core.episodes import Problem
+from ratoon.core.event_loop import EventLoop
 from ratoon.rollout import Player
-from ratoon.rollout.event_loop import EventLoop
 from ratoon.sources import LiveSource
 from ratoon.tokens import Renderer
 from tests.rollout.scripted import QUESTION, TOKENIZER, Played

@@ -50,8 +50,8 @@ def logs(sft, tmp_path_factory):
 def plan_of(settings):
     from contextlib import closing
 
+    from ratoon.core.event_loop import EventLoop
     from ratoon.core.progress import no_progress
-    from ratoon.rollout.event_loop import EventLoop
     from ratoon.workflows.logs_task import LogsOptions
     from ratoon.workflows.plan import Plan
 

@@ -114,9 +114,11 @@ def doctor(*, as_json: Json = False) -> int:
     return 0
 
 
-for module in (store, score, dataset):
-    for name, command in module.COMMANDS.items():
-        app.command(command, name=name)
+app.command(store.import_logs, name="import")
+app.command(store.migrate)
+app.command(store.windows)
+app.command(score.score)
+app.command(dataset.dataset)
 
 
 def main(arguments: list[str] | None = None) -> NoReturn:

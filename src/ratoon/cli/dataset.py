@@ -1,6 +1,5 @@
 """The ``dataset`` command."""
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any
 
 from ratoon.cli.running import Json, Settings, run
@@ -38,6 +37,3 @@ def _figures(value: Any) -> str:
     # A name comes from a log, and must hold no control character for the terminal to obey.
     shown = [f"{k if k.isprintable() else repr(k)} {_figures(v)}" for k, v in value.items()]
     return ", ".join(shown[:_NAMES_SHOWN] + ["..."] * (len(shown) > _NAMES_SHOWN))
-
-
-COMMANDS: dict[str, Callable[..., int]] = {"dataset": dataset}

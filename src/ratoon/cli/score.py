@@ -1,13 +1,13 @@
 """The ``score`` command."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
 
 from ratoon.cli.running import Json, Settings, run
-from ratoon.workflows.scoring_setup import ScoreConfig
+from ratoon.workflows.config import ScoreConfig
 
 if TYPE_CHECKING:
     from ratoon.workflows.score import ScoredCohort, ScoreResult
@@ -86,6 +86,3 @@ def _align(rows: Sequence[Sequence[str]]) -> list[str]:
 def _plain(text: str) -> str:
     """A name from a log, with no control character left for the terminal to obey."""
     return text if text.isprintable() else repr(text)
-
-
-COMMANDS: dict[str, Callable[..., int]] = {"score": score}

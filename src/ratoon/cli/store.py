@@ -1,6 +1,5 @@
 """The commands that fill, upgrade and list the store."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -121,10 +120,3 @@ def _show_windows(result: "WindowsResult") -> None:
 def _printable(name: str) -> str:
     """Keep a logged name's control characters from reaching the terminal."""
     return name if name.isprintable() else repr(name)
-
-
-COMMANDS: dict[str, Callable[..., int]] = {
-    "import": import_logs,
-    "migrate": migrate,
-    "windows": windows,
-}

@@ -7,12 +7,12 @@ from functools import partial
 
 from ratoon.core.backend import Sampler, Sampling
 from ratoon.core.episodes import Episode, Group, Outcome, Problem
-from ratoon.core.errors import TaskError, describe
+from ratoon.core.errors import ModelError, TaskError, describe
+from ratoon.core.event_loop import EventLoop
 from ratoon.core.rewards import as_reward
 from ratoon.core.seeds import derive_seed
 from ratoon.core.task import Score, Task
 from ratoon.rollout.batcher import Batcher
-from ratoon.rollout.event_loop import EventLoop
 from ratoon.rollout.policy import RecordingPolicy
 from ratoon.tokens import Renderer
 
@@ -69,6 +69,8 @@ class Player:
                 replace(episode, outcome=_as_outcome(score, len(episode.turns)))
                 for episode, score in zip(finished, scores, strict=True)
             ]
+        except ModelError:
+            raise  # a judge that cannot work at all would fail every other group too
         except Exception as error:
             finished = [Episode(e.turns, e.messages, error=describe(error)) for e in finished]
         return Group(problem, (*finished, *failed))

@@ -85,6 +85,10 @@ class ScoringConfig(Settings):
     """The temperature of the judge."""
 
 
+class ScoreConfig(ScoringConfig, LogsConfig):
+    """The settings of `score`."""
+
+
 class ModelConfig(Settings):
     """Which model runs, and how it answers."""
 

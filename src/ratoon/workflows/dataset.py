@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ratoon.core.errors import ConfigError, DataError
+from ratoon.core.event_loop import EventLoop
 from ratoon.core.progress import Progress, no_progress
 from ratoon.core.trajectories import Trajectory
 from ratoon.formats import Record, calls_of
@@ -27,7 +28,6 @@ from ratoon.formats.json_files import JSON_SUFFIXES
 from ratoon.formats.parquet import columns_of
 from ratoon.formats.writing import suffix_of, write_rows
 from ratoon.rewards.attribution import credit
-from ratoon.rollout.event_loop import EventLoop
 from ratoon.workflows.config import TaskConfig
 from ratoon.workflows.dataset_config import DatasetConfig, DatasetFormat
 from ratoon.workflows.diversity import Census, diversity_of, shortcomings

@@ -9,12 +9,12 @@ from typing import Any
 
 from ratoon.core.episodes import Problem
 from ratoon.core.errors import ConfigError
+from ratoon.core.event_loop import EventLoop
 from ratoon.core.progress import Progress, no_progress
 from ratoon.core.seeds import derive_seed
 from ratoon.core.task import Split
 from ratoon.evaluation import Suite
 from ratoon.rollout import Player
-from ratoon.rollout.event_loop import EventLoop
 from ratoon.workflows.config import EvalConfig, TaskConfig
 from ratoon.workflows.layers import overlay, read_toml, validate
 from ratoon.workflows.logs_task import LogsOptions

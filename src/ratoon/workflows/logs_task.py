@@ -7,18 +7,21 @@ from functools import partial
 from typing import Any
 
 from ratoon.core.errors import ConfigError, DataError
+from ratoon.core.event_loop import EventLoop
 from ratoon.core.progress import Progress
 from ratoon.core.task import Split
 from ratoon.core.trajectories import Cohort
 from ratoon.formats import calls_of
 from ratoon.rewards import Reward
-from ratoon.rollout.event_loop import EventLoop
+from ratoon.tasks.chat import TRIAL_REPLY
 from ratoon.tasks.logs import LogsTask, Poser, ScoredCohort, Use, split_by_time
 from ratoon.workflows.config import TaskConfig
 from ratoon.workflows.logs import load_cohorts
 from ratoon.workflows.scoring_setup import build_scorer
 
 logger = logging.getLogger(__name__)
+
+_TRIAL_PROMPT = [{"role": "user", "content": "This is a trial prompt."}]
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,8 @@ def build_logs_task(
     ranker = scorer
     if not (needs_verdicts and options.ask_judge):
         ranker = build_scorer(config.model_copy(update=no_judge))
+    if use == "resample" and config.judge_model and options.ask_judge:
+        options.loop.run(scorer.score_answers(_TRIAL_PROMPT, [TRIAL_REPLY]))  # fail before training
     cohorts = [cohort for part in splits.values() for cohort in part]
     outcomes = iter(options.loop.run(ranker.score_cohorts(cohorts, options.progress)))
     scored = {

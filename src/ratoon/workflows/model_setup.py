@@ -8,9 +8,9 @@ from typing import Generic, TypeVar
 from ratoon.backends.torch import TorchBackend, TorchSettings, hardware, loading
 from ratoon.core.backend import Backend, Sampling
 from ratoon.core.errors import ModelError
+from ratoon.core.event_loop import EventLoop
 from ratoon.core.task import Task
 from ratoon.rollout import Player
-from ratoon.rollout.event_loop import EventLoop
 from ratoon.tokens import Renderer
 from ratoon.workflows.config import ModelConfig, TrainConfig
 from ratoon.workflows.task_setup import read_text

@@ -1,23 +1,22 @@
 """Showing how recorded episodes are scored."""
 
-import asyncio
 import logging
-from collections.abc import Coroutine, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import asdict, dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from ratoon.core.episodes import Outcome
+from ratoon.core.event_loop import EventLoop
 from ratoon.core.progress import Progress, no_progress
 from ratoon.core.trajectories import Cohort
 from ratoon.rewards import Archetype, score_outcomes, score_trajectories
+from ratoon.workflows.config import ScoreConfig
 from ratoon.workflows.layers import overlay, validate
 from ratoon.workflows.logs import load_cohorts
-from ratoon.workflows.scoring_setup import ScoreConfig, build_scorer
+from ratoon.workflows.scoring_setup import build_scorer
 
 logger = logging.getLogger(__name__)
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -84,9 +83,10 @@ def score(*, progress: Progress = no_progress, **settings: Any) -> ScoreResult:
     scorer = build_scorer(config)
     logs = load_cohorts(config, progress)
     cohorts = [*logs.cohorts, *logs.evaluation]
-    outcomes = _wait(scorer.score_cohorts(cohorts, progress))
+    with closing(EventLoop()) as loop:
+        outcomes = loop.run(scorer.score_cohorts(cohorts, progress))
     if scorer.warning:
-        logger.warning(scorer.warning)
+        logger.warning("%s", scorer.warning)
     scored = tuple(
         ScoredCohort(
             cohort.window_id,
@@ -98,16 +98,6 @@ def score(*, progress: Progress = no_progress, **settings: Any) -> ScoreResult:
         for cohort, rewards in zip(cohorts, outcomes, strict=True)
     )
     return ScoreResult(scorer.method, scorer.role, scored, scorer.summary(), tuple(logs.refused))
-
-
-def _wait(coroutine: Coroutine[Any, Any, T]) -> T:
-    """Works in a notebook too. Importing `EventLoop` would bring torch with it."""
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        return asyncio.run(coroutine)
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(asyncio.run, coroutine).result()
 
 
 def _standings(

@@ -5,11 +5,7 @@ import weakref
 from ratoon.core.errors import ConfigError
 from ratoon.rewards import Judge, Scorer, load_archetypes
 from ratoon.rewards.judge import Cache, ChatModel
-from ratoon.workflows.config import LogsConfig, ModelConfig, ScoringConfig, StoreConfig
-
-
-class ScoreConfig(ScoringConfig, LogsConfig):
-    """The settings of `score`."""
+from ratoon.workflows.config import ModelConfig, ScoringConfig, StoreConfig
 
 
 def build_scorer(config: ScoringConfig) -> Scorer:

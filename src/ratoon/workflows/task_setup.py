@@ -7,10 +7,10 @@ from typing import Any, get_args
 
 from ratoon.core.episodes import Problem
 from ratoon.core.errors import ConfigError, DataError, RatoonError, TaskError, describe
+from ratoon.core.event_loop import EventLoop
 from ratoon.core.seeds import fingerprint
 from ratoon.core.task import Metric, Split, Task
 from ratoon.rewards import Reward, RewardFunction
-from ratoon.rollout.event_loop import EventLoop
 from ratoon.tasks.chat import ChatTask
 from ratoon.tasks.dataset import Files
 from ratoon.tasks.function import FunctionTask, PlayFunction

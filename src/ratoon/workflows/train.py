@@ -14,12 +14,12 @@ from typing import Any
 
 from ratoon.core.backend import Backend
 from ratoon.core.errors import ConfigError, RunError, RunInterruptedError
+from ratoon.core.event_loop import EventLoop
 from ratoon.core.files import publishing, write_atomically
 from ratoon.core.progress import Progress, no_progress
 from ratoon.evaluation import Evaluation, Suite
 from ratoon.evaluation.evidence import START, Evidence
 from ratoon.evaluation.report import render_report
-from ratoon.rollout.event_loop import EventLoop
 from ratoon.tasks.logs import LogsTask
 from ratoon.training.checkpoints import Checkpoints
 from ratoon.training.journal import Journal
