@@ -9,4 +9,4 @@ ratoon train "${task[@]}" --method sft --format-only --steps 22 --lr 2e-3 --vali
 
 # Without a firm KL term, the model settles on one action within ten steps.
 ratoon train "${task[@]}" --method grpo --adapter "$runs/format-only/adapter" --steps 90 \
-  --lr 1.2e-3 --kl-weight 0.3 --no-scale-rewards --validate-every 0 --output "$runs/grpo-alone"
+  --lr 1.2e-3 --kl-weight 0.3 --no-scale-rewards --output "$runs/grpo-alone"
