@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 
+from ratoon.backends.torch.attention import BLOCK
 from ratoon.backends.torch.plain_engine import PlainEngine
 from ratoon.backends.torch.tree_engine import TreeEngine
 from ratoon.core.backend import Continuation, Example, Request, Sampling, Update
@@ -93,6 +94,19 @@ def test_each_distinct_token_is_computed_once_whatever_the_budget(make_backend, 
 
     inputs = [example.prompt + example.tokens[:-1] for example in batch()]
     assert sum(computed) == len({ids[: n + 1] for ids in inputs for n in range(len(ids))})
+
+
+@pytest.mark.parametrize("block", [7, 1024])
+def test_the_size_of_an_attention_block_does_not_change_the_gradients(
+    make_backend, monkeypatch, block
+):
+    backend = make_backend("partly_sliding")
+    monkeypatch.setitem(BLOCK, backend.engine.model.device.type, block)
+
+    _, ours = step(backend, batch())
+    _, stock = step(make_backend("partly_sliding", prefix_tree=False), batch())
+
+    torch.testing.assert_close(ours, stock, atol=1e-4, rtol=0)
 
 
 def test_an_adapter_on_the_top_layer_gets_the_plain_gradients(make_backend):

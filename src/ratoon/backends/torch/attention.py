@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, PreTrainedModel
 
@@ -16,8 +17,11 @@ from ratoon.backends.torch.tree import Pack, PrefixTree
 
 IMPLEMENTATION = "ratoon_tree"
 
-BLOCK = 128
-"""Queries that attend together. Masked pairs are computed only within a block."""
+BLOCK = {"cpu": 128, "cuda": 1024}
+"""Queries that attend together, by device. Masked pairs are computed only within a block."""
+
+KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+"""All but cuDNN's, which is built anew for each shape."""
 
 KeysValues = Mapping[int, Tensor]
 """For each layer, its keys and values stacked as (2, H, K, D)."""
@@ -37,9 +41,10 @@ def hidden_states(
     model: PreTrainedModel, tokens: Tensor, positions: Tensor, attention: Attention
 ) -> Tensor:
     """Run the model without its head on a flat list of tokens."""
-    output = model.base_model(
-        input_ids=tokens[None], position_ids=positions[None], use_cache=False, ratoon=attention
-    )
+    with sdpa_kernel(KERNELS):
+        output = model.base_model(
+            input_ids=tokens[None], position_ids=positions[None], use_cache=False, ratoon=attention
+        )
     hidden: Tensor = output.last_hidden_state.squeeze(0)
     return hidden
 
@@ -75,14 +80,14 @@ class TreeAttention:
         seen: After the pass, the keys and values of the ``context`` followed by the pack's own.
     """
 
-    def __init__(self, tree: PrefixTree, pack: Pack, context: KeysValues) -> None:
+    def __init__(self, tree: PrefixTree, pack: Pack, context: KeysValues, block: int) -> None:
         """``context`` holds the keys and values of the ancestors of the pack's first node."""
         self.seen: dict[int, Tensor] = {}
         self._tree = tree
         self._context = context
         self._blocks = [
-            np.arange(start, min(start + BLOCK, pack.stop))
-            for start in range(pack.start, pack.stop, BLOCK)
+            np.arange(start, min(start + block, pack.stop))
+            for start in range(pack.start, pack.stop, block)
         ]
         self._nodes = np.concatenate([tree.ancestors(pack.start), *self._blocks])
         self._plans: dict[int, tuple[Tensor, list[Tensor]]] = {}
@@ -98,7 +103,8 @@ class TreeAttention:
         # One gather and one split for all blocks keep the backward pass linear too.
         visible = kv.index_select(2, index).split([mask.shape[1] for mask in masks], dim=2)
         outputs = []
-        for queries, block, mask in zip(query.split(BLOCK, dim=2), visible, masks, strict=True):
+        by_block = query.split(len(self._blocks[0]), dim=2)
+        for queries, block, mask in zip(by_block, visible, masks, strict=True):
             keys, values = block.split(1)
             output = scaled_dot_product_attention(
                 queries.flatten(1, 2)[None], keys, values, attn_mask=mask, scale=scale
@@ -112,13 +118,18 @@ class TreeAttention:
         needed, masks = [], []
         for block in self._blocks:
             keys = np.concatenate([tree.ancestors(block[0]), block])
-            queries = block[:, None]
-            sees = (keys <= queries) & (queries < tree.ends[keys])
             if window:
-                sees &= tree.positions[queries] - tree.positions[keys] < window
-            used = sees.any(axis=0)
-            needed.append(keys[used])
-            mask = torch.from_numpy(np.where(sees[:, used], 0.0, -np.inf))
-            masks.append(mask.to(query).repeat(query.shape[1], 1))
+                # A key is needed if the shallowest query of its subtree still reaches it.
+                last = np.minimum(tree.ends[keys] - 1, block[-1]) - block[0]
+                shallowest = np.minimum.accumulate(tree.positions[block])[last]
+                keys = keys[shallowest - tree.positions[keys] < window]
+            needed.append(keys)
+            facts = np.stack([keys, tree.ends[keys], tree.positions[keys]])
+            nodes, ends, positions = torch.from_numpy(facts).to(query.device, non_blocking=True)
+            queries = nodes[-len(block) :, None]
+            sees = (nodes <= queries) & (queries < ends)
+            if window:
+                sees &= positions[-len(block) :, None] - positions < window
+            masks.append(torch.where(sees, 0.0, -torch.inf).to(query).repeat(query.shape[1], 1))
         index = np.searchsorted(self._nodes, np.concatenate(needed))
         return torch.from_numpy(index).to(query.device), masks

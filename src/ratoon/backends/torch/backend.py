@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers import AutoTokenizer
 
 from ratoon.backends.torch import loading
-from ratoon.backends.torch.layers import stripe
+from ratoon.backends.torch.layers import fuse_norms, stripe
 from ratoon.backends.torch.loss import Loss, Scores
 from ratoon.backends.torch.optimizers import make_optimizer
 from ratoon.backends.torch.plain_engine import PlainEngine
@@ -57,6 +57,8 @@ class TorchBackend:
         on_mkl = settings.device == "cpu" and torch.backends.mkl.is_available()
         if on_mkl and settings.precision == "float32":
             stripe(self._model)
+        if settings.device == "cuda" and not self._autocast:
+            fuse_norms(self._model)
         self._adapter = None
         if settings.adapter or settings.tuning == "lora":
             self._adapter = loading.attach_adapter(self._model, settings)

@@ -1,6 +1,6 @@
-"""Quicker linear layers, with the weights and files of the stock ones."""
+"""Quicker layers, with the weights and files of the stock ones."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from peft import LoraConfig
@@ -22,7 +22,7 @@ class FusedLora(lora.Linear):
         (name,) = self.scaling
         if name in self.lora_variant or self.lora_bias[name]:
             return super().forward(x, *args, **kwargs)
-        down, up = (part[name].weight.to(x.dtype) for part in (self.lora_A, self.lora_B))
+        down, up = (cast(Tensor, m[name].weight).to(x.dtype) for m in (self.lora_A, self.lora_B))
         rows = x.flatten(0, -2)
         output: Tensor = self.base_layer(rows)
         output.addmm_(rows @ down.mT, up.mT, alpha=self.scaling[name])
@@ -58,3 +58,14 @@ def stripe(model: torch.nn.Module) -> None:
             striped = StripedLinear(layer.in_features, layer.out_features, device="meta")
             striped.weight, striped.bias = layer.weight, layer.bias
             model.set_submodule(name, striped.eval())
+
+
+def fuse_norms(model: torch.nn.Module) -> None:
+    """Use torch's `RMSNorm`, one GPU kernel, where `transformers` spells it out in eight."""
+    known = {f"{family}RMSNorm" for family in ("Llama", "Mistral", "Qwen2", "Qwen3")}
+    modules: dict[str, Any] = dict(model.named_modules())
+    for name, module in modules.items():
+        if type(module).__name__ in known:
+            norm = torch.nn.RMSNorm(module.weight.shape, module.variance_epsilon)
+            norm.weight = module.weight
+            model.set_submodule(name, norm)

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from ratoon.backends.torch.attention import KeysValues, TreeAttention, hidden_states
+from ratoon.backends.torch.attention import BLOCK, KeysValues, TreeAttention, hidden_states
 from ratoon.backends.torch.cache import DecodeCache
 from ratoon.backends.torch.engine import Branch, Reader
 from ratoon.backends.torch.tree import Pack, PrefixTree
 from ratoon.core.backend import Continuation, Tokens
 
 LOGIT_ROWS = 128
-"""Rows of vocabulary-wide logits that exist at once."""
+"""Rows of vocabulary-wide logits that exist at once, or an eighth of a larger budget."""
 
 Visitor = Callable[[Pack, Tensor, KeysValues], None]
 
@@ -26,6 +26,7 @@ class TreeEngine:
         self.model = model
         self.head = model.get_output_embeddings()
         self._token_budget = token_budget
+        self._logit_rows = max(LOGIT_ROWS, token_budget // 8)
 
     def score(self, continuations: Sequence[Continuation], read: Reader) -> None:
         tree = PrefixTree([item.prompt + item.tokens[:-1] for item in continuations])
@@ -39,8 +40,8 @@ class TreeEngine:
 
         def visit(pack: Pack, hidden: Tensor, _: KeysValues) -> None:
             first, last = np.searchsorted(distinct, [pack.start, pack.stop])
-            for start in range(first, last, LOGIT_ROWS):
-                nodes = distinct[start : min(start + LOGIT_ROWS, last)]
+            for start in range(first, last, self._logit_rows):
+                nodes = distinct[start : min(start + self._logit_rows, last)]
                 targets = np.flatnonzero((nodes[0] <= predictors) & (predictors <= nodes[-1]))
                 rows = np.searchsorted(nodes, predictors[targets])
                 logits = self.head(hidden[self.tensor(nodes - pack.start)])
@@ -63,7 +64,7 @@ class TreeEngine:
 
     def _run(self, tree: PrefixTree, pack: Pack, context: KeysValues, visit: Visitor) -> None:
         nodes = slice(pack.start, pack.stop)
-        attention = TreeAttention(tree, pack, context)
+        attention = TreeAttention(tree, pack, context, BLOCK[self.model.device.type])
         tokens, positions = self.tensor(tree.tokens[nodes]), self.tensor(tree.positions[nodes])
         hidden = hidden_states(self.model, tokens, positions, attention)
 
@@ -83,7 +84,7 @@ class TreeEngine:
 
     def tensor(self, values: np.ndarray | list[int]) -> Tensor:
         """These integers on the model's device."""
-        return torch.as_tensor(values, device=self.model.device)
+        return torch.as_tensor(values).to(self.model.device, non_blocking=True)
 
 
 class TreeDecoder:

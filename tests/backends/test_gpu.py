@@ -1,0 +1,78 @@
+"""What is particular to a GPU: its budgets, its fused layers and whole runs."""
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, MambaConfig, Qwen3Config
+
+import ratoon
+from ratoon.backends.torch.hardware import Hardware, detect
+from ratoon.backends.torch.layers import fuse_norms
+from tests.workflows.support import code, write_jsonl
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+QWEN3_4B = Qwen3Config(
+    num_hidden_layers=36,
+    hidden_size=2560,
+    intermediate_size=9728,
+    num_key_value_heads=8,
+    tie_word_embeddings=True,
+)
+
+
+def card(gib):
+    return Hardware("cuda", "a card", "bfloat16", "a model", gpu_bytes=gib * 2**30)
+
+
+def test_budgets_shrink_with_the_memory_that_a_model_leaves():
+    fits = [
+        card(80).fitted(QWEN3_4B, "bfloat16"),
+        card(24).fitted(QWEN3_4B, "bfloat16"),
+        card(24).fitted(QWEN3_4B, "float32"),
+        card(80).fitted(QWEN3_4B, "bfloat16", full=True),
+    ]
+
+    budgets, caches = [fit.token_budget for fit in fits], [fit.cache_tokens for fit in fits]
+    assert budgets[0] > budgets[1] > budgets[2] == budgets[3] > 0
+    assert caches[0] > caches[1] > caches[2] > caches[3] > 0
+    # The weights take 8 GB, and a token's keys and values 144 KiB.
+    assert caches[1] * 144 * 2**10 == pytest.approx((24 * 2**30 - 8e9) / 4, rel=0.01)
+
+
+def test_a_model_without_attention_gets_budgets_too():
+    assert card(80).fitted(MambaConfig(num_hidden_layers=2), "bfloat16").token_budget == 8192
+
+
+def test_the_budgets_of_a_cpu_do_not_depend_on_the_model():
+    assert detect("cpu").fitted(QWEN3_4B, "float32") == detect("cpu")
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3", "sliding"])
+@torch.no_grad()
+def test_fused_norms_keep_a_models_outputs_and_the_names_of_its_weights(tiny_models, architecture):
+    model = AutoModelForCausalLM.from_pretrained(tiny_models(architecture))
+    model.model.norm.weight.copy_(torch.linspace(0.5, 2, 32))
+    tokens = torch.tensor([[1, 2, 3]])
+    logits, names = model(tokens).logits, list(model.state_dict())
+
+    fuse_norms(model)
+
+    assert isinstance(model.model.norm, torch.nn.RMSNorm)
+    assert list(model.state_dict()) == names
+    torch.testing.assert_close(model(tokens).logits, logits)
+
+
+@needs_cuda
+@pytest.mark.parametrize("lora", [True, False])
+def test_on_cuda_a_whole_run_learns_in_bfloat16(tiny_model, tmp_path, lora):
+    rows = [{"prompt": f"Q{n}", "response": "yes"} for n in range(30)]
+    settings = {"task": "chat", "data": write_jsonl(tmp_path / "chats.jsonl", rows), "lora": lora}
+    settings |= {"model": tiny_model, "backend": "cuda", "precision": "bfloat16", "lr": 0.01}
+
+    taught = ratoon.train(**settings, steps=12, output=tmp_path / "sft")
+    ratoon.train(
+        **settings, reward=code("checksum"), steps=2, max_tokens=4, output=tmp_path / "grpo"
+    )
+
+    assert taught.interval[0] > 0
+    assert "grad_norm" in (tmp_path / "grpo" / "metrics.jsonl").read_text()
