@@ -55,3 +55,9 @@ def test_migrate_can_be_repeated(cli, database_url):
 
 def test_a_wrong_url_is_a_usage_error(cli):
     assert cli("windows", "--database-url", "logs.db").code == 2
+
+
+def test_windows_lists_broken_records_in_its_json(cli, tmp_path):
+    path = write(tmp_path / "logs.jsonl", record("a", finalPnL="?"))
+    refused = json.loads(cli("windows", "--data", path, "--json").out)["refused"]
+    assert refused == [f"{path}:1: finalPnL: must be a number"]

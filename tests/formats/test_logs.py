@@ -127,8 +127,8 @@ def test_content_is_the_same_however_it_is_laid_out(write):
     assert "\n" not in logged.text
     steps = json.dumps([step()], sort_keys=True, indent=2)
     again = {"trajectory": episode(stepsJson=steps, note=" a\n b "), "llmCalls": []}
-    assert logged.same_content(json.dumps(again, sort_keys=True))
-    assert not logged.same_content(json.dumps(episode(note="other")))
+    assert logged.trajectory == parse_trajectory(json.dumps(again, sort_keys=True))
+    assert logged.trajectory != parse_trajectory(json.dumps(episode(note="other")))
 
 
 def test_a_table_saved_as_csv(tmp_path):
@@ -185,3 +185,24 @@ def test_preferences_as_text_or_as_messages(write):
     assert [(error.origin[-1], error.field) for error in reading.refused] == [
         (line, "rejected") for line in "456"
     ]
+
+
+def test_an_empty_file_and_a_linked_folder_are_pointed_out(tmp_path, caplog):
+    (tmp_path / "lost.json").touch()
+    (tmp_path / "loop").symlink_to(tmp_path)
+    assert read(tmp_path) == []
+    assert "lost.json holds no records" in caplog.text
+    assert "loop is a link to a folder" in caplog.text
+
+
+@pytest.mark.parametrize("time", ["2026-01-01 22:05:00+13", "2026-01-01 04:05:00.000-05"])
+def test_a_zone_as_postgres_writes_it(time):
+    assert to_trajectory(episode(startTime=time)).start.isoformat() == "2026-01-01T09:05:00+00:00"
+
+
+def test_marks_in_the_metadata_count_unless_the_record_has_its_own():
+    marked = episode(metadataJson='{"isTrainingData": false, "is_evaluation": true}')
+    inner = to_trajectory(marked)
+    outer = to_trajectory(marked | {"isTrainingData": True, "isEvaluation": False})
+    assert (inner.is_training_data, inner.is_evaluation) == (False, True)
+    assert (outer.is_training_data, outer.is_evaluation) == (True, False)

@@ -118,7 +118,7 @@ def test_a_row_that_its_table_refuses_does_not_take_the_others_along(url, tmp_pa
     )
     result = import_logs(path, babylon=True, database_url=url)
     assert result.imported == 1
-    causes = ["foreign key", "windowId: is longer", "startTime", "out of range", "another"]
+    causes = ["foreign key", "windowId: is longer", "startTime", "out of range", "id: conflict"]
     for line, (cause, refusal) in enumerate(zip(causes, result.refused, strict=True), 1):
         assert refusal.startswith(f"{path}:{line}: ")
         assert cause in refusal

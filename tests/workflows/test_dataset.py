@@ -53,7 +53,8 @@ def test_chats_read_back_unchanged(kind, suffix):
     assert (result.written, reading.refused) == (len(records), [])
     rows = sorted(reading.rows, key=lambda row: row.score is None)
     assert [row.chat for row in rows] == chats
-    assert [row.score for row in rows] == [*range(0, -len(AWKWARD), -1), None]
+    assert [row.score for row in rows] == [*(n / 9 for n in range(9, -1, -1)), None]
+    assert [float(row.fields["reward"]) for row in rows[:-1]] == [*range(0, -10, -1)]
 
 
 def test_no_csv_cell_begins_like_a_formula():
@@ -62,7 +63,7 @@ def test_no_csv_cell_begins_like_a_formula():
     with Path("out.csv").open(newline="") as file:
         rows = list(csv.DictReader(file))
     assert [row["response"] for row in rows[:3]] == ["'=1+1", "''=1+1", "' @home"]
-    assert {row.pop("score") for row in rows} == {"-1.0"}
+    assert {row.pop("reward") for row in rows} == {"-1.0"}
     assert not any(cell.lstrip().startswith(tuple("=+-@")) for r in rows for cell in r.values())
 
 
@@ -73,11 +74,31 @@ def test_a_lone_trajectory_is_written_but_none_for_evaluation():
         played("held", "Secret.", 9, isEvaluation=True),
     )
     assert write_dataset(data=data, output="out.jsonl").diversity["distinct_answers"] == 2
-    result = write_dataset(data=data, output="out.jsonl", min_score=5)
-    assert [row.chat.messages[-1]["content"] for row in read_chats(result.output).rows] == ["Buy."]
 
 
-def test_credit_adds_up_to_the_score():
+@pytest.mark.parametrize("kind", ["chat", "csv"])
+def test_a_minimum_score_keeps_the_best_of_each_window_whatever_the_money(kind):
+    windows = {"boom": (900, 50), "bust": (-3, -80), "pennies": (0.02, 0.01)}
+    data = logs(
+        *(
+            played(f"{name}+", "Better.", high, windowId=name)
+            for name, (high, _) in windows.items()
+        ),
+        *(played(f"{name}-", "Worse.", low, windowId=name) for name, (_, low) in windows.items()),
+    )
+    whole = write_dataset(data=data, format=kind, output="whole").output
+    best = write_dataset(data=data, format=kind, output="best", min_score=0.7).output
+    for reading in (read_chats(whole, min_score=0.7), read_chats(best)):
+        assert [row.chat.messages[-1]["content"] for row in reading.rows] == ["Better."] * 3
+    assert {item.total_reward for item in read_trajectories([best])} == {900, -3, 0.02}
+
+
+def test_a_recorded_score_stays_as_it_is():
+    [row] = read_chats(write_dataset(data=logs(SCORED), output="out.jsonl").output).rows
+    assert row.score == SCORED["score"]
+
+
+def test_credit_adds_up_to_the_reward():
     data = logs(episode(steps=[step(0, reward=1), step(1, reward=0)]))
     rows = read_records(write_dataset(data=data, format="calls", output="out.jsonl").output).rows
     better, worse = (row.fields["attributed_reward"] for row in rows)

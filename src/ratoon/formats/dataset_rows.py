@@ -28,14 +28,18 @@ TRAJECTORY_COLUMNS: dict[str, Column] = {
 
 @dataclass(frozen=True)
 class Sample:
-    """A call as a chat, with its trajectory's score and its own share of that."""
+    """A call as a chat, with what its trajectory earned."""
 
     trajectory: Trajectory
     step: int
     call: int | None
     chat: Chat
     score: float | None
+    """From 0 to 1."""
+    reward: float | None
+    """On its own scale, such as money."""
     credit: float | None
+    """The call's share of the reward."""
 
     @property
     def purpose(self) -> str:
@@ -51,12 +55,11 @@ class Sample:
 
 @dataclass(frozen=True)
 class Pair:
-    """Two answers to one prompt, each with the mean score of the trajectories that gave it."""
+    """Two answers to one prompt, and the mean score of the trajectories that gave the better."""
 
     chosen: Sample
     rejected: Sample
-    chosen_score: float
-    rejected_score: float
+    score: float
 
 
 def trajectory_row(logged: Logged) -> Row:
@@ -71,6 +74,7 @@ def chat_row(sample: Sample) -> Row:
         "messages": sample.chat.messages,
         "tools": sample.chat.tools or None,
         "score": sample.score,
+        "reward": sample.reward,
         "archetype": sample.trajectory.archetype,
     }
 
@@ -97,7 +101,7 @@ def csv_row(sample: Sample) -> Row:
     texts = [message["content"] for message in chat.messages]
     roles = ("system", "user", "assistant")[-len(texts) :]
     plain = [{"role": role, "content": text} for role, text in zip(roles, texts, strict=False)]
-    row["score"] = sample.score
+    row |= {"score": sample.score, "reward": sample.reward}
     if plain == list(chat.messages) and all(map(_fits_a_cell, texts)):
         row |= zip(("response", "prompt", "system"), reversed(texts), strict=False)
     else:
@@ -121,20 +125,20 @@ def pairs_of(samples: Iterable[Sample]) -> Iterator[Pair]:
     """Set each prompt's best answer against every worse one, within a window and scenario."""
     prompts: dict[str, dict[str, list[Sample]]] = defaultdict(lambda: defaultdict(list))
     for sample in samples:
-        if sample.score is not None:
+        if sample.reward is not None:
             *prompt, answer = sample.chat.messages
             cohort = sample.trajectory.window_id, sample.trajectory.scenario_id
             prompts[content_id([cohort, prompt, sample.chat.tools])][_gist(answer)].append(sample)
     for answers in prompts.values():
-        ranked = sorted(answers.values(), key=_mean_score, reverse=True)
-        for worse in ranked[1:]:
-            scores = _mean_score(ranked[0]), _mean_score(worse)
-            if not isclose(*scores):
-                yield Pair(ranked[0][0], worse[0], *scores)
+        best, *others = sorted(answers.values(), key=_mean_reward, reverse=True)
+        score = fmean(sample.score for sample in best if sample.score is not None)
+        for worse in others:
+            if not isclose(_mean_reward(best), _mean_reward(worse)):
+                yield Pair(best[0], worse[0], score)
 
 
-def _mean_score(samples: list[Sample]) -> float:
-    return fmean(sample.score for sample in samples if sample.score is not None)
+def _mean_reward(samples: list[Sample]) -> float:
+    return fmean(sample.reward for sample in samples if sample.reward is not None)
 
 
 def _gist(answer: Message) -> str:

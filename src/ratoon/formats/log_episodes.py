@@ -12,6 +12,7 @@ from ratoon.core.errors import DataError
 from ratoon.core.trajectories import Trajectory
 from ratoon.formats.log_schema import (
     EPISODE,
+    MARKS,
     OUTCOME,
     STEPS,
     LoggedEpisode,
@@ -65,9 +66,11 @@ def check_episode(record: Mapping[str, Any]) -> Checked:
     episode = validate(EPISODE, record)
     steps, step_records = _checked_steps(record)
     metrics, components = episode.get("metrics") or {}, episode.get("rewardComponents") or {}
-    outcome: dict[str, Any] = {
+    metadata = episode.get("metadata") or {}
+    stated: dict[str, Any] = {
         name: value
         for source in (
+            validate(MARKS, metadata, "metadata"),
             validate(OUTCOME, components, "rewardComponents"),
             validate(OUTCOME, metrics, "metrics"),
             episode,
@@ -91,13 +94,13 @@ def check_episode(record: Mapping[str, Any]) -> Checked:
         start=start,
         end=episode.get("endTime"),
         total_reward=episode.get("totalReward"),
-        final_pnl=outcome.get("finalPnL"),
-        final_balance=outcome.get("finalBalance"),
-        judge_reward=outcome.get("aiJudgeReward"),
-        is_training_data=episode.get("isTrainingData") is not False,
-        is_evaluation=bool(episode.get("isEvaluation")),
+        final_pnl=stated.get("finalPnL"),
+        final_balance=stated.get("finalBalance"),
+        judge_reward=stated.get("aiJudgeReward"),
+        is_training_data=stated.get("isTrainingData", True),
+        is_evaluation=stated.get("isEvaluation", False),
         metrics=metrics,
-        metadata=episode.get("metadata") or {},
+        metadata=metadata,
         extra=record,
     )
     return Checked(outline, components, steps, step_records)

@@ -3,6 +3,7 @@
 These are typed dictionaries because pydantic checks them without running Python for each step.
 """
 
+import re
 from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import Annotated, Any, Required
@@ -23,6 +24,7 @@ from typing_extensions import TypedDict
 
 from ratoon.formats.json_text import parse_json
 
+_HOURS_AHEAD = re.compile(r":[\d.]+[+-]\d\d$")
 _OTHER_NAMES = {
     "steps": ("stepsJson", "steps_json"),
     "metrics": ("metricsJson", "metrics_json"),
@@ -55,6 +57,11 @@ def _name(value: Any) -> str | None:
     return None if value is None else str(value).strip().replace("\0", "\ufffd") or None
 
 
+def _with_zone_minutes(value: Any) -> Any:
+    """PostgreSQL writes +01 for +01:00, which pydantic does not take."""
+    return f"{value}:00" if isinstance(value, str) and _HOURS_AHEAD.search(value) else value
+
+
 def unpacked(value: Any) -> Any:
     """Parse a field that holds JSON inside a string."""
     if isinstance(value, str):
@@ -64,7 +71,7 @@ def unpacked(value: Any) -> Any:
 
 Name = Annotated[str | None, BeforeValidator(_name)]
 _ZonedTime = Annotated[datetime, Field(gt=datetime(1, 1, 3), lt=datetime(9999, 12, 29))] | None
-Time = Annotated[_ZonedTime, AfterValidator(in_utc)]
+Time = Annotated[_ZonedTime, BeforeValidator(_with_zone_minutes), AfterValidator(in_utc)]
 Number = FiniteFloat | None
 Object = dict[str, Any] | None
 
@@ -132,7 +139,15 @@ class Outcome(TypedDict, total=False):
 
 
 @any_spelling
-class LoggedEpisode(Outcome, total=False):
+class Marks(TypedDict, total=False):
+    """What a trajectory may be used for. The trajectory logger has room for it only in metadata."""
+
+    isTrainingData: bool | None
+    isEvaluation: bool | None
+
+
+@any_spelling
+class LoggedEpisode(Outcome, Marks, total=False):
     trajectoryId: Name
     agentId: Name
     windowId: Name
@@ -141,14 +156,13 @@ class LoggedEpisode(Outcome, total=False):
     startTime: Time
     endTime: Time
     totalReward: Number
-    isTrainingData: bool | None
-    isEvaluation: bool | None
     metrics: Annotated[Object, BeforeValidator(unpacked)]
     metadata: Annotated[Object, BeforeValidator(unpacked)]
     rewardComponents: Annotated[Object, BeforeValidator(unpacked)]
 
 
 EPISODE = TypeAdapter(LoggedEpisode)
+MARKS = TypeAdapter(Marks)
 OUTCOME = TypeAdapter(Outcome)
 STEPS = TypeAdapter(list[LoggedStep])
 CALL = TypeAdapter(LoggedCall)

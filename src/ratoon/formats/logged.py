@@ -43,10 +43,6 @@ class Logged:
         """The whole trajectory, built on first use."""
         return parse_trajectory(self.text)
 
-    def same_content(self, text: str) -> bool:
-        """Whether another record's `text` says the same, however it is laid out or ordered."""
-        return text == self.text or parse_trajectory(text) == self.trajectory
-
 
 def parse_trajectory(text: str) -> Trajectory:
     """The trajectory of a `Logged.text`. Half a surrogate pair becomes U+FFFD in it."""

@@ -36,7 +36,12 @@ def read_trajectories(paths: Iterable[Path]) -> Iterator[Logged | DataError]:
     """
     for path in map(Path, paths):
         for file in _log_files(path) if path.is_dir() else [path]:
-            yield from [file] if isinstance(file, DataError) else _read_file(file)
+            is_empty = True
+            for item in [file] if isinstance(file, DataError) else _read_file(file):
+                is_empty = False
+                yield item
+            if is_empty:
+                logger.warning("%s holds no records.", file)
 
 
 def _log_files(folder: Path) -> Iterator[Path | DataError]:
@@ -44,6 +49,8 @@ def _log_files(folder: Path) -> Iterator[Path | DataError]:
     found, others = 0, []
     for parent, folders, names in os.walk(folder, onerror=errors.append):
         folders[:] = sorted(name for name in folders if not name.startswith("."))
+        for link in filter(Path.is_symlink, (Path(parent, name) for name in folders)):
+            logger.warning("%s is a link to a folder, and is read only if you name it.", link)
         for name in sorted(name for name in names if not name.startswith(".")):
             if name.lower().endswith(_SUFFIXES):
                 found += 1

@@ -5,8 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+from ratoon.core.episodes import Outcome
 from ratoon.core.errors import ConfigError, DataError
 from ratoon.core.event_loop import EventLoop
 from ratoon.core.progress import Progress, no_progress
@@ -15,6 +16,7 @@ from ratoon.formats import Record, calls_of
 from ratoon.formats.chat_records import to_chat_row
 from ratoon.formats.dataset_rows import (
     TRAJECTORY_COLUMNS,
+    Pair,
     Row,
     Sample,
     call_row,
@@ -28,6 +30,7 @@ from ratoon.formats.json_files import JSON_SUFFIXES
 from ratoon.formats.parquet import columns_of
 from ratoon.formats.writing import suffix_of, write_rows
 from ratoon.rewards.attribution import credit
+from ratoon.rewards.relative import rank_scores
 from ratoon.workflows.config import TaskConfig
 from ratoon.workflows.dataset_config import DatasetConfig, DatasetFormat
 from ratoon.workflows.diversity import Census, diversity_of, shortcomings
@@ -36,6 +39,8 @@ from ratoon.workflows.logs import load_cohorts, stream_logs
 from ratoon.workflows.scoring_setup import build_scorer
 
 logger = logging.getLogger(__name__)
+
+Scored = TypeVar("Scored", Sample, Pair)
 
 _ROWS = {"chat": chat_row, "csv": csv_row, "calls": call_row}
 
@@ -128,8 +133,8 @@ def _scored_samples(config: DatasetConfig, refused: list[str], progress: Progres
     samples = [
         sample
         for cohort, scored in zip(logs.cohorts, outcomes, strict=True)
-        for trajectory, outcome in zip(cohort.trajectories, scored, strict=True)
-        for sample in _samples(trajectory, outcome.reward, config)
+        for one, outcome, score in zip(cohort.trajectories, scored, _scores(scored), strict=True)
+        for sample in _samples(one, score, outcome.reward, config)
         if _is_readable(sample, refused)
     ]
     if not samples:
@@ -141,7 +146,17 @@ def _scored_samples(config: DatasetConfig, refused: list[str], progress: Progres
     return samples
 
 
-def _samples(trajectory: Trajectory, score: float | None, config: DatasetConfig) -> list[Sample]:
+def _scores(cohort: Sequence[Outcome]) -> list[float | None]:
+    """Rewards from 0 to 1 are scores already. Money, or any other scale, gives way to ranks."""
+    rewards = [outcome.reward for outcome in cohort]
+    is_money = any("final_pnl" in outcome.parts for outcome in cohort)
+    in_range = all(reward is None or 0 <= reward <= 1 for reward in rewards)
+    return rewards if in_range and not is_money else rank_scores(rewards)
+
+
+def _samples(
+    trajectory: Trajectory, score: float | None, reward: float | None, config: DatasetConfig
+) -> list[Sample]:
     examples = list(
         calls_of(
             trajectory,
@@ -152,9 +167,9 @@ def _samples(trajectory: Trajectory, score: float | None, config: DatasetConfig)
         )
     )
     places = [(example.step, example.call or 0) for example in examples]
-    shares = {} if score is None else credit(trajectory, score, places)
+    shares = {} if reward is None else credit(trajectory, reward, places)
     return [
-        Sample(trajectory, *example, score, shares.get(place))
+        Sample(trajectory, *example, score, reward, shares.get(place))
         for example, place in zip(examples, places, strict=True)
     ]
 
@@ -171,12 +186,10 @@ def _is_readable(sample: Sample, refused: list[str]) -> bool:
 
 
 def _sample_rows(samples: list[Sample], config: DatasetConfig) -> tuple[list[Row], list[Sample]]:
-    kept = [sample for sample in samples if _reaches(sample.score, config.min_score)]
-    _account_for_min_score(kept, samples, config)
+    kept = _reaching(samples, config.min_score)
     threshold = TaskConfig().min_score
-    if low := [s.score for s in kept if s.score is not None and s.score < threshold]:
-        notice = "Rows that train leaves out for a score below %g, unless given --min-score=%r: %d."
-        logger.info(notice, threshold, min(low), len(low))
+    if low := sum(sample.score is not None and sample.score < threshold for sample in kept):
+        logger.info("Rows below train's default --min-score of %g: %d.", threshold, low)
     return list(map(_ROWS[config.format], kept)), kept
 
 
@@ -186,21 +199,18 @@ def _pair_rows(samples: list[Sample], config: DatasetConfig) -> tuple[list[Row],
             "There are no preference pairs: in no window and scenario did the same prompt get "
             "different answers from trajectories with different scores."
         )
-    kept = [pair for pair in pairs if _reaches(pair.chosen_score, config.min_score)]
-    _account_for_min_score(kept, pairs, config)
+    kept = _reaching(pairs, config.min_score)
     sides = [sample for pair in kept for sample in (pair.chosen, pair.rejected)]
     return list(map(preference_row, kept)), sides
 
 
-def _reaches(score: float | None, least: float | None) -> bool:
-    return score is None or least is None or score >= least
-
-
-def _account_for_min_score(kept: Sequence[Any], rows: Sequence[Any], config: DatasetConfig) -> None:
+def _reaching(rows: list[Scored], least: float | None) -> list[Scored]:
+    kept = [row for row in rows if least is None or row.score is None or row.score >= least]
     if not kept:
-        raise DataError(f"All {len(rows)} rows have a score below --min-score {config.min_score}.")
+        raise DataError(f"All {len(rows)} rows have a score below --min-score {least}.")
     if len(kept) < len(rows):
         logger.info("Rows left out for a score below --min-score: %d.", len(rows) - len(kept))
+    return kept
 
 
 def _refuse(error: DataError, refused: list[str]) -> None:

@@ -18,4 +18,4 @@ class DatasetConfig(ScoringConfig, CallsConfig, LogsConfig):
     output: Path | None = None
     """The file to write. It is Parquet if it ends in .parquet, and gzipped if it ends in .gz."""
     min_score: float | None = None
-    """Leave out trajectories, or preferred answers, that have a score below this."""
+    """Leave out trajectories, or preferred answers, whose score from 0 to 1 is below this."""

@@ -50,7 +50,7 @@ class ImportResult:
 
     def summary(self) -> dict[str, Any]:
         names = ("store", "mode", "read", "imported", "duplicates", "rejected")
-        return {name: getattr(self, name) for name in names} | {"errors": self.refused}
+        return {name: getattr(self, name) for name in names} | {"refused": self.refused}
 
 
 def import_logs(
@@ -145,8 +145,9 @@ def _cut(items: Iterable[Logged | DataError]) -> Iterator[list[Logged | DataErro
 def _import(table: Table, batch: list[Logged]) -> Mapping[str, Outcome]:
     added = table.add(batch)
     taken = [logged for logged in batch if logged.id not in added]
+    clash = "conflict: a row with another trajectoryId has this primary key"
     return {
-        **{logged.id: conflict(logged, "a row under another trajectoryId") for logged in taken},
+        **{logged.id: DataError(clash, logged.origin, "id") for logged in taken},
         **_against_rows(table, taken),
         **{key: error or "imported" for key, error in added.items()},
     }

@@ -47,7 +47,7 @@ class WindowsResult:
             "ready": self.ready,
             "evaluation": self.evaluation,
             "left_out": self.left_out,
-            "rejected": len(self.refused),
+            "refused": self.refused,
             "enough": self.enough,
             "windows": [
                 {
