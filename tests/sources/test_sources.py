@@ -6,7 +6,7 @@ import pytest
 
 from ratoon.core.episodes import Group, Problem
 from ratoon.core.errors import TaskError
-from ratoon.sources import RecordedSource, LiveSource
+from ratoon.sources import LiveSource, RecordedSource
 from ratoon.sources.live import MAX_BATCHES_UNSCORED
 from tests.rollout.scripted import QUESTION, Played, scripted_player
 

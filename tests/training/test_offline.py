@@ -126,9 +126,14 @@ def test_dpo_has_the_gradient_of_its_textbook_loss(backend, tiny_model, tmp_path
         torch.testing.assert_close(parameter.grad, expected, atol=1e-5, rtol=1e-3)
 
 
-def test_pairs_join_best_with_worst_and_leave_out_ties_repeats_and_the_unscored():
+def test_pairs_join_best_with_worst_and_leave_out_ties_and_the_unscored():
     best, good, poor, worst = (logged(reward, (reward,)) for reward in (9, 7, 3, 1))
     others = logged(5, (5,)), logged(5, (6,)), logged(None, (2,))
     group = Group(Problem("only"), (poor, *others, best, worst, good))
     assert group.pairs() == [(best, worst), (good, poor)]
-    assert Group(Problem("only"), (logged(1, (4,)), logged(0, (4,)))).pairs() == []
+
+
+def test_episodes_that_said_the_same_are_paired_by_their_mean_reward():
+    lucky, steady, unlucky = logged(5, (4,)), logged(4, (6,)), logged(-1, (4,))
+    assert Group(Problem("only"), (lucky, steady, unlucky)).pairs() == [(steady, lucky)]
+    assert Group(Problem("only"), (lucky, unlucky)).pairs() == []

@@ -2,10 +2,15 @@
 
 import json
 import shutil
+from contextlib import closing
 
 import pytest
 
 import ratoon
+from ratoon.core.event_loop import EventLoop
+from ratoon.core.progress import no_progress
+from ratoon.workflows.logs_task import LogsOptions
+from ratoon.workflows.plan import Plan
 from tests.workflows.support import code, metrics, read_jsonl, weights, write_jsonl
 
 HINDSIGHT = "secret outcome"
@@ -48,13 +53,6 @@ def logs(sft, tmp_path_factory):
 
 
 def plan_of(settings):
-    from contextlib import closing
-
-    from ratoon.core.event_loop import EventLoop
-    from ratoon.core.progress import no_progress
-    from ratoon.workflows.logs_task import LogsOptions
-    from ratoon.workflows.plan import Plan
-
     with closing(EventLoop()) as loop:
         return Plan(settings, LogsOptions(loop, no_progress))
 
@@ -102,14 +100,54 @@ def test_the_latest_windows_are_held_out_and_no_prompt_holds_hindsight(logs):
     assert prompt == "<|im_start|>user\nQ0<|im_end|>\n<|im_start|>assistant\n"
 
 
-def test_a_window_with_evaluation_trajectories_is_never_trained_on(logs, tmp_path):
-    marked = [
-        trajectory(3, agent, agent, pnl, isEvaluation=True)
-        for agent, pnl in zip("de", (1, 2), strict=True)
-    ]
-    data = write_jsonl(tmp_path / "logs.jsonl", read_jsonl(logs["data"]) + marked)
-    plan = plan_of(logs | {"data": data})
+@pytest.mark.parametrize("apart", [False, True])
+def test_a_window_with_an_evaluation_trajectory_is_never_trained_on(logs, tmp_path, apart):
+    marked = trajectory(3, "d", "y", 1, isEvaluation=True)
+    data = write_jsonl(tmp_path / "logs.jsonl", [*read_jsonl(logs["data"]), marked])
+    later = write_jsonl(tmp_path / "later.jsonl", window(22, isEvaluation=True))
+    plan = plan_of(logs | {"data": data} | ({"eval_data": later} if apart else {}))
     assert "w97" in windows_of(plan, "test") - windows_of(plan, "train")
+    assert ("w78" in windows_of(plan, "test")) == apart
+
+
+def test_top_share_keeps_ties_together_and_never_guesses_without_scores(logs, tmp_path):
+    def imitated(pnls):
+        players = [*zip("abc", pnls, strict=True)]
+        rows = [trajectory(hour, name, name, pnl) for hour in range(3) for name, pnl in players]
+        settings = {"method": "sft", "top_share": 0.3, "purpose": ["action"]}
+        plan = plan_of(logs | settings | {"data": write_jsonl(tmp_path / "logs.jsonl", rows)})
+        return {text[0] for _, text in trained_text(plan, "sft")}
+
+    assert imitated([None, 2, 2]) == {"b", "c"}
+    with pytest.raises(ratoon.DataError, match="no answer to imitate"):
+        imitated([None, None, None])
+
+
+def test_a_dry_run_asks_no_judge_and_needs_no_recorded_outcome(logs, tmp_path):
+    rows = [row | {"finalPnL": None} for row in read_jsonl(logs["data"])]
+    judge = {"judge_model": "absent", "judge_url": "http://127.0.0.1:1/v1"}
+    store = {"database_url": f"sqlite:///{tmp_path / 'store.db'}"}
+    settings = logs | judge | store | {"data": write_jsonl(tmp_path / "logs.jsonl", rows)}
+    assert ratoon.dry_run(**settings).problems["train"] == 15
+
+
+def test_a_resume_keeps_the_rewards_that_it_began_with(logs, run):
+    ratoon.train(**logs, output=run)
+    pinned = json.loads((run / "run.json").read_text())["trajectories"]
+    with closing(EventLoop()) as loop:
+        plan = Plan(logs, LogsOptions(loop, no_progress, pinned | {"b-0": 99.0}))
+    assert pinned["a-0"] == 5
+    assert plan.problems["train"][0].recordings[0].outcome.reward == 99
+
+
+def test_a_mistyped_purpose_and_repeated_prompts_are_pointed_out(logs, tmp_path, caplog):
+    rows = read_jsonl(logs["data"])
+    for row in rows:
+        row["steps"][0]["llmCalls"][0]["userPrompt"] = "Again?"
+    data = write_jsonl(tmp_path / "logs.jsonl", rows)
+    plan_of(logs | {"data": data, "purpose": ["action", "resoning"]})
+    assert "--purpose resoning" in caplog.text
+    assert "1 of their 1 prompts" in caplog.text
 
 
 def test_purpose_and_recorded_reasoning_decide_what_is_trained(logs):
@@ -176,11 +214,15 @@ def test_the_store_trains_as_its_files_do(logs, tmp_path):
     assert weights(tmp_path / "store") == weights(tmp_path / "files")
 
 
-def test_no_password_reaches_the_runs_folder(logs, run):
-    url = "postgresql://me:hunter2@127.0.0.1:1/none"
-    assert "hunter2" not in json.dumps(ratoon.dry_run(**logs, database_url=url).summary())
+@pytest.mark.parametrize(
+    "url",
+    ["postgresql://me:hunter2@127.0.0.1:1/db", "postgresql://me@127.0.0.1:1/db?password=hunter2"],
+)
+def test_no_password_reaches_the_runs_folder(logs, run, url):
+    saved = ratoon.dry_run(**logs, database_url=url).summary()["config"]
+    assert saved["database_url"] == "postgresql://me@127.0.0.1:1/db"
     ratoon.train(**logs, database_url=url, output=run)
-    assert not any(b"hunter2" in path.read_bytes() for path in run.rglob("*") if path.is_file())
+    assert not [p for p in run.rglob("*") if p.is_file() and b"hunter2" in p.read_bytes()]
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,9 @@
 """What happened when a problem was played."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any
 
 from ratoon.core.backend import Continuation, Logprobs
@@ -107,16 +109,17 @@ class Group:
     def pairs(self) -> list[tuple[Episode, Episode]]:
         """The best episode with the worst, the next best with the next worst, and so on.
 
-        Two that are tied, or that said the same, are no pair.
+        Those that said the same count as one, with their mean reward. Two that tie are no pair.
         """
-        scored = [(e.reward, e) for e in self.episodes if e.reward is not None]
-        scored.sort(key=lambda pair: -pair[0])
+        alike = defaultdict(list)
+        for episode in self.episodes:
+            if episode.reward is not None:
+                said = tuple((turn.prompt, turn.tokens) for turn in episode.turns)
+                alike[said].append((episode.reward, episode))
+        ranked = [(fmean(reward for reward, _ in same), same[0][1]) for same in alike.values()]
+        ranked.sort(key=lambda pair: -pair[0])
         return [
             (better, worse)
-            for (high, better), (low, worse) in zip(scored, reversed(scored), strict=True)
-            if high > low and not is_tie([high, low]) and _said(better) != _said(worse)
+            for (high, better), (low, worse) in zip(ranked, reversed(ranked), strict=True)
+            if high > low and not is_tie([high, low])
         ]
-
-
-def _said(episode: Episode) -> list[Continuation]:
-    return [Continuation(turn.prompt, turn.tokens) for turn in episode.turns]

@@ -43,7 +43,8 @@ class Evaluation:
     def estimate(self) -> Estimate:
         """The headline score, over the trials that have a value."""
         seen = [_observe(self.metric, t, t.value) for t in self.trials if t.value is not None]
-        return estimate(seen, (0.0, 1.0) if self.is_right_or_wrong else None)
+        found = estimate(seen, (0.0, 1.0) if self.is_right_or_wrong else None)
+        return found.within(0, 1) if self.metric == "preference" else found
 
     @property
     def score(self) -> float:
@@ -124,7 +125,8 @@ def compare(before: Evaluation, after: Evaluation) -> Comparison:
     if not gains:
         raise TaskError("No problem got a score both times, so there is nothing to compare.")
     right_or_wrong = before.is_right_or_wrong and after.is_right_or_wrong
-    return Comparison(estimate(gains, (-1.0, 1.0) if right_or_wrong else None), len(gains))
+    gain = estimate(gains, (-1.0, 1.0) if right_or_wrong else None)
+    return Comparison(gain.within(-1, 1) if after.metric == "preference" else gain, len(gains))
 
 
 def direction(metric: Metric) -> int:

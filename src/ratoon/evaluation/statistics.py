@@ -34,6 +34,11 @@ class Estimate:
     value: float
     interval: tuple[float, float] | None
 
+    def within(self, low: float, high: float) -> "Estimate":
+        """The same, with its interval cut to the values that are possible."""
+        ends = self.interval
+        return Estimate(self.value, ends and (max(ends[0], low), min(ends[1], high)))
+
 
 def estimate(
     observations: Sequence[Observation], extremes: tuple[float, float] | None = None

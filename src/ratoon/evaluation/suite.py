@@ -1,18 +1,15 @@
 """Scoring a policy on fixed problems."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from statistics import fmean
 
-from scipy.special import expit
-
-from ratoon.core.backend import Logprobs
-from ratoon.core.episodes import Group, Problem, Turn
+from ratoon.core.episodes import Group, Problem
 from ratoon.core.errors import TaskError
 from ratoon.core.progress import Progress, no_progress
 from ratoon.core.seeds import derive_seed
+from ratoon.evaluation.recorded import loss_per_token, preference
 from ratoon.evaluation.results import Evaluation, Trial
 from ratoon.rollout import Player, demonstrate, replay
 
@@ -78,7 +75,7 @@ class Suite:
         groups = self._recorded[start : start + BATCH]
         turns = [turn for group in groups for episode in group.episodes for turn in episode.turns]
         logprobs = dict(zip(turns, self.player.sampler.logprobs(turns), strict=True))
-        trial = _preference if self.player.task.metric == "preference" else _loss
+        trial = preference if self.player.task.metric == "preference" else loss_per_token
         return [trial(group, logprobs) for group in groups]
 
     def _play(self, start: int) -> list[Trial]:
@@ -108,22 +105,3 @@ class Suite:
             messages=episode.messages,
             error=episode.error,
         )
-
-
-def _loss(group: Group, logprobs: Mapping[Turn, Logprobs]) -> Trial:
-    """The loss on a demonstration, weighted by its tokens."""
-    values = [value for turn in group.episodes[0].turns for value in logprobs[turn]]
-    return Trial(group.problem.id, -fmean(values), len(values), family=group.problem.family)
-
-
-def _preference(group: Group, logprobs: Mapping[Turn, Logprobs]) -> Trial:
-    """The chance that the model would give a pair's better answer and not its worse one.
-
-    Both count as if of the same length, or the shorter would nearly always win.
-    """
-    chances = []
-    for pair in group.pairs():
-        better, worse = (fmean(v for turn in e.turns for v in logprobs[turn]) for e in pair)
-        length = fmean(len(turn.tokens) for episode in pair for turn in episode.turns)
-        chances.append(expit((better - worse) * length))
-    return Trial(group.problem.id, fmean(chances), family=group.problem.family)

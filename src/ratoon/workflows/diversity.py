@@ -43,7 +43,6 @@ def diversity_of(samples: Sequence[Sample]) -> dict[str, Any]:
     """Counts of what differs among the samples, and the spread of their scores."""
     trajectories = {sample.trajectory.id: sample.trajectory for sample in samples}.values()
     scores = [sample.score for sample in samples if sample.score is not None]
-    figures = {"mean": fmean, "deviation": pstdev, "min": min, "max": max} if scores else {}
     return {
         "trajectories": len(trajectories),
         "agents": len({trajectory.agent_id for trajectory in trajectories}),
@@ -53,7 +52,7 @@ def diversity_of(samples: Sequence[Sample]) -> dict[str, Any]:
         "distinct_answers": len({content_id(sample.chat.messages[-1]) for sample in samples}),
         "purposes": _tally(sample.purpose for sample in samples),
         "action_types": _tally(sample.action_type for sample in samples),
-        "scores": {name: figure(scores) for name, figure in figures.items()},
+        "scores": _spread(scores) if scores else {},
         "unscored": len(samples) - len(scores),
     }
 
@@ -68,6 +67,15 @@ def shortcomings(diversity: dict[str, Any]) -> Iterator[str]:
         yield "every action is of one type"
     if diversity["scores"].get("deviation") == 0:
         yield "every score is the same"
+
+
+def _spread(scores: Sequence[float]) -> dict[str, float]:
+    return {
+        "mean": fmean(scores),
+        "deviation": pstdev(scores),
+        "min": min(scores),
+        "max": max(scores),
+    }
 
 
 def _tally(names: Iterable[str | None]) -> dict[str, int]:

@@ -15,8 +15,6 @@ from ratoon.workflows.config import Settings, TrainConfig
 
 Config = TypeVar("Config", bound=Settings)
 
-_SECRET = re.compile(r"://[^/@]*:.*@|[?&][^=&]*(password|key|token|secret)[^=&]*=", re.IGNORECASE)
-
 _OVERRIDES = {
     "steps": ("epochs", "sft_steps", "grpo_steps", "dpo_steps"),
     "epochs": ("steps", "sft_steps", "grpo_steps", "dpo_steps"),
@@ -81,13 +79,17 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 
 def saved_settings(config: TrainConfig) -> dict[str, Any]:
-    """A config as JSON values, less any URL that holds a password."""
-    settings = config.model_dump(mode="json", exclude_none=True)
+    """A config as JSON values, with no password left in its URLs."""
     return {
-        name: value
-        for name, value in settings.items()
-        if not (name.endswith("_url") and _SECRET.search(value))
+        name: _without_password(value) if name.endswith("_url") else value
+        for name, value in config.model_dump(mode="json", exclude_none=True).items()
     }
+
+
+def _without_password(url: str) -> str:
+    address, _, query = re.sub(r"(://[^/:@]*):.*@", r"\1@", url).partition("?")
+    kept = [part for part in query.split("&") if not re.search("(?i)password|key=|token=", part)]
+    return f"{address}?{'&'.join(kept)}".removesuffix("?")
 
 
 def to_toml(config: TrainConfig) -> str:

@@ -65,9 +65,9 @@ def _window(entries: list[Entry], config: LogsConfig, since: datetime | None) ->
             window.left_out[reason] += 1
         else:
             (window.evaluation if entry.is_evaluation else window.ready).append(entry.id)
-    for ids in (window.ready, window.evaluation):
-        if len(ids) < config.min_agents:
-            _leave_out(window, ids, f"in a group smaller than --min-agents {config.min_agents}")
+    if len(window.ready) < config.min_agents:
+        reason = f"in a group smaller than --min-agents {config.min_agents}"
+        _leave_out(window, window.ready, reason)
     return window
 
 

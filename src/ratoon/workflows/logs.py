@@ -44,19 +44,25 @@ class LoadedLogs:
 
 
 def load_cohorts(
-    config: LogsConfig, progress: Progress = no_progress, *, only: Collection[str] = ()
+    config: LogsConfig,
+    progress: Progress = no_progress,
+    *,
+    only: Collection[str] = (),
+    to_test: bool = False,
 ) -> LoadedLogs:
     """Load what the settings choose, and hold no other trajectory in memory.
 
     With ``min_agents=1``, a trajectory that has no peer is a cohort of its own. Given ``only``,
-    all other ids are passed over, and these may be of any age.
+    all other ids are passed over, and these may be of any age. With ``to_test``, those marked for
+    evaluation are enough.
 
     Raises:
         DataError: Fewer than ``min_trajectories`` are ready.
     """
     with closing(open_logs(config)) as source:
         windows, refused = survey(source, config, progress, only)
-        _require_enough(windows, config, source.name)
+        if not (to_test and any(window.evaluation for window in windows)):
+            _require_enough(windows, config, source.name)
         loaded = _load(source, {i for w in windows for i in w.ready + w.evaluation}, progress)
 
     def cohort(window: Window, ids: list[str]) -> Cohort:

@@ -1,8 +1,8 @@
 """From settings to the task ``logs``."""
 
 import logging
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,7 @@ from ratoon.core.progress import Progress
 from ratoon.core.task import Split
 from ratoon.core.trajectories import Cohort
 from ratoon.formats import calls_of
-from ratoon.rewards import Reward
+from ratoon.rewards import Reward, Scorer
 from ratoon.tasks.chat import TRIAL_REPLY
 from ratoon.tasks.logs import LogsTask, Poser, ScoredCohort, Use, split_by_time
 from ratoon.workflows.config import TaskConfig
@@ -30,9 +30,10 @@ class LogsOptions:
 
     loop: EventLoop
     progress: Progress
-    pinned: Collection[str] = ()
-    """The trajectories that a resumed run began with, whatever has arrived or aged since."""
+    pinned: Mapping[str, float | None] = field(default_factory=dict)
+    """The trajectories that a resumed run began with, and the rewards that they had then."""
     ask_judge: bool = True
+    """A dry run does not, and takes it that the judge would tell all trajectories apart."""
 
 
 def logs_defaults(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -53,20 +54,18 @@ def build_logs_task(
     splits, refused = _read(config, options, only_test)
 
     scorer = build_scorer(config)
-    # Fresh answers need no verdict on the recorded ones, which a judge would be paid for.
-    needs_verdicts = use in ("outcomes", "dpo") or config.top_share < 1
-    no_judge = {"judge_model": None, "judge_url": None, "judge_temperature": 0}
-    ranker = scorer
-    if not (needs_verdicts and options.ask_judge):
-        ranker = build_scorer(config.model_copy(update=no_judge))
     if use == "resample" and config.judge_model and options.ask_judge:
         options.loop.run(scorer.score_answers(_TRIAL_PROMPT, [TRIAL_REPLY]))  # fail before training
+    ranks = use in ("outcomes", "dpo") or config.top_share < 1
+    if use == "sft" and not ranks and scorer.method != "outcome":
+        logger.warning("Without --top-share, --method sft imitates all, whatever their scores.")
     cohorts = [cohort for part in splits.values() for cohort in part]
-    outcomes = iter(options.loop.run(ranker.score_cohorts(cohorts, options.progress)))
+    scores = iter(_score(cohorts, scorer if ranks else None, options))
     scored = {
-        split: [ScoredCohort(cohort, next(outcomes)) for cohort in part]
+        split: [ScoredCohort(cohort, next(scores)) for cohort in part]
         for split, part in splits.items()
     }
+    _warn_of_unknown_purposes(config.purpose, cohorts)
 
     calls = partial(
         calls_of,
@@ -80,6 +79,28 @@ def build_logs_task(
     return task
 
 
+def _score(
+    cohorts: Sequence[Cohort], scorer: Scorer | None, options: LogsOptions
+) -> list[list[float | None]]:
+    """Each trajectory's reward. Without a scorer, as nothing depends on it, the recorded one."""
+    if options.pinned:
+        return [[options.pinned[t.id] for t in cohort.trajectories] for cohort in cohorts]
+    scorer = scorer or Scorer()
+    if scorer.method == "judge" and not options.ask_judge:
+        return [list(map(float, range(len(cohort.trajectories)))) for cohort in cohorts]
+    outcomes = options.loop.run(scorer.score_cohorts(cohorts, options.progress))
+    if scorer.warning:
+        logger.warning("%s", scorer.warning)
+    return [[outcome.reward for outcome in group] for group in outcomes]
+
+
+def _warn_of_unknown_purposes(purposes: Sequence[str], cohorts: Sequence[Cohort]) -> None:
+    steps = (step for cohort in cohorts for t in cohort.trajectories for step in t.steps)
+    known = {"action"} | {call.purpose for step in steps for call in step.calls}
+    if unknown := [purpose for purpose in purposes if purpose.strip().lower() not in known]:
+        logger.warning("No call has the --purpose %s.", ", ".join(unknown))
+
+
 def _use(config: TaskConfig) -> Use:
     if config.method in ("dpo", "sft+dpo"):
         return "dpo"
@@ -89,7 +110,7 @@ def _use(config: TaskConfig) -> Use:
 def _read(
     config: TaskConfig, options: LogsOptions, only_test: bool
 ) -> tuple[dict[Split, list[Cohort]], tuple[str, ...]]:
-    logs = load_cohorts(config, options.progress, only=options.pinned)
+    logs = load_cohorts(config, options.progress, only=options.pinned, to_test=only_test)
     if only_test:
         everything = [*logs.cohorts, *logs.evaluation]
         return {"train": [], "validation": [], "test": everything}, logs.refused
@@ -97,14 +118,17 @@ def _read(
     test, refused = list(logs.evaluation), logs.refused
     if config.eval_data:
         apart = config.model_copy(update={"data": config.eval_data, "min_trajectories": 1})
-        held_out = load_cohorts(apart, options.progress, only=options.pinned)
-        test, refused = [*held_out.cohorts, *held_out.evaluation], refused + held_out.refused
+        held_out = load_cohorts(apart, options.progress, only=options.pinned, to_test=True)
+        test += held_out.cohorts + held_out.evaluation
+        refused += held_out.refused
     # A window that is tested is never trained on, whoever else played in it.
     tested = {(cohort.window_id, cohort.scenario_id) for cohort in test}
     cohorts = [c for c in logs.cohorts if (c.window_id, c.scenario_id) not in tested]
     if overlap := len(logs.cohorts) - len(cohorts):
         logger.warning("Groups left out of training because the test has them too: %d.", overlap)
 
+    if not (config.eval_data or any(t.start for cohort in cohorts for t in cohort.trajectories)):
+        logger.warning("The logs have no times, so the last groups by name are held out.")
     splits = split_by_time(cohorts, test=not config.eval_data)
     splits["test"] += test
     if not splits["train"]:

@@ -34,7 +34,10 @@ class ModelSetup(Generic[Config]):
         model = _locate(
             config.model or (adapter and adapter.base_model_name_or_path) or machine.model
         )
-        context = loading.context_length(loading.read_config(model))
+        shape = loading.read_config(model)
+        precision = config.precision or machine.precision
+        full = isinstance(config, TrainConfig) and not config.lora
+        machine = machine.fitted(shape, precision, full=full)
         if config.adapter:
             loading.check_adapter(config.adapter, model)
 
@@ -49,7 +52,7 @@ class ModelSetup(Generic[Config]):
             adapter=config.adapter,
             tuning="none",
             device=machine.device,
-            precision=config.precision or machine.precision,
+            precision=precision,
             prefix_tree=config.prefix_tree,
             token_budget=config.token_budget or machine.token_budget,
             cache_tokens=config.cache_tokens or machine.cache_tokens,
@@ -63,7 +66,7 @@ class ModelSetup(Generic[Config]):
                 "precision": settings.precision,
                 "token_budget": settings.token_budget,
                 "cache_tokens": settings.cache_tokens,
-                "max_length": min(config.max_length, context),
+                "max_length": min(config.max_length, loading.context_length(shape)),
             }
         )
         self.adapter_shape = (

@@ -31,6 +31,7 @@ _STAGE_DEFAULTS = {
     "dpo_lr": 1e-4,
 }
 _FULL_TUNING_DEFAULTS = {"sft_lr": 3e-5, "grpo_lr": 1e-5, "dpo_lr": 1e-5, "optimizer": "adamw"}
+_HELD_OUT: tuple[Split, ...] = ("validation", "test")
 _PER_STAGE = ("steps", "batch_size", "lr")
 _STAGE_SETTINGS = {
     "sft": ("sft_steps", "sft_batch_size", "sft_lr", "format_only", "top_share"),
@@ -81,8 +82,11 @@ class Plan:
             if stage in renderers
         }
         if render := RECORDED_METRICS.get(self.task.metric):
-            for held_out in filter(None, [self.problems["validation"], self.problems["test"]]):
-                render(held_out, *rendering, warn=False)  # to fail now, and not mid-run
+            for split in filter(self.problems.get, _HELD_OUT):
+                try:
+                    render(self.problems[split], *rendering, warn=False)  # to fail before training
+                except DataError as error:
+                    raise DataError(f"In the {split} split: {error}") from error
         self.config = self._resolve(self.model.config)
 
     @property

@@ -1,7 +1,7 @@
 """A run's folder."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -77,7 +77,11 @@ class RunFolder:
             yield
 
     def describe(
-        self, run_id: str, problems: str, config: str, trajectories: Sequence[str] | None = None
+        self,
+        run_id: str,
+        problems: str,
+        config: str,
+        trajectories: Mapping[str, float | None] | None = None,
     ) -> None:
         """Write what the run is: its id, its problems' fingerprint, its settings, and its logs."""
         manifest: dict[str, Any] = {

@@ -10,6 +10,7 @@ from ratoon.core.errors import ConfigError, RunError
 from ratoon.core.seeds import derive_seed
 from ratoon.training.journal import Listener
 from ratoon.workflows.config import TrainConfig
+from ratoon.workflows.layers import saved_settings
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +43,9 @@ def tracking(config: TrainConfig, folder: Path, run_id: str) -> Iterator[list[Li
             id=f"{run_id}-{derive_seed(str(folder)):x}",
             resume="allow",
             dir=folder,
-            config=config.model_dump(mode="json"),
+            config=saved_settings(config),
+            # Its description of the process would hold the command line, and so any password.
+            settings=wandb.Settings(x_disable_meta=True),
             mode="offline" if offline else None,
         )
     except wandb.Error as error:

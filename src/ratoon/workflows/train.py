@@ -70,7 +70,7 @@ def dry_run(
 ) -> DryRun:
     """Check the arguments of `train`, without loading weights, asking a judge or starting a run."""
     with closing(EventLoop()) as loop:
-        plan = _Run(config, settings, resume, LogsOptions(loop, progress, ask_judge=resume)).plan
+        plan = _Run(config, settings, resume, LogsOptions(loop, progress, ask_judge=False)).plan
     sizes = {split: len(problems) for split, problems in plan.problems.items()}
     return DryRun(plan.config, sizes, tuple(plan.task.refused))
 
@@ -95,7 +95,7 @@ class _Run:
         if folder and self._resuming:
             run_id = folder.manifest()["run_id"]
             settings = overlay(read_toml(folder.config), settings)
-            options = replace(options, pinned=set(folder.manifest().get("trajectories", ())))
+            options = replace(options, pinned=folder.manifest().get("trajectories", {}))
         else:
             run_id = f"{datetime.now():%Y%m%d-%H%M%S}"
             if folder:
@@ -128,7 +128,7 @@ class _Run:
                 logger.info("Resuming after step %d.", state.step)
                 backend.load(self._checkpoint.folder)
             task = self.plan.task
-            logged = task.trajectory_ids if isinstance(task, LogsTask) else None
+            logged = task.rewards_by_id if isinstance(task, LogsTask) else None
             folder.describe(state.run_id, self.plan.fingerprint, self._config_text, logged)
             logger.info("The run is in %s.", folder.path)
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Any
 
+from ratoon.core.chats import Chat
 from ratoon.core.episodes import Outcome, Problem, RecordedCall, Recording
 from ratoon.core.seeds import fingerprint
 from ratoon.core.task import Split
@@ -18,10 +19,10 @@ from ratoon.tasks.dataset import TEST_SHARE, VALIDATION_SHARE
 
 @dataclass(frozen=True)
 class ScoredCohort:
-    """A cohort, and the outcome of each of its trajectories."""
+    """A cohort, and the reward of each of its trajectories."""
 
     cohort: Cohort
-    outcomes: Sequence[Outcome]
+    rewards: Sequence[float | None]
 
     @property
     def name(self) -> str:
@@ -55,6 +56,7 @@ class Poser:
     Attributes:
         calls_of: The calls of a trajectory that are trained.
         top_share: The share of each cohort, from its best, that supervised training imitates.
+            Those that tie with its last are in it too.
         counts: How many ``trajectories`` were seen, and how many were ``silent``: without a call.
     """
 
@@ -76,7 +78,7 @@ class Poser:
         problems: dict[str, Problem] = {}
         for trajectory, examples, recording in self._recordings(scored):
             for example in examples:
-                key = fingerprint([example.chat.messages[:-1], example.chat.tools])
+                key = prompt_key(example.chat)
                 name = f"{trajectory.id}, step {example.step}, call {example.call or 0}"
                 problem = problems.get(key) or Problem(name, _row(trajectory, example))
                 answer = replace(recording, calls=(RecordedCall(example.chat),))
@@ -89,16 +91,23 @@ class Poser:
     ) -> Iterator[tuple[Trajectory, list[CallExample], Recording]]:
         """The trajectories that have calls, from the best to those without a score."""
         ranked = sorted(
-            zip(scored.cohort.trajectories, scored.outcomes, strict=True),
-            key=lambda pair: math.inf if pair[1].reward is None else -pair[1].reward,
+            zip(scored.cohort.trajectories, scored.rewards, strict=True),
+            key=lambda pair: math.inf if pair[1] is None else -pair[1],
         )
-        imitated = math.ceil(self.top_share * len(ranked))
-        for rank, (trajectory, outcome) in enumerate(ranked):
+        known = [reward for _, reward in ranked if reward is not None]
+        top = known[: math.ceil(self.top_share * len(known))]
+        for trajectory, reward in ranked:
             examples = list(self.calls_of(trajectory))
             self.counts.update(trajectories=1, silent=not examples)
             if examples:
+                imitate = self.top_share == 1 or reward in top
                 calls = _credited(trajectory, examples)
-                yield trajectory, examples, Recording(calls, outcome, imitate=rank < imitated)
+                yield trajectory, examples, Recording(calls, Outcome(reward), imitate)
+
+
+def prompt_key(chat: Chat) -> str:
+    """The same for chats that differ only in their last reply."""
+    return fingerprint([chat.messages[:-1], chat.tools])
 
 
 def _credited(trajectory: Trajectory, examples: Sequence[CallExample]) -> tuple[RecordedCall, ...]:

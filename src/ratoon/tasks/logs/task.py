@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import Any, Literal
 
 from ratoon.core.episodes import Episode, Outcome, Problem
@@ -10,7 +11,7 @@ from ratoon.core.task import Metric, Policy, Score, Split, Task
 from ratoon.rewards import Reward, score_reply
 from ratoon.rewards.scorer import Scorer
 from ratoon.tasks.chat import try_rewards
-from ratoon.tasks.logs.problems import Poser, ScoredCohort
+from ratoon.tasks.logs.problems import Poser, ScoredCohort, prompt_key
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +39,7 @@ class LogsTask(Task):
         rewards: The user's own functions. Given, they also score the held-out prompts.
 
     Attributes:
-        trajectory_ids: Those of all splits.
+        rewards_by_id: The reward of each trajectory of all splits.
     """
 
     def __init__(
@@ -51,15 +52,18 @@ class LogsTask(Task):
     ) -> None:
         self._scorer, self._rewards = scorer, rewards
         self.metric = "mean reward" if rewards else _METRICS[use]
-        self.trajectory_ids = [
-            t.id for part in splits.values() for scored in part for t in scored.cohort.trajectories
-        ]
+        self.rewards_by_id = {
+            trajectory.id: reward
+            for scored in chain.from_iterable(splits.values())
+            for trajectory, reward in zip(scored.cohort.trajectories, scored.rewards, strict=True)
+        }
         self._splits: dict[Split, list[Problem]] = {}
         for split, cohorts in splits.items():
             whole = use == "outcomes" and (split == "train" or not rewards)
             pose = poser.by_cohort if whole else poser.by_prompt
             self._splits[split] = [problem for cohort in cohorts for problem in pose(cohort)]
         _account_for_silence(poser)
+        _note_repeated_prompts(self._splits)
 
         tests_cohorts = use == "outcomes" and not rewards
         defaults: dict[str, Any] = _ON_COHORTS if use == "outcomes" else {}
@@ -97,3 +101,16 @@ def _account_for_silence(poser: Poser) -> None:
         raise DataError(f"None of {total} trajectories has a model call to learn from. {advice}")
     if silent:
         logger.warning("%d of %d trajectories have no model call. %s", silent, total, advice)
+
+
+def _note_repeated_prompts(splits: Mapping[Split, Sequence[Problem]]) -> None:
+    trained, tested = (
+        {prompt_key(call.chat) for p in splits[split] for r in p.recordings for call in r.calls}
+        for split in ("train", "test")
+    )
+    if repeated := len(trained & tested):
+        logger.warning(
+            "The test's windows are unseen, but %d of their %d prompts came up in training too.",
+            repeated,
+            len(tested),
+        )
