@@ -48,9 +48,11 @@ class Problem:
     """Set each time the problem is played. All members of the group get the same one."""
     recordings: tuple[Recording, ...] = ()
     """Earlier attempts, for offline training to compare."""
+    level: str | None = None
+    """Problems of one level are about as hard, so a curriculum judges one by the others."""
 
     def __post_init__(self) -> None:
-        for name in ("id", "label", "family"):
+        for name in ("id", "label", "family", "level"):
             if not isinstance(value := getattr(self, name), str | None):
                 raise TypeError(f"a problem's {name} must be text, not {value!r}")
 
@@ -81,6 +83,10 @@ class Outcome:
     """The choice that was made, to hold against `Problem.label`."""
     valid: bool | None = None
     """Whether the reply had the required format, where there is one."""
+    profit: float | None = None
+    """The money that was really made, whatever the reward is."""
+    attained: float | None = None
+    """How near the episode came to the best possible, from 0 to 1, for a curriculum."""
 
 
 @dataclass(frozen=True)

@@ -3,12 +3,12 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, Field
 
-Count = Annotated[int, Field(ge=1)]
-CountOrZero = Annotated[int, Field(ge=0)]
-Positive = Annotated[float, Field(gt=0)]
-NonNegative = Annotated[float, Field(ge=0)]
+from ratoon.workflows.bridge_config import BridgeConfig
+from ratoon.workflows.online_config import OnlineConfig
+from ratoon.workflows.settings import Count, CountOrZero, NonNegative, Positive, Settings
+from ratoon.workflows.trading_config import TradingConfig
 
 
 def _none_empty(texts: tuple[str, ...]) -> tuple[str, ...]:
@@ -21,14 +21,6 @@ def _no_spelled_booleans(arguments: dict[str, Any]) -> dict[str, Any]:
     """To a template, the text "false" is true."""
     spelled = {"true": True, "false": False}
     return {name: spelled.get(str(value).lower(), value) for name, value in arguments.items()}
-
-
-class Settings(BaseModel):
-    """Unknown names are refused, and the line under each setting is its help."""
-
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
-    )
 
 
 class StoreConfig(Settings):
@@ -126,7 +118,7 @@ class ModelConfig(Settings):
     """Compute shared tokens once. Without it, the stock model runs each sequence alone."""
 
 
-class TaskConfig(ScoringConfig, CallsConfig, LogsConfig, ModelConfig):
+class TaskConfig(BridgeConfig, TradingConfig, ScoringConfig, CallsConfig, LogsConfig, ModelConfig):
     """Which problems there are, and how they are scored."""
 
     task: str | None = None
@@ -187,7 +179,7 @@ class GrpoConfig(Settings):
     """Draw new problems in place of tied groups, up to this many times a step."""
 
 
-class TrainConfig(GrpoConfig, TaskConfig):
+class TrainConfig(OnlineConfig, GrpoConfig, TaskConfig):
     """The settings of `train`."""
 
     output: Path | None = None

@@ -3,7 +3,8 @@
 from pathlib import Path
 from typing import Literal
 
-from ratoon.workflows.config import CallsConfig, Count, LogsConfig, ScoringConfig
+from ratoon.workflows.config import CallsConfig, LogsConfig, ScoringConfig
+from ratoon.workflows.settings import Count
 
 DatasetFormat = Literal["chat", "csv", "preference", "calls", "trajectories"]
 

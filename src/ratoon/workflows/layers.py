@@ -11,7 +11,8 @@ import tomli_w
 from pydantic import ValidationError
 
 from ratoon.core.errors import ConfigError
-from ratoon.workflows.config import Settings, TrainConfig
+from ratoon.workflows.config import TrainConfig
+from ratoon.workflows.settings import Settings
 
 Config = TypeVar("Config", bound=Settings)
 

@@ -1,0 +1,7 @@
+"""The settings of credit, curriculum and hybrid training."""
+
+from ratoon.workflows.settings import Settings
+
+
+class OnlineConfig(Settings):
+    """The settings of credit, curriculum and hybrid training."""
