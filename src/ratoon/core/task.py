@@ -10,7 +10,7 @@ from ratoon.core.chats import Message, Tool, ToolCall
 from ratoon.core.episodes import Episode, Outcome, Problem
 
 Split = Literal["train", "validation", "test"]
-Metric = Literal["mean reward", "balanced accuracy", "loss per token", "preference"]
+Metric = Literal["mean reward", "mean profit", "balanced accuracy", "loss per token", "preference"]
 
 Score = Outcome | float | Sequence[float] | None
 """An `Outcome`, or only a reward, or a reward for each turn, or ``None`` for no score."""
