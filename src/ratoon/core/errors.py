@@ -44,6 +44,10 @@ class TaskError(RatoonError):
     """A task or a reward function failed."""
 
 
+class ServiceError(RatoonError):
+    """A server that the work depends on hangs, has restarted, or answers nonsense."""
+
+
 class RunError(RatoonError):
     """A run cannot start or go on."""
 
