@@ -1,0 +1,1 @@
+"""Trading in a simulated market, for profit or in a role."""
