@@ -1,12 +1,18 @@
 """What samples and learns, described in token ids alone."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
 Tokens = tuple[int, ...]
 Logprobs = tuple[float, ...]
+
+Allowed = Sequence[int]
+"""The tokens that may stand in one place, in ascending order. If there is one, it is *forced*."""
+
+Constraint = Callable[[Tokens], Allowed]
+"""What may follow the beginning of an answer. In the end it forces a stop token."""
 
 CURRENT = "current"
 """The version that training changes. Other versions are made by `Backend.freeze`."""
@@ -30,6 +36,13 @@ class Request:
 
     prompt: Tokens
     seed: int
+    constraint: Constraint | None = None
+    """Given, it alone decides where the answer may end: stop strings do not apply."""
+    follow_up: bool = False
+    """Its episode has had a reply, so the work done for earlier batches may serve it.
+
+    A batch with no follow-up starts afresh: not a bit of it depends on what ran before.
+    """
 
 
 @dataclass(frozen=True)
@@ -41,6 +54,8 @@ class Completion:
     """At the sampling temperature (1 for greedy), before the top-p cut."""
     cut_off: bool
     """It reached the token limit or the end of the model's context."""
+    allowed: tuple[Allowed, ...] | None = field(default=None, hash=False, repr=False)
+    """Under a constraint, what each token was drawn from. ``logprobs`` are among those alone."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +64,11 @@ class Continuation:
 
     prompt: Tokens
     tokens: Tokens
+    allowed: tuple[Allowed, ...] | None = field(default=None, hash=False, repr=False, kw_only=True)
+    """Given, each token is scored among these alone.
+
+    A forced token has log-probability 0 and no loss.
+    """
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
-from ratoon.core.backend import Continuation, Logprobs
+from ratoon.core.backend import Continuation, Example, Logprobs
 from ratoon.core.chats import Chat, Message
 from ratoon.core.rewards import is_tie
 
@@ -67,6 +67,12 @@ class Turn(Continuation):
     praise: float = 1.0
     blame: float = 1.0
     """Those of its `RecordedCall`, if it is one."""
+
+    def example(self, weight: float, advantage: float) -> Example:
+        """The turn to learn from, with the log-probabilities and constraint it was drawn with."""
+        return Example(
+            self.prompt, self.tokens, weight, advantage, self.logprobs, allowed=self.allowed
+        )
 
 
 @dataclass(frozen=True)

@@ -34,8 +34,17 @@ class Reply:
 class Policy(Protocol):
     """The model, as a task sees it."""
 
-    async def __call__(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> Reply:
-        """Reply to a conversation."""
+    async def __call__(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool] = (),
+        *,
+        schema: Mapping[str, Any] | None = None,
+    ) -> Reply:
+        """Reply to a conversation.
+
+        Given a JSON ``schema``, the reply is compact JSON that fits it, unless it is cut off.
+        """
 
 
 class Task(ABC):
