@@ -84,7 +84,7 @@ class Outcome:
     parts: Mapping[str, float] = field(default_factory=dict)
     """Named parts of the reward, for the metrics."""
     turn_rewards: tuple[float, ...] = ()
-    """What each turn earned, for the record. Every turn is credited with the whole reward."""
+    """What each turn earned, for credit by turn. The rest of the reward falls on the last."""
     prediction: str | None = None
     """The choice that was made, to hold against `Problem.label`."""
     valid: bool | None = None

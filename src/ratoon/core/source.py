@@ -1,9 +1,12 @@
 """What the training loop consumes."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 from ratoon.core.episodes import Group
+
+Draw = Callable[[int], list[Group]]
+"""Gives about that many groups."""
 
 
 class GroupSource(Protocol):

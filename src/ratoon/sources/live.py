@@ -7,28 +7,38 @@ from ratoon.core.episodes import Group, Problem
 from ratoon.core.errors import TaskError
 from ratoon.core.seeds import derive_seed
 from ratoon.rollout import Player
+from ratoon.sources.curriculum import Curriculum
 from ratoon.sources.deck import Deck
 
 MAX_BATCHES_UNSCORED = 5
 
 
 class LiveSource:
-    """Plays fresh episodes of the next problems."""
+    """Plays fresh episodes of the next problems: all in turn, or those of a curriculum."""
 
     def __init__(
-        self, player: Player, problems: Sequence[Problem], group_size: int, seed: int
+        self,
+        player: Player,
+        problems: Sequence[Problem],
+        group_size: int,
+        seed: int,
+        *,
+        curriculum: bool = False,
     ) -> None:
         self._player = player
         self._problems = problems
         self._group_size = group_size
         self._seed = seed
         self._deck = Deck(problems, seed)
+        self._curriculum = Curriculum(problems, self._deck, seed) if curriculum else None
         self._batches_unscored = 0
 
     def next_groups(self, count: int) -> list[Group]:
         seed = derive_seed(self._seed, "play", self._deck.dealt)
-        problems = [self._problems[index] for index in self._deck.deal(count)]
-        groups = self._player.play(problems, self._group_size, seed)
+        hand = (self._curriculum or self._deck).deal(count)
+        groups = self._player.play([self._problems[i] for i in hand], self._group_size, seed)
+        if self._curriculum:
+            self._curriculum.hear(hand, groups)
 
         episodes = [episode for group in groups for episode in group.episodes]
         scored = any(episode.reward is not None for episode in episodes)
@@ -39,7 +49,10 @@ class LiveSource:
         return groups
 
     def state(self) -> dict[str, Any]:
-        return {"dealt": self._deck.dealt}
+        learned = {"curriculum": self._curriculum.state()} if self._curriculum else {}
+        return {"dealt": self._deck.dealt, **learned}
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self._deck.dealt = state["dealt"]
+        if self._curriculum:
+            self._curriculum.restore(state["curriculum"])

@@ -1,9 +1,8 @@
-"""Credit: how much better an episode did than the others of its group."""
+"""How much better an episode did than the others of its group."""
 
 from collections.abc import Sequence
 from statistics import fmean, stdev
 
-from ratoon.core.episodes import Group
 from ratoon.core.rewards import is_tie
 
 
@@ -18,8 +17,3 @@ def group_advantages(rewards: Sequence[float | None], *, scale: bool = True) -> 
         return [None if reward is None else 0.0 for reward in rewards]
     mean, spread = fmean(scored), stdev(scored) if scale else 1.0
     return [None if reward is None else (reward - mean) / spread for reward in rewards]
-
-
-def has_signal(group: Group) -> bool:
-    """Whether some episode of the group did better than another."""
-    return any(group_advantages([episode.reward for episode in group.episodes]))

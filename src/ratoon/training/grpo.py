@@ -1,14 +1,14 @@
 """Group relative policy optimisation: do more of what beat the rest of its group."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Any
 
-from ratoon.core.backend import Backend, Example, Update
-from ratoon.core.episodes import Group, Turn
-from ratoon.core.source import GroupSource
-from ratoon.training.advantages import group_advantages, has_signal
+from ratoon.core.backend import Backend, Example, StepResult, Update
+from ratoon.core.episodes import Turn
+from ratoon.core.source import Draw, GroupSource
+from ratoon.training.credit import Credit, Credited
 from ratoon.training.kl import KlControl, token_kl
 from ratoon.training.method import REFERENCE, Method, StepRecord
 from ratoon.training.metrics import rollout_metrics, update_metrics
@@ -19,6 +19,7 @@ class Grpo(Method):
     """Clipped policy gradient on group advantages, held near the policy that the stage began as."""
 
     kl: KlControl
+    credit: Credit = field(default_factory=Credit)
     temperature: float = 1.0
     """The sampler's. All log-probabilities use it, so that a fresh answer has a ratio of 1."""
     clip_low: float = 0.2
@@ -38,17 +39,32 @@ class Grpo(Method):
         self, backend: Backend, source: GroupSource, batch_size: int, update: Update
     ) -> StepRecord:
         step = StepRecord()
-        with step.timed("sample"):
-            step.groups = source.next_groups(batch_size)
-            wanted = len(step.groups)
-            for _ in range(self.refill_tied):
-                if missing := wanted - sum(map(has_signal, step.groups)):
-                    step.groups += source.next_groups(missing)
-        step.metrics |= rollout_metrics(step.groups)
+        examples = self.examples(backend, source.next_groups, batch_size, step)
+        self.learn(backend, examples, update, step)
+        return step
 
-        batch = [*filter(has_signal, step.groups)] if self.refill_tied else step.groups
-        if not (examples := self._examples(batch)):
-            return step
+    def examples(self, backend: Backend, draw: Draw, count: int, step: StepRecord) -> list[Example]:
+        """Play a batch, put it on record, and give the turns to train."""
+
+        def play(groups: int) -> list[Credited]:
+            return [self.credit.assign(group, scale=self.scale_rewards) for group in draw(groups)]
+
+        with step.timed("sample"):
+            batch = play(count)
+            wanted = len(batch)
+            for _ in range(self.refill_tied):
+                if missing := wanted - sum(each.has_signal for each in batch):
+                    batch += play(missing)
+        step.groups += [each.group for each in batch]
+        step.metrics |= rollout_metrics(batch)
+        return self._weighted([each for each in batch if each.has_signal or not self.refill_tied])
+
+    def learn(
+        self, backend: Backend, examples: Sequence[Example], update: Update, step: StepRecord
+    ) -> list[StepResult]:
+        """Update the weights, unless there is nothing to train or KL is past its limit."""
+        if not examples:
+            return []
         update = replace(
             update,
             temperature=self.temperature,
@@ -57,19 +73,19 @@ class Grpo(Method):
             kl_weight=self.kl.weight,
             entropy_bonus=self.entropy_bonus,
         )
-        if self.kl.active:
+        if self.kl.active and any(example.sampled_logprobs for example in examples):
             with step.timed("reference"):
                 examples, kl = self._against_reference(backend, examples)
             step.metrics |= {"kl": kl, "kl_weight": self.kl.weight}
             self.kl.adapt(kl)
             if self.kl.exceeded_by(kl):
                 step.stop_reason = f"KL reached {kl:.3g} per token, which is above --kl-max"
-                return step
+                return []
         with step.timed("update"):
             results = [backend.train_step(examples, update) for _ in range(self.updates_per_batch)]
         step.metrics |= update_metrics(examples, results, update)
         step.updated = True
-        return step
+        return results
 
     def state(self) -> dict[str, Any]:
         return {"kl_weight": self.kl.weight}
@@ -77,36 +93,41 @@ class Grpo(Method):
     def restore(self, state: Mapping[str, Any]) -> None:
         self.kl.weight = state["kl_weight"]
 
-    def _examples(self, groups: Sequence[Group]) -> list[Example]:
+    def _weighted(self, groups: Sequence[Credited]) -> list[Example]:
         """The turns to train, weighted so that the loss is a mean over the batch's tokens.
 
         Tied groups count in that mean, but are computed only for an entropy bonus.
         """
         credited: list[tuple[Turn, float]] = []
         tokens = 0
-        for group in groups:
-            rewards = [episode.reward for episode in group.episodes]
-            advantages = group_advantages(rewards, scale=self.scale_rewards)
+        for each in groups:
             turns = [
                 (turn, advantage)
-                for episode, advantage in zip(group.episodes, advantages, strict=True)
-                for turn in episode.turns
-                if advantage is not None and not (self.mask_cut_off and turn.cut_off)
+                for episode, advantages in zip(each.group.episodes, each.advantages, strict=True)
+                if advantages is not None
+                for turn, advantage in zip(episode.turns, advantages, strict=True)
+                if not (self.mask_cut_off and turn.cut_off)
             ]
             tokens += sum(len(turn.tokens) for turn, _ in turns)
-            if any(advantages) or self.entropy_bonus:
+            if each.has_signal or self.entropy_bonus:
                 credited += turns
-        return [Example(t.prompt, t.tokens, 1 / tokens, a, t.logprobs) for t, a in credited]
+        return [turn.example(1 / tokens, advantage) for turn, advantage in credited]
 
     def _against_reference(
         self, backend: Backend, examples: Sequence[Example]
     ) -> tuple[list[Example], float]:
-        """The examples with the reference's log-probabilities, and the sampler's KL from it."""
-        scored = backend.logprobs(examples, temperature=self.temperature, version=REFERENCE)
-        pairs = list(zip(examples, scored, strict=True))
+        """Give sampled examples the reference's log-probabilities, and measure their KL from it."""
+        sampled = [example for example in examples if example.sampled_logprobs]
+        scored = backend.logprobs(sampled, temperature=self.temperature, version=REFERENCE)
         kl = fmean(
             token_kl(*logprobs)
-            for example, reference in pairs
+            for example, reference in zip(sampled, scored, strict=True)
             for logprobs in zip(example.sampled_logprobs or (), reference, strict=True)
         )
-        return [replace(example, reference_logprobs=ref) for example, ref in pairs], kl
+        references = iter(scored)
+        return [
+            replace(example, reference_logprobs=next(references))
+            if example.sampled_logprobs
+            else example
+            for example in examples
+        ], kl

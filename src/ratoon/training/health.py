@@ -15,6 +15,7 @@ def diagnose(lines: Sequence[Mapping[str, Any]], *, finished: bool = False) -> d
 
     A ``finished`` stage is judged even if it was shorter than the window.
     """
+    lines = [line for line in lines if line.get("online/groups") != 0]  # those played nothing
     if len(lines) < WINDOW and not finished:
         return {}
 

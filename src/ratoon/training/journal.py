@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ratoon.core.episodes import Group
-from ratoon.core.files import sync
+from ratoon.core.files import sync, write_atomically
 
 Listener = Callable[[Mapping[str, Any]], None]
 
@@ -45,6 +45,13 @@ class Journal:
         for listener in self._listeners:
             listener(line)
 
+    def amend(self, metrics: Mapping[str, Any]) -> None:
+        """Add metrics to the last step's line."""
+        self.lines[-1] |= metrics
+        write_atomically(self._metrics, "".join(map(_as_line, self.lines)))
+        for listener in self._listeners:
+            listener(self.lines[-1])
+
     def sync(self) -> None:
         """Make sure that the record reaches the disk before a checkpoint does."""
         sync(self._metrics)
@@ -53,7 +60,11 @@ class Journal:
 
 def _append(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
     with path.open("a") as file:
-        file.writelines(json.dumps(record, default=repr) + "\n" for record in records)
+        file.writelines(map(_as_line, records))
+
+
+def _as_line(record: Mapping[str, Any]) -> str:
+    return json.dumps(record, default=repr) + "\n"
 
 
 def _rewind(path: Path, step: int) -> None:

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from ratoon.core.backend import Backend, Update
-from ratoon.core.errors import RunInterruptedError
+from ratoon.core.errors import RunInterruptedError, ServiceError
 from ratoon.core.progress import Progress
 from ratoon.core.source import GroupSource
 from ratoon.evaluation.results import Evaluation, direction
@@ -16,7 +16,7 @@ from ratoon.training.checkpoints import Checkpoints
 from ratoon.training.health import diagnose
 from ratoon.training.journal import Journal
 from ratoon.training.method import Method, StepRecord
-from ratoon.training.metrics import ON_EVERY_LINE
+from ratoon.training.metrics import ON_EVERY_LINE, Metrics, level_shares
 from ratoon.training.schedule import Schedule
 from ratoon.training.signals import deferred_signals
 
@@ -38,6 +38,8 @@ class Stage:
     """Its learning rate is replaced by the schedule's."""
     validate_every: int
     """0 for never."""
+    levels: tuple[str, ...] = ()
+    """Those whose share of each batch is recorded."""
 
 
 @dataclass
@@ -53,6 +55,8 @@ class RunState:
     stage: str | None = None
     stage_step: int = 0
     stopped_early: bool = False
+    validation_owed: bool = False
+    """The last step is whole, but its validation did not finish."""
     source: dict[str, Any] = field(default_factory=dict)
     method: dict[str, Any] = field(default_factory=dict)
     best_step: int | None = None
@@ -77,8 +81,20 @@ class Trainer:
 
         Raises:
             RunInterruptedError: A signal came, and a checkpoint was written.
+            ServiceError: A server failed. The last whole step has a checkpoint.
         """
         self._enter(stage)
+        try:
+            if self.state.validation_owed:
+                self.journal.amend(self._validate())
+                self._save()
+            self._train(stage)
+        except ServiceError:
+            if self.state.stage_step:  # or else the stage before left the last whole step
+                self._save()
+            raise
+
+    def _train(self, stage: Stage) -> None:
         activity, state = f"Training ({stage.name})", self.state
         with deferred_signals() as interrupted:
             self.progress(activity, state.stage_step, stage.schedule.steps)
@@ -88,7 +104,7 @@ class Trainer:
                 due = state.stage_step % self.save_every == 0 or state.best_step == state.step
                 stopping = interrupted.is_set()
                 if due or stopping or self._finished(stage):
-                    self._save(stage)
+                    self._save()
                 if stopping or (interrupted.is_set() and self._finished(stage)):
                     raise RunInterruptedError(
                         f"Stopped after step {state.step}, with a checkpoint."
@@ -116,7 +132,9 @@ class Trainer:
         state.updates += step.updated
         state.groups += len(step.groups)
         state.stopped_early = step.stop_reason is not None
-        self._validate(stage, step)
+        # Taken now, as a step that fails halfway has already moved the source on.
+        state.source, state.method = stage.source.state(), stage.method.state()
+        state.validation_owed = self._validates(stage)
 
         line = {
             "timestamp": datetime.now(UTC).isoformat(timespec="milliseconds"),
@@ -129,23 +147,31 @@ class Trainer:
             "num_samples": 0,
             **dict.fromkeys(ON_EVERY_LINE),
             **step.metrics,
+            **level_shares(step.groups, stage.levels),
         }
-        self.journal.record(line, step.groups)
-        self._warn(stage, step)
+        try:
+            if state.validation_owed:
+                line |= self._validate()
+        finally:
+            self.journal.record(line, step.groups)
+            self._warn(stage, step)
         return line
 
-    def _validate(self, stage: Stage, step: StepRecord) -> None:
-        state = self.state
-        if not (self.validate and stage.validate_every):
-            return
-        if state.stage_step % stage.validate_every and not self._finished(stage):
-            return
-        with step.timed("validation"):
-            result = self.validate()
-        step.metrics["validation/score"] = result.score
+    def _validates(self, stage: Stage) -> bool:
+        every = stage.validate_every
+        return bool(every) and (self.state.stage_step % every == 0 or self._finished(stage))
+
+    def _validate(self) -> Metrics:
+        state, started = self.state, time.perf_counter()
+        result = self.validate() if self.validate else None
+        state.validation_owed = False
+        if result is None:
+            return {}
         sign = direction(result.metric)
         if state.best_score is None or sign * result.score >= sign * state.best_score:
             state.best_step, state.best_score = state.step, result.score
+        seconds = time.perf_counter() - started
+        return {"seconds/validation": seconds, "validation/score": result.score}
 
     def _warn(self, stage: Stage, step: StepRecord) -> None:
         """Name each trouble of a stage once."""
@@ -160,9 +186,8 @@ class Trainer:
                 self.state.warnings[key] = f"Step {self.state.step}: {text}"
                 logger.warning("%s", self.state.warnings[key])
 
-    def _save(self, stage: Stage) -> None:
+    def _save(self) -> None:
         state = self.state
-        state.source, state.method = stage.source.state(), stage.method.state()
         self.journal.sync()
         self.checkpoints.save(state.step, self.backend, asdict(state), state.best_step)
 

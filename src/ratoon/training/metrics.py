@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterable, Sequence
 from statistics import fmean
 
-from ratoon.core.backend import Example, StepResult, Update
+from ratoon.core.backend import Example, Logprobs, StepResult, Update
 from ratoon.core.episodes import Group
-from ratoon.training.advantages import has_signal
+from ratoon.training.credit import Credited
 
 Metrics = dict[str, float | None]
 
@@ -28,9 +28,9 @@ ON_EVERY_LINE = (
 )
 
 
-def rollout_metrics(groups: Sequence[Group]) -> Metrics:
+def rollout_metrics(groups: Sequence[Credited]) -> Metrics:
     """Describe sampled groups."""
-    episodes = [episode for group in groups for episode in group.episodes]
+    episodes = [episode for credited in groups for episode in credited.group.episodes]
     turns = [turn for episode in episodes for turn in episode.turns]
     parts = [episode.outcome.parts for episode in episodes]
     names = sorted({name for part in parts for name in part})
@@ -39,10 +39,34 @@ def rollout_metrics(groups: Sequence[Group]) -> Metrics:
         **{f"reward/{name}": _mean(part.get(name) for part in parts) for name in names},
         # The mean surprise of sampled tokens estimates entropy on any backend.
         "entropy": _mean(-logprob for turn in turns for logprob in turn.logprobs or ()),
-        "tied_share": _mean(not has_signal(group) for group in groups if _is_comparable(group)),
+        "tied_share": _mean(not each.has_signal for each in groups if _is_comparable(each.group)),
         "cut_off_share": _mean(turn.cut_off for turn in turns),
         "unscored_share": _mean(episode.reward is None for episode in episodes),
         "answer_tokens": _mean(len(turn.tokens) for turn in turns),
+    }
+
+
+def level_shares(groups: Sequence[Group], levels: Sequence[str]) -> Metrics:
+    """The share of each level among the groups that have one."""
+    drawn = [group.problem.level for group in groups if group.problem.level]
+    return {f"level_share/{level}": _mean(one == level for one in drawn) for level in levels}
+
+
+def example_metrics(examples: Sequence[Example], logprobs: Sequence[Logprobs]) -> Metrics:
+    """Describe trained turns, given their log-probabilities before the update."""
+    sampled = [example.advantage for example in examples if example.sampled_logprobs]
+    return {
+        "num_samples": len(examples),
+        "logprobs_mean": _mean(value for turn in logprobs for value in turn),
+        **advantage_metrics(sampled),
+    }
+
+
+def advantage_metrics(advantages: Sequence[float]) -> Metrics:
+    """The mean advantage of the turns that did well, and of those that did badly."""
+    return {
+        "pos_advantage_mean": _mean(advantage for advantage in advantages if advantage > 0),
+        "neg_advantage_mean": _mean(advantage for advantage in advantages if advantage < 0),
     }
 
 
@@ -51,7 +75,6 @@ def update_metrics(
 ) -> Metrics:
     """Describe one or more updates on the same examples."""
     fresh = list(zip(examples, results[0].logprobs, strict=True))
-    sampled = [example for example in examples if example.sampled_logprobs]
     loss = fmean(result.loss for result in results)
     return {
         "train/loss": loss,
@@ -59,10 +82,7 @@ def update_metrics(
         "train/pos_logp": _mean(v for e, logprobs in fresh if e.advantage > 0 for v in logprobs),
         "train/neg_logp": _mean(v for e, logprobs in fresh if e.advantage < 0 for v in logprobs),
         "loss": loss,
-        "num_samples": len(examples),
-        "logprobs_mean": _mean(value for _, logprobs in fresh for value in logprobs),
-        "pos_advantage_mean": _mean(e.advantage for e in sampled if e.advantage > 0),
-        "neg_advantage_mean": _mean(e.advantage for e in sampled if e.advantage < 0),
+        **example_metrics(examples, results[0].logprobs),
         "logprob_gap": _mean(abs(drift) for _, drift in _drifts(examples, results[0])),
         "clipped_share": _mean(
             _is_clipped(advantage, drift, update)

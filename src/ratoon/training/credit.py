@@ -1,0 +1,124 @@
+"""Credit: how much better each turn did than the others of its group."""
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import fmean
+from typing import Literal
+
+from ratoon.core.episodes import Episode, Group
+from ratoon.core.errors import TaskError
+from ratoon.core.rewards import as_reward, is_tie
+from ratoon.training.advantages import group_advantages
+
+ByTurn = list[float]
+
+
+@dataclass(frozen=True)
+class Credited:
+    """A group, and the advantage of each turn of each episode. An unscored one has ``None``."""
+
+    group: Group
+    advantages: Sequence[ByTurn | None]
+
+    @cached_property
+    def has_signal(self) -> bool:
+        """Whether some turn did better or worse than its baseline."""
+        return any(any(turns or ()) for turns in self.advantages)
+
+
+@dataclass(frozen=True)
+class Credit:
+    """Assigns advantages.
+
+    With ``episode``, every turn has that of its episode's whole reward. With ``return``, a turn
+    answers only for what came after it, against the members that reached the same turn. ``gae``
+    is generalised advantage estimation, with the other members' returns in place of a critic.
+    """
+
+    kind: Literal["episode", "return", "gae"] = "episode"
+    gamma: float = 0.99
+    gae_lambda: float = 0.95
+
+    def assign(self, group: Group, *, scale: bool = True) -> Credited:
+        """With ``scale``, advantages are divided by one deviation for the whole group."""
+        episodes = group.episodes
+        if self.kind == "episode":
+            whole = group_advantages([episode.reward for episode in episodes], scale=scale)
+            pairs = zip(episodes, whole, strict=True)
+            return Credited(group, [None if a is None else [a] * len(e.turns) for e, a in pairs])
+
+        scored = [episode for episode in episodes if episode.reward is not None]
+        rewards = [_turn_rewards(episode, group.problem.id) for episode in scored]
+        returns = [_discounted(earned, self.gamma) for earned in rewards]
+        if self.kind == "return":
+            advantages = _against_the_turn(returns)
+        else:
+            advantages = list(map(self._gae, rewards, _values(scored, returns)))
+        size = max((abs(value) for turns in returns for value in turns), default=0.0)
+        advantages = [[0.0 if is_tie([size, size + a]) else a for a in row] for row in advantages]
+        rows = iter(_scaled(advantages) if scale else advantages)
+        return Credited(group, [None if e.reward is None else next(rows) for e in episodes])
+
+    def _gae(self, rewards: ByTurn, values: ByTurn) -> ByTurn:
+        ahead = [*values, 0.0][1:]
+        surprises = [
+            reward + self.gamma * then - now
+            for reward, now, then in zip(rewards, values, ahead, strict=True)
+        ]
+        return _discounted(surprises, self.gamma * self.gae_lambda)
+
+
+def _turn_rewards(episode: Episode, problem: str) -> ByTurn:
+    """What each turn earned. The part of the reward that no turn claims falls on the last."""
+    turns, reward = len(episode.turns), episode.reward or 0.0
+    earned = [as_reward(value) for value in episode.outcome.turn_rewards] or [0.0] * turns
+    if len(earned) != turns:
+        raise TaskError(f"{problem}: the task gave {len(earned)} turn_rewards for {turns} turns.")
+    if earned:
+        earned[-1] += reward - sum(earned)
+    return earned
+
+
+def _discounted(values: ByTurn, discount: float) -> ByTurn:
+    """For each turn, the discounted sum from there to the end."""
+    sums = list(values)
+    for turn in reversed(range(len(sums) - 1)):
+        sums[turn] += discount * sums[turn + 1]
+    return sums
+
+
+def _against_the_turn(returns: Sequence[ByTurn]) -> list[ByTurn]:
+    turns = range(max(map(len, returns), default=0))
+    means = [fmean(row[turn] for row in returns if turn < len(row)) for turn in turns]
+    return [[value - mean for value, mean in zip(row, means, strict=False)] for row in returns]
+
+
+def _values(episodes: Sequence[Episode], returns: Sequence[ByTurn]) -> list[ByTurn]:
+    """Each turn's mean return over the other members that had its prompt, or else its number.
+
+    A turn that no other member reached has only its own return, and so no advantage.
+    """
+    met: dict[Hashable, dict[int, float]] = defaultdict(dict)
+    for member, episode in enumerate(episodes):
+        for number, turn in enumerate(episode.turns):
+            met[number][member] = met[number, turn.prompt][member] = returns[member][number]
+
+    def value(member: int, number: int) -> float:
+        for place in ((number, episodes[member].turns[number].prompt), number):
+            if others := [earned for other, earned in met[place].items() if other != member]:
+                return fmean(others)
+        return returns[member][number]
+
+    return [[value(m, number) for number in range(len(row))] for m, row in enumerate(returns)]
+
+
+def _scaled(advantages: list[ByTurn]) -> list[ByTurn]:
+    """A deviation for each turn would make a turn that hardly matters count like one that does."""
+    every = [advantage for row in advantages for advantage in row]
+    if not any(every):
+        return advantages
+    deviation = math.hypot(*every) / math.sqrt(len(every) - 1)
+    return [[advantage / deviation for advantage in row] for row in advantages]

@@ -1,0 +1,98 @@
+"""Hybrid training: live groups and logged groups in one update."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from functools import partial
+from typing import Any
+
+from ratoon.core.backend import Backend, Example, StepResult, Update
+from ratoon.core.episodes import Group
+from ratoon.core.source import GroupSource
+from ratoon.training.grpo import Grpo
+from ratoon.training.method import Method, StepRecord
+from ratoon.training.metrics import Metrics, example_metrics
+from ratoon.training.outcomes import Outcomes
+
+
+@dataclass(kw_only=True)
+class Hybrid(Method):
+    """Gives a share of each batch to the stage's source, and the rest to the logs.
+
+    Each kind's loss is what it would be alone, times its share of the batch, so that a live group
+    counts as much as a logged one however long their episodes are.
+    """
+
+    online: Grpo
+    """Also makes the update, and so decides its temperature and entropy bonus."""
+    offline: Grpo | Outcomes
+    logs: GroupSource
+    ratio: float
+    """The share of live groups. The run so far is never more than half a group from it."""
+    _dealt: int = 0
+
+    def begin(self, backend: Backend) -> None:
+        self.online.begin(backend)
+
+    def step(
+        self, backend: Backend, source: GroupSource, batch_size: int, update: Update
+    ) -> StepRecord:
+        live = self._live_among(self._dealt + batch_size) - self._live_among(self._dealt)
+        self._dealt += batch_size
+        step = StepRecord(metrics={"online_share": self._live_among(self._dealt) / self._dealt})
+        kinds = {
+            "online": (self.online, source, live),
+            "offline": (self.offline, self.logs, batch_size - live),
+        }
+        examples: dict[str, list[Example]] = {}
+        for kind, (method, supply, count) in kinds.items():
+            part, draw = StepRecord(), partial(_exactly, supply)
+            drawn = method.examples(backend, draw, count, part) if count else []
+            examples[kind] = [replace(e, weight=e.weight * count / batch_size) for e in drawn]
+            step.metrics[f"{kind}/groups"] = count
+            _absorb(step, part, kind)
+        both = examples["online"] + examples["offline"]
+        if results := self.online.learn(backend, both, update, step):
+            step.metrics = _metrics_by_kind(examples, results[0]) | step.metrics
+        return step
+
+    def state(self) -> dict[str, Any]:
+        return self.online.state() | {"dealt": self._dealt, "logs": self.logs.state()}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self.online.restore(state)
+        self.logs.restore(state["logs"])
+        self._dealt = state["dealt"]
+
+    def _live_among(self, groups: int) -> int:
+        return math.floor(Fraction(str(self.ratio)) * groups + Fraction(1, 2))
+
+
+def _exactly(source: GroupSource, count: int) -> list[Group]:
+    """Draw on past the end of an epoch, where a short batch would upset the ratio."""
+    groups: list[Group] = []
+    while missing := count - len(groups):
+        groups += source.next_groups(missing)
+    return groups
+
+
+def _absorb(step: StepRecord, part: StepRecord, kind: str) -> None:
+    """Add a kind's groups and metrics. Those without a prefix describe the live task."""
+    step.groups += part.groups
+    for name, value in part.metrics.items():
+        if name.startswith("seconds/"):
+            step.metrics[name] = (step.metrics.get(name) or 0.0) + (value or 0.0)
+        else:
+            step.metrics[f"{kind}/{name}"] = value
+            if kind == "online":
+                step.metrics[name] = value
+
+
+def _metrics_by_kind(examples: Mapping[str, Sequence[Example]], result: StepResult) -> Metrics:
+    logprobs = iter(result.logprobs)
+    return {
+        f"{kind}/{name}": value
+        for kind, own in examples.items()
+        for name, value in example_metrics(own, [next(logprobs) for _ in own]).items()
+    }
