@@ -29,6 +29,13 @@ _NEEDS = {
     "post": ("content", None),
     "send_dm": ("recipient", None),
     "research": (None, None),
+    "comment": ("recipient", None),
+    "mention": ("recipient", None),
+    "share_info": ("recipient", None),
+    "request_info": ("recipient", None),
+    "tip": ("recipient", "amount"),
+    "join_group": ("group", None),
+    "group_message": ("group", None),
 }
 """For each action, the fields that must hold its target and its amount."""
 
@@ -44,6 +51,11 @@ _SPELLINGS = {
     "create_post": {"action": "post"},
     "dm": {"action": "send_dm"},
     "analyze": {"action": "research"},
+    "send_message": {"action": "send_dm"},
+    "create_comment": {"action": "comment"},
+    "share_information": {"action": "share_info"},
+    "join_group_chat": {"action": "join_group"},
+    "reply_chat": {"action": "group_message"},
 }
 _NPC_ELEMENTS = ("action", "ticker", "marketId", "positionId", "amount", "reasoning")
 _OBJECT_START = re.compile(r'\{\s*"')
@@ -58,11 +70,13 @@ class Decision:
     action: str
     """One name for all spellings: ``open_short`` is ``open_perp`` with the side ``short``."""
     target: str | None = None
-    """The market, ticker, position or recipient, or the text of a post."""
+    """The market, ticker, position, recipient or group, or the text of a post."""
     amount: float | None = None
     side: str | None = None
     """yes, no, long or short."""
     leverage: float | None = None
+    content: str | None = None
+    """What is said to a recipient or a group."""
 
 
 @dataclass(frozen=True)
@@ -152,18 +166,28 @@ def _decision(fields: Fields) -> Decision:
     if (action := fields["action"]) not in _NEEDS:
         raise DataError(f"{reprlib.repr(name)} is not a known action", field="action")
     target, amount = _NEEDS[action]
-    side = leverage = None
+    given = {name for name, value in fields.items() if value is not None}
+    side = leverage = content = None
     if action in ("buy", "sell"):
         side = _choice({"side": "yes", **fields}, "side", ("yes", "no"))
     elif action == "open_perp":
         side = _choice(fields, "direction", ("long", "short"))
-        leverage = None if fields.get("leverage") is None else _positive(fields, "leverage")
+        leverage = _positive(fields, "leverage") if "leverage" in given else None
+    elif action in ("trade", "predict"):
+        side = _choice(fields, "side", ("yes", "no", "long", "short")) if "side" in given else None
+        amount = "amount" if action == "trade" and "amount" in given else None
+    elif action == "research" and _word(fields.get("market")):
+        target = "market"
+    elif target in ("recipient", "group"):
+        said = [fields[name].strip() for name in ("content", "message") if _word(fields.get(name))]
+        content = said[0] if said else None
     return Decision(
         action,
         target=_text(fields, target) if target else None,
         amount=_positive(fields, amount) if amount else None,
         side=side,
         leverage=leverage,
+        content=content,
     )
 
 

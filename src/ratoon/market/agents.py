@@ -1,0 +1,116 @@
+"""Scripted agents. Each decides from one observation, which is all that a model gets."""
+
+import random
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from types import MappingProxyType
+
+from ratoon.core.actions import Decision
+from ratoon.core.observations import Observation
+from ratoon.market import pricing
+from ratoon.market.fate import DRIFT, evidence_of
+from ratoon.market.phrases import read_news
+from ratoon.market.refusals import CENT
+
+Agent = Callable[[Observation, random.Random], Decision]
+
+_WAIT = Decision("wait")
+_STAKES = (0.1, 0.25, 0.5, 1.0)
+_LEVERAGES = (1.0, 2.0, 5.0)
+_SOCIABILITY = 0.3
+_REMARKS = ("Hello!", "Any news?", "Nice trade.", "Prices look high.", "Prices look low.")
+_USUAL_VOLATILITY = 0.04
+
+
+def wait(seen: Observation, luck: random.Random) -> Decision:
+    """Never trades."""
+    return _WAIT
+
+
+def at_random(seen: Observation, luck: random.Random) -> Decision:
+    """Evenly one of each side of each market, closing a position, and waiting. Sometimes chats."""
+    if seen.contacts and luck.random() < _SOCIABILITY:
+        return _chat(seen, luck)
+    stake, leverage = round(luck.choice(_STAKES) * _limit(seen), 2), luck.choice(_LEVERAGES)
+    choices = [_WAIT]
+    if CENT <= stake <= seen.balance:
+        for quote in seen.predictions:
+            choices += [Decision("buy", quote.id, stake, side) for side in ("yes", "no")]
+        for perp in seen.perps:
+            sides = ("long", "short")
+            choices += [Decision("open_perp", perp.ticker, stake, s, leverage) for s in sides]
+    if seen.holdings:
+        choices.append(Decision("close_position", luck.choice(seen.holdings).id))
+    return luck.choice(choices)
+
+
+def momentum(seen: Observation, luck: random.Random) -> Decision:
+    """Follows the perp that moved most, or else backs the strongest favourite. Reads no news."""
+    if (stake := min(seen.balance, _limit(seen) / 2)) < CENT:
+        return _WAIT
+    if perp := max(seen.perps, key=lambda perp: abs(perp.change), default=None):
+        side = "long" if perp.change > 0 else "short"
+        return Decision("open_perp", perp.ticker, stake, side, pricing.USUAL_LEVERAGE)
+    if quote := max(seen.predictions, key=lambda quote: abs(quote.yes_price - 0.5), default=None):
+        return Decision("buy", quote.id, stake, "yes" if quote.yes_price > 0.5 else "no")
+    return _WAIT
+
+
+def informed(seen: Observation, luck: random.Random) -> Decision:
+    """Weighs each line by its source's record, and places the order that it expects most from."""
+    if (most := min(seen.balance, _limit(seen))) < CENT:
+        return _WAIT
+    return max([(0.0, _WAIT), *_orders(seen, most)], key=lambda order: order[0])[1]
+
+
+def _orders(seen: Observation, most: float) -> Iterator[tuple[float, Decision]]:
+    """The best order on each side of each market, after its expected profit."""
+    evidence = _read(seen)
+    for quote in seen.predictions:
+        if evidence[quote.id] and 0 < quote.yes_price < 1:
+            side, sign = ("yes", 1) if evidence[quote.id] > 0 else ("no", -1)
+            log_odds = sign * pricing.logit(quote.yes_price)
+            chance = pricing.sigmoid(log_odds + abs(evidence[quote.id]))
+            gain, stake = pricing.best_bet(pricing.sigmoid(log_odds), chance, _limit(seen), most)
+            yield gain * (stake >= CENT), Decision("buy", quote.id, min(most, round(stake, 2)), side)
+    for perp in seen.perps:
+        log_odds = evidence[perp.ticker] + 2 * DRIFT * perp.change / _USUAL_VOLATILITY**2
+        move = DRIFT * (2 * pricing.sigmoid(log_odds) - 1) * (seen.ticks_left or 1)
+        side = "long" if move > 0 else "short"
+        order = Decision("open_perp", perp.ticker, most, side, pricing.USUAL_LEVERAGE)
+        yield pricing.perp_gain(abs(move), _limit(seen), most), order
+
+
+def _read(seen: Observation) -> Mapping[str, float]:
+    """For each market, what the lines that name its subject add to its log-odds."""
+    names = {quote.id: f" {quote.question} yes on {quote.id} " for quote in seen.predictions}
+    evidence: dict[str, float] = defaultdict(float)
+    for notice in (*seen.news, *seen.posts, *seen.messages):
+        if news := read_news(notice.text):
+            subject, good = news
+            tickers = [perp.ticker for perp in seen.perps if perp.ticker.lower() == subject]
+            for market in tickers or [id for id in names if f" {subject} " in names[id].lower()]:
+                evidence[market] += evidence_of(notice.source, good)
+    return evidence
+
+
+def _chat(seen: Observation, luck: random.Random) -> Decision:
+    person, remark = luck.choice(seen.contacts), luck.choice(_REMARKS)
+    choices = [Decision("post", remark), Decision("research"), Decision("request_info", person)]
+    for action in ("send_dm", "comment", "mention", "share_info"):
+        choices.append(Decision(action, person, content=remark))
+    if seen.groups:
+        group = luck.choice(seen.groups)
+        choices += [Decision("join_group", group), Decision("group_message", group, content=remark)]
+    if (tip := round(_STAKES[0] * _limit(seen), 2)) <= seen.balance:
+        choices.append(Decision("tip", person, tip))
+    return luck.choice(choices)
+
+
+def _limit(seen: Observation) -> float:
+    return seen.max_stake or seen.balance / 10
+
+
+AGENTS: Mapping[str, Agent] = MappingProxyType(
+    {"wait": wait, "random": at_random, "momentum": momentum, "informed": informed}
+)

@@ -1,0 +1,164 @@
+"""Carrying out orders against the house."""
+
+import math
+import reprlib
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ratoon.core.actions import Decision, as_number
+from ratoon.core.observations import PerpQuote, PredictionQuote
+from ratoon.market import pricing
+from ratoon.market.accounts import Ledger, Position
+from ratoon.market.frames import Frame
+from ratoon.market.refusals import CENT, RefusalError, money, one_of
+
+Details = dict[str, Any]
+
+_HIGHEST_PRICE = 0.99
+_FURTHEST_PUSH = 0.2
+_SMALL_TRADE = 0.1
+_LINGERING = 0.5
+
+
+@dataclass
+class Exchange:
+    """The markets during one tick."""
+
+    frame: Frame
+    ledger: Ledger
+    max_stake: float
+    pushes: dict[str, float]
+    """How far agents have moved each market: a question's log-odds, or a perp's log price."""
+
+    def at(self, frame: Frame) -> "Exchange":
+        """At the next tick, when half of each push has faded."""
+        pushes = {market: _LINGERING * push for market, push in self.pushes.items()}
+        return replace(self, frame=frame, pushes=pushes)
+
+    def predictions(self) -> tuple[PredictionQuote, ...]:
+        """The questions, at the prices that the next order would start from."""
+        return tuple(
+            PredictionQuote(id, quote.question, pricing.sigmoid(self._log_odds(id, "yes")))
+            if id in self.pushes
+            else quote
+            for id, quote in self.frame.predictions.items()
+        )
+
+    def perps(self) -> tuple[PerpQuote, ...]:
+        """The perps, likewise."""
+        return tuple(replace(p.quote, price=self._price(t)) for t, p in self.frame.perps.items())
+
+    def buy(self, agent: str, order: Decision) -> Details:
+        """Spend an amount, fee included, on shares."""
+        market = one_of(order.target, self.frame.predictions, "market")
+        side = one_of(order.side or "yes", ("yes", "no"), "side")
+        stake = self._stake(agent, order.amount)
+        if (price := pricing.sigmoid(self._log_odds(market, side))) > _HIGHEST_PRICE:
+            raise RefusalError(f"nobody sells {side} shares of {market} any more")
+        shares = pricing.shares_for(stake * (1 - pricing.FEE), max(price, 1e-9), self.max_stake)
+        self._push_shares(market, side, shares)
+        return self._open(agent, Position(market, side, stake, shares), stake * pricing.FEE)
+
+    def open_perp(self, agent: str, order: Decision) -> Details:
+        """Put up a margin, fee included, for a position of that size times the leverage."""
+        ticker = one_of(order.target, self.frame.perps, "ticker")
+        side = one_of(order.side, ("long", "short"), "direction")
+        stake = self._stake(agent, order.amount)
+        leverage = 1.0 if order.leverage is None else as_number(order.leverage)
+        if leverage is None or not 1 <= leverage <= pricing.MAX_LEVERAGE:
+            raise RefusalError(f"the leverage must be from 1 to {pricing.MAX_LEVERAGE:g}")
+        units = stake * leverage / self._price(ticker) * (1 if side == "long" else -1)
+        cost, push = self._perp_trade(ticker, units)
+        if push * math.copysign(1, units) > _FURTHEST_PUSH:
+            raise RefusalError(f"nobody takes the other side of a {side} on {ticker} any more")
+        fee = abs(cost) * pricing.PERP_FEE
+        self.pushes[ticker] = push
+        return self._open(agent, Position(ticker, side, stake, units, stake - fee - cost), fee)
+
+    def trade(self, agent: str, order: Decision) -> Details:
+        """Buy or open, with a small stake on yes or long unless the order says otherwise."""
+        amount = _SMALL_TRADE * self.max_stake if order.amount is None else order.amount
+        if order.target in self.frame.perps:
+            return self.open_perp(agent, replace(order, amount=amount, side=order.side or "long"))
+        return self.buy(agent, replace(order, amount=amount))
+
+    def sell(self, agent: str, order: Decision) -> Details:
+        """Sell the shares that this much of the stake paid for."""
+        side = one_of(order.side or "yes", ("yes", "no"), "side")
+        return self._close(agent, self._held(agent, f"{order.target}-{side}"), order.amount)
+
+    def close_perp(self, agent: str, order: Decision) -> Details:
+        """Close the part that this much of the margin paid for."""
+        if not (position := self._held(agent, order.target)).is_perp:
+            raise RefusalError(f"{position.market} is not a perp")
+        return self._close(agent, position, order.amount)
+
+    def close_position(self, agent: str, order: Decision) -> Details:
+        """Close all of a position."""
+        position = self._held(agent, order.target)
+        return self._close(agent, position, position.stake)
+
+    def _open(self, agent: str, bought: Position, fee: float) -> Details:
+        held = self.ledger.positions[agent]
+        held[bought.id] = held[bought.id].plus(bought) if bought.id in held else bought
+        self.ledger.pay(agent, -bought.stake)
+        return _describe(bought, fee)
+
+    def _close(self, agent: str, position: Position, amount: float | None) -> Details:
+        amount = money(amount, position.stake + CENT / 2, "your position")
+        share = 1.0 if position.stake - amount < CENT else amount / position.stake
+        part = Position(position.market, position.side).plus(position, share)
+        if part.is_perp:
+            cost, push = self._perp_trade(part.market, -part.units)
+            fee = abs(cost) * pricing.PERP_FEE
+            if (proceeds := part.cash - cost) < fee:
+                raise RefusalError(f"{part.id} has lost all its margin at this price")
+            self.pushes[part.market] = push
+        else:
+            log_odds = self._log_odds(part.market, part.side)
+            proceeds = pricing.share_proceeds(part.units, log_odds, self.max_stake)
+            fee = proceeds * pricing.FEE
+            self._push_shares(part.market, part.side, -part.units)
+        self.ledger.positions[agent][part.id] = position.plus(part, -1)
+        if share == 1:
+            del self.ledger.positions[agent][part.id]
+        self.ledger.pay(agent, proceeds - fee)
+        return _describe(part, fee) | {"pnl": proceeds - fee - part.stake}
+
+    def _held(self, agent: str, name: str | None) -> Position:
+        """The position with this id, or the only one in this market."""
+        found = [p for p in self.ledger.positions[agent].values() if name in (p.id, p.market)]
+        if not found:
+            raise RefusalError(f"you hold no position {reprlib.repr(name)}")
+        if found[1:]:
+            raise RefusalError(f"say which position: {' or '.join(p.id for p in found)}")
+        return found[0]
+
+    def _stake(self, agent: str, amount: float | None) -> float:
+        money(amount, self.ledger.cash[agent], "your balance")
+        return money(amount, self.max_stake, "the stake limit")
+
+    def _log_odds(self, market: str, side: str) -> float:
+        yes = pricing.logit(self.frame.predictions[market].yes_price) + self.pushes.get(market, 0)
+        return yes if side == "yes" else -yes
+
+    def _push_shares(self, market: str, side: str, shares: float) -> None:
+        push = pricing.share_push(shares if side == "yes" else -shares, self.max_stake)
+        self.pushes[market] = self.pushes.get(market, 0) + push
+
+    def _price(self, ticker: str) -> float:
+        return self.frame.perps[ticker].quote.price * math.exp(self.pushes.get(ticker, 0))
+
+    def _perp_trade(self, ticker: str, units: float) -> tuple[float, float]:
+        index = self.frame.perps[ticker].quote.price
+        return pricing.perp_trade(units, index, self.pushes.get(ticker, 0), self.max_stake)
+
+
+def _describe(traded: Position, fee: float) -> Details:
+    return {
+        "positionId": traded.id,
+        "ticker" if traded.is_perp else "marketId": traded.market,
+        "side": traded.side,
+        "amount": traded.stake,
+        "fee": fee,
+    }

@@ -1,0 +1,73 @@
+"""What orders cost, and how far they move a price.
+
+A prediction market is made by the logarithmic market scoring rule, and a perp's log price moves in
+step with the units traded. In both, the cost of a position does not depend on the orders that built
+it, so trading back and forth can only lose. Depth grows with the scenario's stake limit.
+"""
+
+import math
+
+FEE = 0.02
+"""Of the money that goes into or comes out of a prediction market."""
+PERP_FEE = 0.001
+"""Of the notional value."""
+MAINTENANCE = 0.05
+"""A perp is liquidated when its margin falls below this share of its notional value."""
+MAX_LEVERAGE = 10.0
+USUAL_LEVERAGE = 5.0
+
+_LIQUIDITY = 10
+_PERP_DEPTH = 2000
+
+
+def logit(chance: float) -> float:
+    """The log-odds of a chance."""
+    return math.log(chance / (1 - chance))
+
+
+def sigmoid(log_odds: float) -> float:
+    """The chance at these log-odds, which may be infinite."""
+    return (1 + math.tanh(log_odds / 2)) / 2
+
+
+def shares_for(money: float, price: float, max_stake: float) -> float:
+    """How many shares some money buys, from a price."""
+    liquidity = _LIQUIDITY * max_stake
+    return liquidity * math.log1p(math.expm1(money / liquidity) / price)
+
+
+def share_push(shares: float, max_stake: float) -> float:
+    """How far buying shares raises the log-odds of their price."""
+    return shares / (_LIQUIDITY * max_stake)
+
+
+def share_proceeds(shares: float, log_odds: float, max_stake: float) -> float:
+    """What selling shares brings in, from a price with these log-odds."""
+    after = log_odds - share_push(shares, max_stake)
+    return _LIQUIDITY * max_stake * (_softplus(log_odds) - _softplus(after))
+
+
+def perp_trade(units: float, index: float, push: float, max_stake: float) -> tuple[float, float]:
+    """The cost of buying units, negative for a sale, and the log of price over index after it."""
+    depth = _PERP_DEPTH * max_stake
+    moved = units * index / depth
+    return depth * math.exp(push) * math.expm1(moved), push + moved
+
+
+def best_bet(price: float, chance: float, max_stake: float, most: float) -> tuple[float, float]:
+    """The expected profit of the best stake on shares that pay with this chance, and that stake."""
+    worth = chance * (1 - FEE)
+    if worth <= price:
+        return 0.0, 0.0
+    stake = min(most, _LIQUIDITY * max_stake * math.log((1 - price) / (1 - worth)) / (1 - FEE))
+    return chance * shares_for(stake * (1 - FEE), price, max_stake) - stake, stake
+
+
+def perp_gain(move: float, max_stake: float, stake: float) -> float:
+    """The profit of a position at the usual leverage if the price moves so far in its favour."""
+    notional = stake * USUAL_LEVERAGE
+    return notional * (1 + move - PERP_FEE) - perp_trade(notional, 1, 0, max_stake)[0]
+
+
+def _softplus(x: float) -> float:
+    return max(x, 0) + math.log1p(math.exp(-abs(x)))

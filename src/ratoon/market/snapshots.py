@@ -1,0 +1,175 @@
+"""Reading a recorded game, to be replayed with its own prices and outcomes."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic.alias_generators import to_camel
+
+from ratoon.core.errors import DataError
+from ratoon.core.observations import Notice, PerpQuote, PredictionQuote
+from ratoon.market.fate import PRICE_LIMITS
+from ratoon.market.frames import Course, Frame, Perp
+from ratoon.market.scenarios import Scenario
+
+_LARGEST_FILE = 100_000_000
+_POSTS_SHOWN = 5
+_CAVEAT = "A snapshot holds no true chances, so its expected profit is the realised one."
+
+_Name = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(alias_generator=to_camel, validate_by_name=True, allow_inf_nan=False)
+
+
+class _Question(_Record):
+    id: _Name
+    question: str
+    yes_price: float = Field(ge=0, le=100)
+    no_price: float = Field(0.0, ge=0, le=100)
+    resolved: bool = False
+
+
+class _Perp(_Record):
+    ticker: _Name
+    price: float = Field(ge=1e-12, le=1e12)
+    price_change_24h: float = Field(0.0, alias="priceChange24h")
+    volume_24h: float = Field(0.0, alias="volume24h")
+    funding_rate: float = Field(0.0, ge=-1, le=1)
+
+
+class _Post(_Record):
+    content: str
+    author_name: str = "Anonymous"
+
+
+class _Event(_Record):
+    type: str
+    data: dict[str, Any] = {}
+
+
+class _State(_Record):
+    prediction_markets: list[_Question] = []
+    perpetual_markets: list[_Perp] = []
+    posts: list[_Post] = []
+
+
+class _Tick(_Record):
+    state: _State
+    events: list[_Event] = []
+
+
+class _Truth(_Record):
+    market_outcomes: dict[str, bool]
+
+
+class _Snapshot(_Record):
+    initial_state: _State
+    ticks: list[_Tick] = Field(min_length=1)
+    ground_truth: _Truth
+    tick_interval: float = Field(8 * 3600, gt=0, le=30 * 24 * 3600)
+    """In seconds. A funding rate is for eight hours."""
+
+
+def read_snapshot(path: str | Path) -> Scenario:
+    """Agents act on the initial state and on each tick's but the last, which closes the perps.
+
+    Raises:
+        DataError: With the file and the field at fault.
+    """
+    snapshot = _load(Path(path))
+    try:
+        frames = tuple(_frames(snapshot))
+    except DataError as error:
+        raise DataError(error.problem, str(path), error.field) from None
+    return Scenario(
+        id=f"snapshot-{Path(path).stem}",
+        difficulty="recorded",
+        regime="recorded",
+        ticks=len(snapshot.ticks),
+        caveats=(_CAVEAT,),
+        recording=Course(frames, snapshot.ground_truth.market_outcomes),
+    )
+
+
+def _load(path: Path) -> _Snapshot:
+    try:
+        if path.stat().st_size > _LARGEST_FILE:
+            raise DataError(f"the file is larger than {_LARGEST_FILE:,} bytes", str(path))
+        return _Snapshot.model_validate_json(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise DataError(f"cannot be read ({error.strerror})", str(path)) from None
+    except UnicodeDecodeError:
+        raise DataError("the file is not UTF-8 text", str(path)) from None
+    except ValidationError as error:
+        fault = error.errors()[0]
+        field = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in fault["loc"])
+        raise DataError(fault["msg"], str(path), field.lstrip(".")) from None
+
+
+def _frames(snapshot: _Snapshot) -> Iterator[Frame]:
+    """Beliefs and drifts are those of hindsight, which leaves no luck to take out of a profit."""
+    outcomes = snapshot.ground_truth.market_outcomes
+    ticks = [_Tick(state=snapshot.initial_state), *snapshot.ticks]
+    ended: set[str] = set()
+    posted: set[Notice] = set()
+    predictions: dict[str, PredictionQuote] = {}
+    for number, (tick, following) in enumerate(zip(ticks, [*ticks[1:], ticks[-1]], strict=True)):
+        field = f"ticks[{number - 1}].state" if number else "initialState"
+        listed = predictions
+        predictions = _questions(tick.state, field) if tick is not following else {}
+        perps = _perps(tick.state, following.state, snapshot.tick_interval / (8 * 3600))
+        if not (number or predictions or perps):
+            raise DataError("has no open predictionMarkets and no perpetualMarkets", field=field)
+        ended |= listed.keys() - predictions.keys()
+        for id in predictions:
+            if id not in outcomes:
+                raise DataError(f"has no outcome for {id!r}", field="groundTruth.marketOutcomes")
+            if id in ended or id in perps:
+                problem = "opens again after it resolved" if id in ended else "is also a ticker"
+                raise DataError(f"the market {id!r} {problem}", field=field)
+        beliefs = {id: math.inf if outcomes[id] else -math.inf for id in predictions}
+        posts = [post for post in _posts(tick) if post not in posted]
+        posted.update(posts)
+        beliefs |= dict.fromkeys(perps, math.inf)
+        yield Frame(predictions, perps, beliefs, posts=tuple(posts[-_POSTS_SHOWN:]))
+
+
+def _questions(state: _State, field: str) -> dict[str, PredictionQuote]:
+    quotes: dict[str, PredictionQuote] = {}
+    for number, market in enumerate(state.prediction_markets):
+        if market.id in quotes:
+            raise DataError("is repeated", field=f"{field}.predictionMarkets[{number}].id")
+        if not market.resolved:
+            price = yes_price(market.yes_price, market.no_price)
+            quotes[market.id] = PredictionQuote(market.id, market.question, price)
+    return quotes
+
+
+def yes_price(yes: float, no: float) -> float:
+    """From recorded prices that run to 1 or to 100, within the range that the simulator trades."""
+    low, high = PRICE_LIMITS
+    return min(high, max(low, yes / 100 if max(yes, no) > 1 else yes))
+
+
+def _perps(state: _State, following: _State, periods: float) -> dict[str, Perp]:
+    later = {perp.ticker: perp.price for perp in following.perpetual_markets}
+    return {
+        perp.ticker: Perp(
+            PerpQuote(perp.ticker, perp.price, perp.price_change_24h / 100, perp.volume_24h),
+            funding=perp.funding_rate * periods,
+            drift=later.get(perp.ticker, perp.price) / perp.price - 1,
+        )
+        for perp in state.perpetual_markets
+    }
+
+
+def _posts(tick: _Tick) -> list[Notice]:
+    posts = [(post.author_name, post.content) for post in tick.state.posts]
+    for event in tick.events:
+        if event.type == "post:created" and (content := event.data.get("content")):
+            posts.append((str(event.data.get("authorName", "Anonymous")), str(content)))
+    return [Notice(*post) for post in dict.fromkeys(posts)]

@@ -1,0 +1,122 @@
+"""Carrying out the actions that are not orders: talking, asking, tipping and forecasting."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ratoon.core.actions import Decision
+from ratoon.core.observations import Notice
+from ratoon.market.accounts import Ledger
+from ratoon.market.fate import ANALYST
+from ratoon.market.frames import Course
+from ratoon.market.refusals import RefusalError, money, one_of, short_text
+from ratoon.market.society import Letter, Society, Standing
+
+Details = dict[str, Any]
+
+TO_A_PERSON = {
+    "send_dm": Standing(reputation=1, spread=1),
+    "comment": Standing(reputation=1, reactions=1),
+    "mention": Standing(reputation=1, followers=1),
+    "share_info": Standing(reputation=2, followers=1, reactions=1, spread=1),
+    "request_info": Standing(),
+    "tip": Standing(reputation=2, reactions=1),
+}
+"""The actions that have a recipient, and what each earns."""
+
+_ANSWERED = ("request_info", "share_info", "tip")
+_REPEATED = Standing(reputation=-1)
+_LEAST_TIP = 1.0
+
+
+@dataclass(frozen=True)
+class Social:
+    """Society during one tick."""
+
+    society: Society
+    ledger: Ledger
+    course: Course
+    tick: int
+
+    def post(self, agent: str, decision: Decision) -> Details:
+        """Write to everybody. The more followers, the further it goes."""
+        if not (text := short_text(decision.target)):
+            raise RefusalError("a post needs content")
+        self.society.posts += (Notice(agent, text),)
+        fans = self.society.members[agent].standing.followers
+        earned = Standing(followers=1, reactions=1 + fans // 2, spread=2 + fans)
+        return self._earn(agent, ("post", text), earned)
+
+    def address(self, agent: str, decision: Decision) -> Details:
+        """Write to one person. A contact who is asked, told or paid answers with a report."""
+        action, text = decision.action, short_text(decision.content)
+        people = [*self.society.contacts, *(name for name in self.society.members if name != agent)]
+        person = one_of(decision.target, people, "contact")
+        if action == "tip":
+            text = f"A tip of {self._tip(agent, person, decision.amount):g}. {text}".strip()
+        notice = Notice(agent, text or f"({action.replace('_', ' ')})")
+        self.society.send(person, Letter(notice, personal=True))
+        if action in _ANSWERED and person in self.society.contacts:
+            self.report(agent, person)
+        return {"recipientId": person} | self._earn(agent, (action, person), TO_A_PERSON[action])
+
+    def join_group(self, agent: str, decision: Decision) -> Details:
+        """Hear a group's reports from now on."""
+        group = one_of(decision.target, self.society.groups, "group")
+        if group in self.society.members[agent].groups:
+            raise RefusalError(f"you are already in {group}")
+        self.society.join(agent, group)
+        return {"groupId": group}
+
+    def group_message(self, agent: str, decision: Decision) -> Details:
+        """Write to a group's members. One need not be among them."""
+        group, text = one_of(decision.target, self.society.groups, "group"), decision.content
+        if not (text := short_text(text)):
+            raise RefusalError("a group message needs content")
+        readers = [n for n, m in self.society.members.items() if group in m.groups and n != agent]
+        for reader in readers:
+            self.society.send(reader, Letter(Notice(f"{agent} in {group}", text)))
+        earned = Standing(reputation=1, reactions=1, spread=2 + len(readers))
+        return {"groupId": group} | self._earn(agent, ("group_message", group), earned)
+
+    def research(self, agent: str, decision: Decision) -> Details:
+        """Order an analyst's report on a market, or on one of the analyst's choice."""
+        frame = self.course.frames[self.tick]
+        if decision.target is not None:
+            one_of(decision.target, [*frame.predictions, *frame.perps], "market")
+        if self.course.report is None:
+            raise RefusalError("there is no analyst in a recorded market")
+        provider = "market data" if self.report(agent, ANALYST, decision.target) in frame.perps else "news"
+        return {"providerAccesses": [{"providerName": provider}]}
+
+    def predict(self, agent: str, decision: Decision) -> Details:
+        """Put a forecast on record, without money."""
+        market = one_of(decision.target, self.course.frames[self.tick].predictions, "market")
+        return {"marketId": market, "side": one_of(decision.side or "yes", ("yes", "no"), "side")}
+
+    def report(self, agent: str, source: str, market: str | None = None) -> str:
+        """Have a source report to an agent in private, and return the market that it is about."""
+        assert self.course.report, "only a drawn course has sources"
+        report = self.course.report(self.tick, source, market)
+        letter = Letter(report.notice, report, self.tick, personal=source in self.society.contacts)
+        if letter not in self.society.members[agent].coming:
+            self.society.send(agent, letter)
+        return report.market
+
+    def _tip(self, agent: str, person: str, amount: float | None) -> float:
+        if (tip := money(amount, self.ledger.cash[agent], "your balance")) < _LEAST_TIP:
+            raise RefusalError(f"a tip must be at least {_LEAST_TIP:g}")
+        self.ledger.pay(agent, -tip)
+        if person in self.ledger.cash:
+            self.ledger.pay(person, tip)
+        return tip
+
+    def _earn(self, agent: str, gesture: tuple[str, str], earned: Standing) -> Details:
+        earned = _REPEATED if self.society.is_repeat(agent, gesture) else earned
+        self.society.credit(agent, earned)
+        return recorded(earned)
+
+
+def recorded(standing: Standing) -> Details:
+    """Under the names that logs give these figures."""
+    names = ("reputationDelta", "followersGained", "positiveReactions", "informationSpread")
+    return dict(zip(names, standing, strict=True))
