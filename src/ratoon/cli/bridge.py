@@ -1,0 +1,26 @@
+"""The ``bridge`` command."""
+
+import json
+from typing import Annotated
+
+from ratoon.cli.running import Json, Settings
+from ratoon.workflows.bridge_config import BridgeServerConfig
+
+
+def bridge(
+    *, as_json: Json = False, settings: Annotated[BridgeServerConfig | None, Settings] = None
+) -> int:
+    """Serve the simulated market behind Babylon's bridge protocol, until Ctrl-C.
+
+    Example: `ratoon bridge --difficulty medium --port 3001`
+    """
+    from ratoon.workflows.bridge import serve_bridge
+
+    def show(url: str) -> None:
+        print(json.dumps({"url": url}) if as_json else f"The bridge is at {url}", flush=True)
+
+    serve_bridge(listening=show, **(settings.model_dump(exclude_unset=True) if settings else {}))
+    return 0
+
+
+COMMANDS = {"bridge": bridge}

@@ -1,0 +1,192 @@
+"""The simulator behind the bridge protocol."""
+
+import secrets
+from itertools import cycle, islice
+from typing import Annotated, Any, TypeVar
+
+from fastapi import APIRouter, Depends, FastAPI, Query, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse, StreamingResponse
+from pydantic import Field, ValidationError
+from starlette.exceptions import HTTPException
+
+from ratoon.core.observations import Receipt
+from ratoon.market.scenarios import level_of
+from ratoon.serve.bridge_records import Records
+from ratoon.serve.bridge_terms import Json, as_decision, as_outcome, as_scenario, market_changes
+from ratoon.serve.bridge_world import EndlessWorld
+from ratoon.services.bridge_messages import SEEDS, Name, Order, Wire
+from ratoon.services.json_server import first_fault
+
+MAX_BODY_BYTES = 100_000
+MAX_NPCS = 256
+MAX_PAGE = 1000
+MAX_REASONING_CHARS = 2000
+
+Body = TypeVar("Body", bound=Wire)
+
+
+class _Init(Wire):
+    npcs: int = Field(20, alias="numNPCs", ge=1, le=MAX_NPCS)
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
+    archetypes: list[Name] | None = None
+
+
+class _Execute(Wire):
+    npc_id: Name
+    action: dict[str, Any]
+    reasoning: str | None = None
+
+
+def bridge_app(difficulty: str = "easy", token: str = "") -> FastAPI:
+    """An ASGI app with a world of its own. Given a token, every route but /health needs it."""
+
+    async def authorize(request: Request) -> None:
+        scheme, _, offered = request.headers.get("Authorization", "").partition(" ")
+        right = secrets.compare_digest(offered.strip().encode(), token.encode())
+        if token and not (right and scheme.lower() == "bearer"):
+            raise HTTPException(401, "A bearer token is needed.", {"WWW-Authenticate": "Bearer"})
+
+    level_of(difficulty)
+    routes, guarded = _Routes(difficulty), APIRouter(dependencies=[Depends(authorize)])
+    guarded.post("/init")(routes.init)
+    guarded.post("/execute")(routes.execute)
+    guarded.post("/tick")(routes.tick)
+    guarded.post("/reset")(routes.reset)
+    guarded.get("/scenario/{npc}")(routes.scenario)
+    guarded.get("/scenarios")(routes.scenarios)
+    guarded.get("/npcs")(routes.npcs)
+    guarded.get("/trajectories")(routes.trajectories)
+    guarded.get("/trajectories/stream")(routes.stream)
+    guarded.get("/trajectories/stats")(routes.stats)
+
+    app = FastAPI(openapi_url=None)
+    app.get("/health")(routes.health)
+    app.include_router(guarded)
+    app.exception_handler(HTTPException)(_explain)
+    app.exception_handler(RequestValidationError)(_explain_query)
+    return app
+
+
+class _Routes:
+    """All run on one event loop, and none waits while it changes the world."""
+
+    def __init__(self, difficulty: str) -> None:
+        self._difficulty = difficulty
+        self._epoch = secrets.token_hex(8)
+        self._world: EndlessWorld | None = None
+        self._records = Records()
+
+    async def health(self) -> Json:
+        world = self._world
+        ticks = world.ticks if world else 0
+        return {
+            "status": "ok",
+            "engine": "ratoon",
+            "initialized": world is not None,
+            "seed": world.seed if world else None,
+            "tickNumber": ticks,
+            "tickCount": ticks,
+            "npcCount": len(world.archetypes) if world else 0,
+            "trajectoryBufferSize": len(self._records.kept),
+            "serverEpoch": self._epoch,
+        }
+
+    async def init(self, request: Request) -> Json:
+        asked = await _read(request, _Init)
+        seed = secrets.choice(SEEDS["train"]) if asked.seed is None else asked.seed
+        archetypes = list(islice(cycle(asked.archetypes or ["trader"]), asked.npcs))
+        self._world = world = EndlessWorld(self._difficulty, seed, archetypes)
+        self._records.kept.clear()
+        cast = world.archetypes
+        return {"status": "initialized", "npcIds": list(cast), "archetypes": cast, "seed": seed}
+
+    async def reset(self) -> Json:
+        self._world = None
+        self._records.kept.clear()
+        return {"status": "reset"}
+
+    async def scenario(self, npc: str) -> Json:
+        world = self._started(npc)
+        return as_scenario(npc, world.archetypes[npc], world.observe(npc))
+
+    async def scenarios(self) -> Json:
+        views = [await self.scenario(npc) for npc in self._started().archetypes]
+        return {"scenarios": views, "count": len(views)}
+
+    async def npcs(self) -> Json:
+        world = self._started()
+        npcs = [
+            {"npcId": npc, "id": npc, "archetype": name, "balance": world.observe(npc).balance}
+            for npc, name in world.archetypes.items()
+        ]
+        return {"npcs": npcs, "count": len(npcs)}
+
+    async def execute(self, request: Request) -> Json:
+        asked = await _read(request, _Execute)
+        world = self._started(npc := asked.npc_id)
+        try:
+            order = Order.model_validate(asked.action)
+        except ValidationError as error:
+            return as_outcome(Receipt(first_fault(error)), world.observe(npc))
+        outcome = as_outcome(world.act(npc, as_decision(order)), world.observe(npc))
+        self._records.add(
+            {
+                "tick": world.ticks,
+                "npcId": npc,
+                "archetype": world.archetypes[npc],
+                "action": order.as_json(),
+                "outcome": outcome,
+                "scenario": {"balance": outcome["newBalance"], "archetype": world.archetypes[npc]},
+                "reasoning": (asked.reasoning or "")[:MAX_REASONING_CHARS],
+            }
+        )
+        return outcome
+
+    async def tick(self) -> Json:
+        world = self._started()
+        before = world.observe(npc := next(iter(world.archetypes)))
+        if world.tick():
+            event = {"type": "round_ended", "description": "All is settled, and new markets open."}
+            return {"tickNumber": world.ticks, "events": [event], "marketChanges": []}
+        changes = market_changes(before, world.observe(npc))
+        return {"tickNumber": world.ticks, "events": [], "marketChanges": changes}
+
+    async def trajectories(
+        self, since_id: str = "", limit: Annotated[int, Query(ge=0)] = 100
+    ) -> Json:
+        return self._records.page(since_id, min(limit, MAX_PAGE)) | {"serverEpoch": self._epoch}
+
+    async def stream(self) -> StreamingResponse:
+        return StreamingResponse(self._records.stream(), media_type="text/event-stream")
+
+    async def stats(self) -> Json:
+        return self._records.stats()
+
+    def _started(self, npc: str | None = None) -> EndlessWorld:
+        if not self._world:
+            raise HTTPException(400, "There is no world yet: POST /init.")
+        if npc is not None and npc not in self._world.archetypes:
+            raise HTTPException(404, f"There is no NPC {npc[:200]!r}.")
+        return self._world
+
+
+async def _read(request: Request, kind: type[Body]) -> Body:
+    content = bytearray()
+    async for chunk in request.stream():
+        content += chunk
+        if len(content) > MAX_BODY_BYTES:
+            raise HTTPException(413, f"A body may have {MAX_BODY_BYTES:,} bytes.")
+    try:
+        return kind.model_validate_json(content or b"{}")
+    except ValidationError as error:
+        raise HTTPException(400, first_fault(error)) from None
+
+
+async def _explain(_: Request, error: HTTPException) -> JSONResponse:
+    return JSONResponse({"error": error.detail}, error.status_code, error.headers)
+
+
+async def _explain_query(_: Request, error: RequestValidationError) -> JSONResponse:
+    fault = error.errors()[0]
+    return JSONResponse({"error": f"{fault['loc'][-1]}: {fault['msg']}"}, 400)
