@@ -95,6 +95,8 @@ _WORKFLOWS = {
     "migrate": ("MigrateResult", "migrate"),
     "results": ("DryRun", "EvalResult", "TrainResult"),
     "score": ("ScoreResult", "score"),
+    "simulate": ("SimulateResult", "simulate"),
+    "sweep": ("SweepResult", "sweep"),
     "train": ("dry_run", "train"),
     "windows": ("WindowsResult", "windows"),
 }

@@ -1,6 +1,6 @@
 """Results for people, on stdout."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from rich import box
@@ -15,11 +15,14 @@ if TYPE_CHECKING:
 
 stdout = Console(markup=False, emoji=False, highlight=False)
 
+_PARTS = {"stake": "Bet size", "trades_per_turn": "Trades a turn"}
+
 
 def show_training(result: "TrainResult") -> None:
     show_table(result.evidence.table())
     _confusion(result.evidence.last)
-    show_line(result.evidence.conclusion)
+    for sentence in (result.evidence.conclusion, *result.evidence.baselines):
+        show_line(sentence)
     show_line(f"Weights: {result.adapter}")
     if result.best_checkpoint:
         show_line(f"Best on validation: {result.best_checkpoint}")
@@ -36,9 +39,22 @@ def show_evaluation(result: "EvalResult") -> None:
     _confusion(evaluation)
     score = evaluation.describe(evaluation.estimate)
     show_line(f"{evaluation.metric.capitalize()} (95% interval): {score}")
+    for sentence in result.baselines:
+        show_line(sentence)
     show_line(f"Problems: {evaluation.n} scored, {evaluation.failed} without a score")
     if evaluation.valid_format is not None:
         show_line(f"Valid format: {evaluation.valid_format:.1%}")
+
+
+def show_standings(title: str, results: Mapping[str, "Evaluation"]) -> None:
+    """A row for each of several policies, with how it bets if it trades."""
+    first = next(iter(results.values()))
+    columns = _PARTS if first.metric == "mean profit" else {}
+    rows = [[title, f"{first.metric.capitalize()} (95% interval)", *columns.values()]]
+    for name, result in results.items():
+        means = [result.estimate, *map(result.parts.get, columns)]
+        rows.append([name, *(result.describe(mean) if mean else "-" for mean in means)])
+    show_table(rows)
 
 
 def show_checks(checks: Sequence["Check"]) -> None:

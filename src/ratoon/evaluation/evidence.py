@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from itertools import pairwise
 
+from ratoon.evaluation.baselines import baselines_in_words, standing
 from ratoon.evaluation.results import Comparison, Evaluation, compare
 
 START = "start"
@@ -44,6 +45,11 @@ class Evidence:
             f"problems, a gain of {last.describe(overall.gain, '+')}."
         )
 
+    @property
+    def baselines(self) -> list[str]:
+        """Sentences that hold the result against scripted agents, where the task has any."""
+        return baselines_in_words(self.last)
+
     def table(self) -> list[list[str]]:
         """A header, and a row of text for each stage."""
         gains = self.gains
@@ -55,6 +61,9 @@ class Evidence:
             change = [result.describe(gain.gain, "+"), gain.in_words] if gain else ["", ""]
             rows.append([name, result.describe(result.estimate), *change])
         results = self.evaluations.values()
+        shares = [(found := standing(r)) and found.share_of_informed for r in results]
+        if any(shares):
+            _add_column(rows, "Of informed", [f"{s.value:z.0%}" if s else "" for s in shares])
         if self.last.valid_format is not None:
             _add_column(rows, "Valid format", [f"{r.valid_format or 0:.1%}" for r in results])
         if any(result.failed for result in results):

@@ -1,7 +1,8 @@
 """How a policy did on held-out problems, and how two policies compare."""
 
-from collections import Counter
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from statistics import fmean
 from typing import Literal
@@ -30,6 +31,10 @@ class Trial:
     cut_off: bool = False
     messages: tuple[Message, ...] = ()
     error: str | None = None
+    parts: Mapping[str, float] = field(default_factory=dict)
+    """Those of its `Outcome`."""
+    baselines: Mapping[str, float] = field(default_factory=dict)
+    """What scripted agents scored with the same randomness, where the task has any."""
 
 
 @dataclass(frozen=True)
@@ -71,8 +76,18 @@ class Evaluation:
         return fmean(verdicts) if verdicts else None
 
     @property
+    def parts(self) -> dict[str, Estimate]:
+        """The mean of each named part of the outcomes, over the trials that have it."""
+        seen = defaultdict(list)
+        for trial in self.trials:
+            for name, value in trial.parts.items():
+                seen[name].append(Observation(value, cluster=trial.family))
+        return {name: estimate(values) for name, values in seen.items()}
+
+    @property
     def is_right_or_wrong(self) -> bool:
-        return all(trial.value in (0, 1, None) for trial in self.trials)
+        is_money = self.metric == "mean profit"  # an agent that always waits has only zeros
+        return not is_money and all(trial.value in (0, 1, None) for trial in self.trials)
 
     @property
     def confusion(self) -> dict[str, dict[str, int]]:
@@ -88,6 +103,8 @@ class Evaluation:
 
     def format(self, value: float, sign: str = "") -> str:
         """A score or a gain, as people read this metric."""
+        if self.metric == "mean profit":
+            return f"{value:{sign}z.2f}"
         is_share = self.metric in ("balanced accuracy", "preference")
         return f"{value:{sign}.1%}" if is_share else f"{value:{sign}.4g}"
 

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 
 import numpy as np
@@ -72,6 +72,22 @@ def estimate(
     error = math.sqrt(variances.sum() + covariance) / len(strata)
     margin = float(stdtrit(degrees, QUANTILE) * error)
     return Estimate(value, (value - margin, value + margin))
+
+
+def ratio(above: Sequence[Observation], below: Sequence[Observation]) -> Estimate | None:
+    """The ratio of two paired means, with its interval by the delta method.
+
+    There is none unless the mean below is measurably above zero.
+    """
+    base = estimate(below)
+    if not base.interval or base.interval[0] <= 0:
+        return None
+    value = estimate(above).value / base.value
+    linearised = [
+        replace(top, value=value + (top.value - value * bottom.value) / base.value)
+        for top, bottom in zip(above, below, strict=True)
+    ]
+    return Estimate(value, estimate(linearised).interval)
 
 
 @dataclass(frozen=True)

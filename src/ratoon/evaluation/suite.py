@@ -5,10 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from ratoon.core.episodes import Group, Problem
+from ratoon.core.episodes import Group, Outcome, Problem
 from ratoon.core.errors import TaskError
 from ratoon.core.progress import Progress, no_progress
+from ratoon.core.rewards import as_reward
 from ratoon.core.seeds import derive_seed
+from ratoon.core.task import Metric
+from ratoon.evaluation.baselines import HasBaselines
 from ratoon.evaluation.recorded import loss_per_token, preference
 from ratoon.evaluation.results import Evaluation, Trial
 from ratoon.rollout import Player, demonstrate, replay
@@ -85,18 +88,10 @@ class Suite:
         ]
 
     def _trial(self, group: Group) -> Trial:
-        problem, (episode,) = group.problem, group.episodes
-        value = episode.reward
-        if value is not None and self.player.task.metric == "balanced accuracy":
-            if problem.label is None or episode.outcome.prediction is None:
-                raise TaskError(
-                    f"{problem.id}: balanced accuracy needs a label on each problem, and an "
-                    "Outcome with a prediction from each episode."
-                )
-            value = float(episode.outcome.prediction == problem.label)
+        task, problem, (episode,) = self.player.task, group.problem, group.episodes
         return Trial(
             problem.id,
-            value,
+            _value(task.metric, problem, episode.outcome),
             label=problem.label,
             family=problem.family,
             prediction=episode.outcome.prediction,
@@ -104,4 +99,23 @@ class Suite:
             cut_off=any(turn.cut_off for turn in episode.turns),
             messages=episode.messages,
             error=episode.error,
+            parts=episode.outcome.parts,
+            baselines=task.baselines(problem) if isinstance(task, HasBaselines) else {},
         )
+
+
+def _value(metric: Metric, problem: Problem, outcome: Outcome) -> float | None:
+    if outcome.reward is None:
+        return None
+    if metric == "balanced accuracy":
+        if problem.label is None or outcome.prediction is None:
+            raise TaskError(
+                f"{problem.id}: balanced accuracy needs a label on each problem, and an "
+                "Outcome with a prediction from each episode."
+            )
+        return float(outcome.prediction == problem.label)
+    if metric == "mean profit":
+        if outcome.profit is None:
+            raise TaskError(f"{problem.id}: mean profit needs an Outcome with a profit.")
+        return as_reward(outcome.profit)
+    return outcome.reward

@@ -122,7 +122,7 @@ class TaskConfig(BridgeConfig, TradingConfig, ScoringConfig, CallsConfig, LogsCo
     """Which problems there are, and how they are scored."""
 
     task: str | None = None
-    """should-respond, chat, logs, or file.py:name."""
+    """should-respond, chat, trading, logs, or file.py:name."""
     data: Path | None = None
     """The task's rows as JSONL or CSV, or a file or folder of logs in place of the store."""
     method: Literal["sft", "grpo", "dpo", "sft+grpo", "sft+dpo"] | None = None

@@ -38,7 +38,8 @@ def evaluate(*, progress: Progress = no_progress, **settings: Any) -> EvalResult
     """
     setup = TaskSetup(overlay(settings))
     given = validate(EvalConfig, setup.settings)
-    whole_file = given.split == "all" and given.data and not given.eval_data
+    own_data = given.data or given.snapshot or given.logged_scenarios
+    whole_file = given.split == "all" and own_data and not given.eval_data
     if whole_file:
         _warn_if_trained_on(given)
     split: Split = "validation" if given.split == "validation" else "test"

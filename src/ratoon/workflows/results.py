@@ -1,11 +1,12 @@
 """What the workflows return. ``summary()`` is what a command prints with ``--json``."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from ratoon.core.task import Split
 from ratoon.evaluation import Comparison, Evaluation
+from ratoon.evaluation.baselines import baselines_in_words, standing
 from ratoon.evaluation.evidence import Evidence
 from ratoon.workflows.config import TrainConfig
 from ratoon.workflows.layers import saved_settings
@@ -26,6 +27,11 @@ class EvalResult:
     @property
     def interval(self) -> tuple[float, float] | None:
         return self.evaluation.interval
+
+    @property
+    def baselines(self) -> list[str]:
+        """Sentences that hold the score against scripted agents, where the task has any."""
+        return baselines_in_words(self.evaluation)
 
     def summary(self) -> dict[str, Any]:
         return {
@@ -77,6 +83,7 @@ class TrainResult:
             "after": self.after,
             **_gain(evidence.overall),
             "valid_format": evidence.last.valid_format,
+            **_standing(evidence.last),
             "stages": [
                 {
                     "name": name,
@@ -109,7 +116,13 @@ class DryRun:
 
 def _scores(evaluation: Evaluation) -> dict[str, Any]:
     names = ("score", "interval", "n", "failed", "valid_format", "confusion")
-    return {name: getattr(evaluation, name) for name in names}
+    parts = {name: asdict(part) for name, part in evaluation.parts.items()}
+    scores = {name: getattr(evaluation, name) for name in names}
+    return scores | {"parts": parts} | _standing(evaluation)
+
+
+def _standing(evaluation: Evaluation) -> dict[str, Any]:
+    return asdict(found) if (found := standing(evaluation)) else {}
 
 
 def _gain(comparison: Comparison) -> dict[str, Any]:

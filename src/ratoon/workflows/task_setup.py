@@ -16,15 +16,19 @@ from ratoon.tasks.dataset import Files
 from ratoon.tasks.function import FunctionTask, PlayFunction
 from ratoon.tasks.preferences import PreferenceTask
 from ratoon.tasks.should_respond import PromptTemplate, ShouldRespondTask
+from ratoon.workflows.bridge_config import BridgeConfig
+from ratoon.workflows.bridge_task import bridged_task
 from ratoon.workflows.config import CallsConfig, LogsConfig, ScoringConfig, TaskConfig
 from ratoon.workflows.layers import flag
 from ratoon.workflows.logs_task import LogsOptions, build_logs_task, logs_defaults
+from ratoon.workflows.trading_config import TradingConfig
+from ratoon.workflows.trading_task import build_trading_task
 from ratoon.workflows.user_code import Reference, UserCode, name_of
 
 TaskArgument = str | Task | PlayFunction
 RewardArgument = str | RewardFunction | Reward
 
-_BUILT_IN = ("should-respond", "chat", "logs")
+_BUILT_IN = ("should-respond", "chat", "trading", "logs")
 _CHOICES = f"{', '.join(_BUILT_IN)} or file.py:name"
 _OF_LOGS = [
     name
@@ -32,6 +36,11 @@ _OF_LOGS = [
     if name in LogsConfig.model_fields | CallsConfig.model_fields | ScoringConfig.model_fields
     and name != "data"
 ] + ["offline", "top_share"]
+_OF_LOGS_ALONE = [
+    name for name in _OF_LOGS if name not in (*LogsConfig.model_fields, "archetype", "rubrics")
+]
+_OF_TRADING = [*TradingConfig.model_fields, *BridgeConfig.model_fields]
+_OF_ROWS = ["eval_data", "min_score", "reward", "prompt_template", "format_only"]
 
 
 class TaskSetup:
@@ -69,8 +78,14 @@ class TaskSetup:
             files = Files(None, config.data)
         elif config.data or config.eval_data:
             files = Files(config.data, config.eval_data, config.split_seed)
-        given = {**config.model_dump(exclude_defaults=True), "format_only": format_only}
+        given = {**config.model_dump(exclude_defaults=True), "format_only": format_only or None}
 
+        if config.task == "trading":
+            _refuse(given, _OF_LOGS_ALONE, "it is for learning from logs")
+            _refuse(given, _OF_ROWS, "trading has its own scenarios, prompt and reward")
+            return bridged_task(config) or build_trading_task(config, logs.progress, only_test)
+
+        _refuse(given, _OF_TRADING, "it is for --task trading")
         if config.task != "logs":
             _refuse(given, _OF_LOGS, "it is for --task logs")
         if config.task == "should-respond":
@@ -188,7 +203,7 @@ def read_text(path: Path) -> str:
 
 def _refuse(given: Mapping[str, Any], names: Sequence[str], reason: str) -> None:
     for name in names:
-        if given.get(name):
+        if given.get(name) or given.get(name) is False:
             raise ConfigError(f"{flag(name)} does not apply here: {reason}.")
 
 

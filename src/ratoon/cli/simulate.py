@@ -1,0 +1,33 @@
+"""The ``simulate`` command."""
+
+from typing import TYPE_CHECKING, Annotated
+
+from ratoon.cli.running import Json, Settings, run
+from ratoon.cli.tables import show_line, show_standings
+from ratoon.workflows.simulate_config import SimulateConfig
+
+if TYPE_CHECKING:
+    from ratoon.workflows.simulate import SimulateResult
+
+
+def simulate(
+    *, as_json: Json = False, settings: Annotated[SimulateConfig | None, Settings] = None
+) -> int:
+    """Let scripted agents or models play the market, and write their trajectories.
+
+    Example: `ratoon simulate --agent informed --agent random --episodes 200 --output logs`
+    """
+    from ratoon.workflows import simulate as workflow
+
+    given = settings.model_dump(exclude_unset=True) if settings else {}
+    return run(lambda p: workflow.simulate(progress=p, **given), _show, as_json)
+
+
+def _show(result: "SimulateResult") -> None:
+    show_standings("Agent", result.agents)
+    show_line(f"Worlds played: {result.episodes}.")
+    if result.output:
+        show_line(f"Trajectories written to {result.output}: {result.written}.")
+
+
+COMMANDS = {"simulate": simulate}

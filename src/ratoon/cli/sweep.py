@@ -1,0 +1,53 @@
+"""The ``sweep`` command."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from ratoon.cli.running import FAILED, Json, Settings, Switch, run
+from ratoon.cli.tables import show_line, show_standings
+from ratoon.core.progress import Progress
+from ratoon.workflows.config import TrainConfig
+
+if TYPE_CHECKING:
+    from ratoon.workflows.sweep import SweepResult
+
+
+def sweep(
+    config: Path | None = None,
+    /,
+    *,
+    resume: Switch = False,
+    as_json: Json = False,
+    settings: Annotated[TrainConfig | None, Settings] = None,
+) -> int:
+    """Train an adapter for each archetype in turn, by default for all, and compare them.
+
+    Example: `ratoon sweep --archetype trader,degen --output runs/roles`
+
+    Args:
+        config: A TOML file of settings. Flags override it.
+        resume: Go on with the sweep in --output, given the same settings.
+    """
+    from ratoon.workflows import sweep as workflow
+
+    given = settings.model_dump(exclude_unset=True) if settings else {}
+    failures: list[str] = []
+
+    def work(progress: Progress) -> "SweepResult":
+        result = workflow.sweep(config, resume=resume, progress=progress, **given)
+        failures.extend(result.failures)
+        return result
+
+    code = run(work, _show, as_json)
+    return FAILED if failures else code
+
+
+def _show(result: "SweepResult") -> None:
+    if result.runs:
+        show_standings("Archetype", {name: run.evidence.last for name, run in result.runs.items()})
+        show_line(f"Runs: {result.output}")
+    for name, cause in result.failures.items():
+        show_line(f"{name} failed: {cause}")
+
+
+COMMANDS = {"sweep": sweep}
