@@ -72,7 +72,10 @@ def _orders(seen: Observation, most: float) -> Iterator[tuple[float, Decision]]:
             log_odds = sign * pricing.logit(quote.yes_price)
             chance = pricing.sigmoid(log_odds + abs(evidence[quote.id]))
             gain, stake = pricing.best_bet(pricing.sigmoid(log_odds), chance, _limit(seen), most)
-            yield gain * (stake >= CENT), Decision("buy", quote.id, min(most, round(stake, 2)), side)
+            yield (
+                gain * (stake >= CENT),
+                Decision("buy", quote.id, min(most, round(stake, 2)), side),
+            )
     for perp in seen.perps:
         log_odds = evidence[perp.ticker] + 2 * DRIFT * perp.change / _USUAL_VOLATILITY**2
         move = DRIFT * (2 * pricing.sigmoid(log_odds) - 1) * (seen.ticks_left or 1)

@@ -96,7 +96,7 @@ class Exchange:
     def close_position(self, agent: str, order: Decision) -> Details:
         """Close all of a position."""
         position = self._held(agent, order.target)
-        return self._close(agent, position, position.stake)
+        return self._close(agent, position, max(position.stake, CENT))
 
     def _open(self, agent: str, bought: Position, fee: float) -> Details:
         held = self.ledger.positions[agent]

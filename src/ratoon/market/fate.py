@@ -58,10 +58,12 @@ class _Fate:
         """A question's price takes in each report a tick late, so only fresh news gives an edge."""
         known = {id: logit(prior) for id, prior in self.priors.items()}
         priced = {topic.id: known[topic.id] for topic in self.scenario.questions}
-        quotes = [PerpQuote(topic.id, topic.price, 0.0) for topic in self.scenario.perps]
+        quotes = [
+            PerpQuote(topic.id, topic.price, self._change(topic.id))
+            for topic in self.scenario.perps
+        ]
         for _ in range(self.scenario.ticks):
             predictions = {id: self._quote(id, log_odds) for id, log_odds in priced.items()}
-            quotes = [self._move(quote) for quote in quotes]
             for quote in quotes:
                 known[quote.ticker] += 2 * DRIFT * quote.change / self.regime.volatility**2
             known |= priced
@@ -78,7 +80,8 @@ class _Fate:
                 news += [self._noise() for _ in range(self.level.noise)]
                 self.luck.shuffle(news)
             yield Frame(predictions, self._perps(quotes), dict(known), tuple(news), posts)
-        yield Frame({}, self._perps([self._move(quote) for quote in quotes]))
+            quotes = [self._move(quote) for quote in quotes]
+        yield Frame({}, self._perps(quotes))
 
     def private_report(self, tick: int, source: str, market: str | None) -> Report:
         """Drawn apart from all else, so that asking for it changes nothing that follows."""
@@ -118,9 +121,11 @@ class _Fate:
         return PredictionQuote(id, self.topics[id].question, price)
 
     def _move(self, quote: PerpQuote) -> PerpQuote:
-        drift = DRIFT if self.truth[quote.ticker] else -DRIFT
-        change = self.luck.gauss(drift, self.regime.volatility)
+        change = self._change(quote.ticker)
         return PerpQuote(quote.ticker, quote.price * (1 + change), change)
+
+    def _change(self, ticker: str) -> float:
+        return self.luck.gauss(DRIFT if self.truth[ticker] else -DRIFT, self.regime.volatility)
 
     def _perps(self, quotes: list[PerpQuote]) -> dict[str, Perp]:
         return {quote.ticker: Perp(quote, self.regime.funding, DRIFT) for quote in quotes}

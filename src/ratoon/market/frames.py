@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from ratoon.core.observations import Notice, PerpQuote, PredictionQuote
-from ratoon.market.pricing import sigmoid
+from ratoon.market.pricing import best_bet, perp_gain, sigmoid
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,18 @@ class Frame:
     def expected_move(self, ticker: str, evidence: float = 0.0) -> float:
         """The mean of a perp's next return, likewise."""
         return self.perps[ticker].drift * (2 * self.chance(ticker, evidence) - 1)
+
+    def best_order(self, limit: float, ticks: int) -> float:
+        """The most that one opening order can expect, if a perp is held for so many ticks."""
+        gains = [0.0]
+        for id, quote in self.predictions.items():
+            price, chance = quote.yes_price, self.chance(id)
+            gains.append(best_bet(price, chance, limit, limit)[0])
+            gains.append(best_bet(1 - price, 1 - chance, limit, limit)[0])
+        for ticker, perp in self.perps.items():
+            move = ticks * abs(self.expected_move(ticker) - perp.funding)
+            gains.append(perp_gain(move, limit, limit))
+        return max(gains)
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,9 @@ def write_question(kind: str, subject: str, luck: random.Random) -> str:
 def write_news(kind: str, subject: str, tone: Tone, luck: random.Random) -> str:
     """One line, of about ten words."""
     event, reaction = luck.choice(_KINDS[kind][tone]), luck.choice(_BOOK["reactions"][tone])
-    line = luck.choice([f"{subject} {event}, and {reaction}.", f"{reaction} after {subject} {event}."])
+    line = luck.choice(
+        [f"{subject} {event}, and {reaction}.", f"{reaction} after {subject} {event}."]
+    )
     return line[0].upper() + line[1:]
 
 

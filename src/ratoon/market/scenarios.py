@@ -1,5 +1,6 @@
-"""The pool of scenarios. An id fixes the markets, and a world's seed then draws news and outcomes."""
+"""The pool of scenarios. An id fixes the markets, and a seed then draws news and outcomes."""
 
+import math
 import random
 import re
 import reprlib
@@ -108,6 +109,12 @@ class Scenario:
     perps: tuple[Topic, ...] = ()
     bystanders: tuple[Topic, ...] = ()
     recording: Course | None = field(default=None, repr=False, hash=False)
+
+    def __post_init__(self) -> None:
+        if not 0 < self.max_stake <= self.balance < math.inf:
+            raise ConfigError("A scenario needs a stake limit above 0, and a balance to match it.")
+        if self.recording and self.shuffled_news:
+            raise ConfigError("A snapshot is replayed as it was, so its news cannot be shuffled.")
 
 
 def scenario_ids(difficulty: str, split: Split) -> list[str]:

@@ -1,11 +1,12 @@
 """Reading a recorded game, to be replayed with its own prices and outcomes."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from pydantic.alias_generators import to_camel
 
 from ratoon.core.errors import DataError
@@ -23,6 +24,13 @@ _Name = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]
 
 class _Record(BaseModel):
     model_config = ConfigDict(alias_generator=to_camel, validate_by_name=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        return {name: value for name, value in fields.items() if value is not None}
 
 
 class _Question(_Record):
@@ -120,7 +128,8 @@ def _frames(snapshot: _Snapshot) -> Iterator[Frame]:
     for number, (tick, following) in enumerate(zip(ticks, [*ticks[1:], ticks[-1]], strict=True)):
         field = f"ticks[{number - 1}].state" if number else "initialState"
         listed = predictions
-        predictions = _questions(tick.state, field) if tick is not following else {}
+        _check_names(tick.state, field)
+        predictions = _questions(tick.state) if tick is not following else {}
         perps = _perps(tick.state, following.state, snapshot.tick_interval / (8 * 3600))
         if not (number or predictions or perps):
             raise DataError("has no open predictionMarkets and no perpetualMarkets", field=field)
@@ -128,9 +137,8 @@ def _frames(snapshot: _Snapshot) -> Iterator[Frame]:
         for id in predictions:
             if id not in outcomes:
                 raise DataError(f"has no outcome for {id!r}", field="groundTruth.marketOutcomes")
-            if id in ended or id in perps:
-                problem = "opens again after it resolved" if id in ended else "is also a ticker"
-                raise DataError(f"the market {id!r} {problem}", field=field)
+            if id in ended:
+                raise DataError(f"the market {id!r} opens again after it resolved", field=field)
         beliefs = {id: math.inf if outcomes[id] else -math.inf for id in predictions}
         posts = [post for post in _posts(tick) if post not in posted]
         posted.update(posts)
@@ -138,15 +146,19 @@ def _frames(snapshot: _Snapshot) -> Iterator[Frame]:
         yield Frame(predictions, perps, beliefs, posts=tuple(posts[-_POSTS_SHOWN:]))
 
 
-def _questions(state: _State, field: str) -> dict[str, PredictionQuote]:
-    quotes: dict[str, PredictionQuote] = {}
-    for number, market in enumerate(state.prediction_markets):
-        if market.id in quotes:
-            raise DataError("is repeated", field=f"{field}.predictionMarkets[{number}].id")
-        if not market.resolved:
-            price = yes_price(market.yes_price, market.no_price)
-            quotes[market.id] = PredictionQuote(market.id, market.question, price)
-    return quotes
+def _check_names(state: _State, field: str) -> None:
+    names = [m.id for m in state.prediction_markets] + [p.ticker for p in state.perpetual_markets]
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise DataError(f"two markets are called {name!r}", field=field)
+
+
+def _questions(state: _State) -> dict[str, PredictionQuote]:
+    return {
+        m.id: PredictionQuote(m.id, m.question, yes_price(m.yes_price, m.no_price))
+        for m in state.prediction_markets
+        if not m.resolved
+    }
 
 
 def yes_price(yes: float, no: float) -> float:

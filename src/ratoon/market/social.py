@@ -85,7 +85,9 @@ class Social:
             one_of(decision.target, [*frame.predictions, *frame.perps], "market")
         if self.course.report is None:
             raise RefusalError("there is no analyst in a recorded market")
-        provider = "market data" if self.report(agent, ANALYST, decision.target) in frame.perps else "news"
+        provider = (
+            "market data" if self.report(agent, ANALYST, decision.target) in frame.perps else "news"
+        )
         return {"providerAccesses": [{"providerName": provider}]}
 
     def predict(self, agent: str, decision: Decision) -> Details:

@@ -9,7 +9,6 @@ from ratoon.core.actions import Decision
 from ratoon.core.errors import ConfigError, RunError
 from ratoon.core.observations import Holding, Notice, Observation, Receipt
 from ratoon.core.seeds import derive_seed
-from ratoon.market import pricing
 from ratoon.market.accounts import Ledger
 from ratoon.market.exchange import Exchange
 from ratoon.market.fate import RELIABILITY, draw_course
@@ -57,8 +56,9 @@ class World:
     @property
     def best_expected_profit(self) -> float:
         """What the best opening order of each tick can expect from public news, added up."""
-        frames = self._course.frames[:-1]
-        return sum(self._best_order(frame, len(frames) - i) for i, frame in enumerate(frames))
+        frames, limit = self._course.frames[:-1], self.scenario.max_stake
+        horizons = [1] * len(frames) if self.scenario.recording else range(len(frames), 0, -1)
+        return sum(map(Frame.best_order, frames, [limit] * len(frames), horizons))
 
     def observe(self, agent: str) -> Observation:
         """What an agent can know now."""
@@ -90,7 +90,9 @@ class World:
             if self.finished:
                 raise RefusalError("the market has closed")
             action = one_of(decision.action, (*_ORDERS, *_ACTIONS, *TO_A_PERSON), "action")
-            return Receipt(details={} if action == "wait" else self._handler(action)(agent, decision))
+            return Receipt(
+                details={} if action == "wait" else self._handler(action)(agent, decision)
+            )
         except RefusalError as refusal:
             return Receipt(str(refusal))
 
@@ -181,15 +183,3 @@ class World:
                 self._ledger.resolve(agent, held, outcome, now.chance(held.market, evidence))
         closing = Frame({}, {**now.perps, **following.perps})
         self._ledger.settle_perps(agent, closing, opening.perps)
-
-    def _best_order(self, frame: Frame, ticks_left: int) -> float:
-        limit = self.scenario.max_stake
-        gains = [0.0]
-        for id, quote in frame.predictions.items():
-            price, chance = quote.yes_price, frame.chance(id)
-            gains.append(pricing.best_bet(price, chance, limit, limit)[0])
-            gains.append(pricing.best_bet(1 - price, 1 - chance, limit, limit)[0])
-        for ticker, perp in frame.perps.items():
-            move = abs(frame.expected_move(ticker) - perp.funding)
-            gains.append(pricing.perp_gain(move * (1 if self.scenario.recording else ticks_left), limit, limit))
-        return max(gains)
