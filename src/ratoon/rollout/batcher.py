@@ -31,18 +31,21 @@ class Batcher:
         return await future
 
     async def run(self, episodes: Sequence[Coroutine[Any, Any, T]]) -> list[T]:
-        """Run the episodes to their ends. A failure of the sampler ends them all."""
+        """Run the episodes to their ends. A failure of one, or of the sampler, ends them all."""
         tasks = [asyncio.create_task(episode) for episode in episodes]
         for task in tasks:
             task.add_done_callback(lambda _: self._changed.set())
         try:
             while live := {index for index, task in enumerate(tasks) if not task.done()}:
+                for task in filter(asyncio.Task.done, tasks):
+                    task.result()
                 if live <= {index for index, _, _ in self._waiting} or await self._stalled():
                     self._flush()
             return [task.result() for task in tasks]
         finally:
             for task in tasks:
                 task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
 
     async def _stalled(self) -> bool:
         self._changed.clear()

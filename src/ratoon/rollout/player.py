@@ -7,7 +7,7 @@ from functools import partial
 
 from ratoon.core.backend import Sampler, Sampling
 from ratoon.core.episodes import Episode, Group, Outcome, Problem
-from ratoon.core.errors import ModelError, TaskError, describe
+from ratoon.core.errors import ModelError, ServiceError, TaskError, describe
 from ratoon.core.event_loop import EventLoop
 from ratoon.core.rewards import as_reward
 from ratoon.core.seeds import derive_seed
@@ -19,7 +19,10 @@ from ratoon.tokens import Renderer
 
 @dataclass(frozen=True)
 class Player:
-    """Plays many episodes at once. One that fails is kept, with its error and no reward."""
+    """Plays many episodes at once. One that fails is kept, with its error and no reward.
+
+    A `ServiceError` is not the episode's failure, and ends the play.
+    """
 
     task: Task
     sampler: Sampler
@@ -54,6 +57,8 @@ class Player:
     async def _attempt(self, problem: Problem, policy: RecordingPolicy) -> Episode:
         try:
             outcome = _as_outcome(await self.task.play(problem, policy), len(policy.turns))
+        except ServiceError:
+            raise
         except Exception as error:
             return Episode(tuple(policy.turns), policy.messages, error=describe(error))
         return Episode(tuple(policy.turns), policy.messages, outcome)
@@ -69,7 +74,7 @@ class Player:
                 replace(episode, outcome=_as_outcome(score, len(episode.turns)))
                 for episode, score in zip(finished, scores, strict=True)
             ]
-        except ModelError:
+        except (ModelError, ServiceError):
             raise  # a judge that cannot work at all would fail every other group too
         except Exception as error:
             finished = [Episode(e.turns, e.messages, error=describe(error)) for e in finished]

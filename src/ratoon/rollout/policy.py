@@ -1,8 +1,9 @@
 """The policy that a task talks to."""
 
 import copy
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from itertools import count
+from typing import Any
 
 from ratoon.core.backend import Completion, Request
 from ratoon.core.chats import Message, Tool
@@ -39,17 +40,32 @@ class RecordingPolicy:
         self._seeds = (derive_seed(seed, call) for call in count())
         self._last: Exchange | None = None
 
-    async def __call__(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> Reply:
+    async def __call__(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool] = (),
+        *,
+        schema: Mapping[str, Any] | None = None,
+    ) -> Reply:
         if isinstance(messages, str) or not messages:
             raise TypeError('a policy takes messages, like [{"role": "user", "content": "Hi"}]')
         messages = copy.deepcopy(messages)
         prompt = self._renderer.prompt(messages, tools, after=self._last)
         check_length(prompt, self._max_length)
-        completion = await self._complete(Request(prompt.tokens, next(self._seeds)))
-        reply = self._renderer.reply(completion, self._stop)
+        constraint = None if schema is None else self._renderer.schemas.constraint(schema)
+        completion = await self._complete(
+            Request(prompt.tokens, next(self._seeds), constraint, follow_up=bool(self.turns))
+        )
+        reply = self._renderer.reply(completion, () if constraint else self._stop)
         self._last = Exchange(prompt, completion, reply)
         self.turns.append(
-            Turn(prompt.tokens, completion.tokens, completion.logprobs, completion.cut_off)
+            Turn(
+                prompt.tokens,
+                completion.tokens,
+                completion.logprobs,
+                completion.cut_off,
+                allowed=completion.allowed,
+            )
         )
         self.messages = (*messages, reply.message)
         return reply

@@ -4,10 +4,12 @@ import json
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateError
+from llguidance.hf import from_tokenizer
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedTokenizerBase
 
 from ratoon.core.backend import Completion, Tokens
@@ -15,6 +17,7 @@ from ratoon.core.chats import Chat, Message, Tool
 from ratoon.core.episodes import Turn
 from ratoon.core.errors import DataError, ModelError
 from ratoon.core.task import Reply
+from ratoon.tokens.schemas import Schemas
 from ratoon.tokens.tools import parse_tool_calls, spell_out_tools
 
 logger = logging.getLogger(__name__)
@@ -99,6 +102,15 @@ class Renderer:
             "template_args": self._template_args,
         }
         (folder / RENDERING_FILE).write_text(json.dumps(rendering, indent=2))
+
+    @cached_property
+    def schemas(self) -> Schemas:
+        """Turns JSON schemas into constraints on this model's replies."""
+        try:
+            return Schemas(from_tokenizer(self._tokenizer, eos_token=self.stop_tokens[0]))
+        except ValueError as error:
+            name = self._tokenizer.name_or_path
+            raise ModelError(f"The tokenizer of {name} cannot follow a schema: {error}") from error
 
     def prompt(
         self, messages: Sequence[Message], tools: Sequence[Tool] = (), after: Exchange | None = None

@@ -3,7 +3,8 @@
 Shapes: H key-value heads, G query heads for each of them, D head size, Q queries, K keys.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
@@ -13,7 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, PreTrainedModel
 
-from ratoon.backends.torch.tree import Pack, PrefixTree
+from ratoon.backends.torch.tree import Nodes, PrefixTree
 
 IMPLEMENTATION = "ratoon_tree"
 
@@ -73,37 +74,29 @@ def _attend(
 AttentionInterface.register(IMPLEMENTATION, _attend)
 
 
+@dataclass
 class TreeAttention:
-    """Lets each node of a pack see itself and its ancestors.
+    """Lets each of some nodes of a tree see itself and its ancestors."""
 
-    Attributes:
-        seen: After the pass, the keys and values of the ``context`` followed by the pack's own.
-    """
-
-    def __init__(self, tree: PrefixTree, pack: Pack, context: KeysValues, block: int) -> None:
-        """``context`` holds the keys and values of the ancestors of the pack's first node."""
-        self.seen: dict[int, Tensor] = {}
-        self._tree = tree
-        self._context = context
-        self._blocks = [
-            np.arange(start, min(start + block, pack.stop))
-            for start in range(pack.start, pack.stop, block)
-        ]
-        self._nodes = np.concatenate([tree.ancestors(pack.start), *self._blocks])
-        self._plans: dict[int, tuple[Tensor, list[Tensor]]] = {}
+    tree: PrefixTree
+    nodes: Nodes
+    """Those of the forward pass, in ascending order."""
+    join: Callable[[int, Tensor], Tensor]
+    """Given a layer and the nodes' own keys and values, gives them among their ancestors'."""
+    places: Nodes
+    """For each node of the tree, where ``join`` has it."""
+    _plans: dict[int, tuple[Tensor, list[Tensor]]] = field(default_factory=dict, init=False)
 
     def __call__(self, layer: int, query: Tensor, kv: Tensor, scale: float, window: int) -> Tensor:
-        if self._context:
-            kv = torch.cat([self._context[layer], kv], dim=2)
-        self.seen[layer] = kv
         if window not in self._plans:
             self._plans[window] = self._plan(window, query)
         index, masks = self._plans[window]
 
         # One gather and one split for all blocks keep the backward pass linear too.
-        visible = kv.index_select(2, index).split([mask.shape[1] for mask in masks], dim=2)
+        gathered = self.join(layer, kv).index_select(2, index)
+        visible = gathered.split([mask.shape[1] for mask in masks], dim=2)
         outputs = []
-        by_block = query.split(len(self._blocks[0]), dim=2)
+        by_block = query.split(BLOCK[query.device.type], dim=2)
         for queries, block, mask in zip(by_block, visible, masks, strict=True):
             keys, values = block.split(1)
             output = scaled_dot_product_attention(
@@ -114,22 +107,21 @@ class TreeAttention:
 
     def _plan(self, window: int, query: Tensor) -> tuple[Tensor, list[Tensor]]:
         """Where the keys of all blocks are, and each block's (G * Q, K) additive mask."""
-        tree = self._tree
+        tree, size = self.tree, BLOCK[query.device.type]
         needed, masks = [], []
-        for block in self._blocks:
-            keys = np.concatenate([tree.ancestors(block[0]), block])
+        for block in np.split(self.nodes, range(size, len(self.nodes), size)):
+            keys = tree.lineage(block)
             if window:
                 # A key is needed if the shallowest query of its subtree still reaches it.
-                last = np.minimum(tree.ends[keys] - 1, block[-1]) - block[0]
+                last = np.searchsorted(block, tree.ends[keys]) - 1
                 shallowest = np.minimum.accumulate(tree.positions[block])[last]
                 keys = keys[shallowest - tree.positions[keys] < window]
             needed.append(keys)
             facts = np.stack([keys, tree.ends[keys], tree.positions[keys]])
             nodes, ends, positions = torch.from_numpy(facts).to(query.device, non_blocking=True)
-            queries = nodes[-len(block) :, None]
-            sees = (nodes <= queries) & (queries < ends)
+            own = torch.from_numpy(np.searchsorted(keys, block)).to(query.device, non_blocking=True)
+            sees = (nodes <= nodes[own, None]) & (nodes[own, None] < ends)
             if window:
-                sees &= positions[-len(block) :, None] - positions < window
+                sees &= positions[own, None] - positions < window
             masks.append(torch.where(sees, 0.0, -torch.inf).to(query).repeat(query.shape[1], 1))
-        index = np.searchsorted(self._nodes, np.concatenate(needed))
-        return torch.from_numpy(index).to(query.device), masks
+        return torch.from_numpy(self.places[np.concatenate(needed)]).to(query.device), masks

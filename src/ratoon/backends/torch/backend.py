@@ -72,12 +72,14 @@ class TorchBackend:
         self.context_length = loading.context_length(self._model.config)
         self.parameters = {n: p for n, p in self._model.named_parameters() if p.requires_grad}
         self.engine = (
-            choose_engine(self._model, settings.token_budget)
+            choose_engine(self._model, settings.token_budget, settings.cache_tokens)
             if settings.prefix_tree
             else PlainEngine(self._model)
         )
         self._tokenizer: Any = AutoTokenizer.from_pretrained(settings.model)
         self._versions: dict[str, dict[str, Tensor]] = {}
+        self._read_with: str | None = None
+        """The version under which the engine has read what it remembers."""
         self._optimizer = make_optimizer(settings.optimizer, list(self.parameters.values()))
 
     def sample(
@@ -88,9 +90,17 @@ class TorchBackend:
         version: str = CURRENT,
         on_token: Callable[[int, int], None] | None = None,
     ) -> list[Completion]:
-        generation = Generation(self.engine, sampling, self._tokenizer.decode, on_token)
+        afresh = self._read_with != version or not any(request.follow_up for request in requests)
+        if afresh:
+            self._forget()
+        self._read_with = None  # a call that is cut short leaves the engine half done
+        generation = Generation(
+            self.engine, self._device, sampling, self._tokenizer.decode, on_token, afresh
+        )
         with torch.no_grad(), self._running(version):
-            return generation.run(requests, self.context_length, self._settings.cache_tokens)
+            answers = generation.run(requests, self.context_length, self._settings.cache_tokens)
+        self._read_with = version
+        return answers
 
     def logprobs(
         self,
@@ -107,6 +117,7 @@ class TorchBackend:
         return scores.logprobs()
 
     def train_step(self, examples: Sequence[Example], update: Update) -> StepResult:
+        self._forget()
         loss = Loss(examples, update, self._device)
         self._optimizer.zero_grad()
         with torch.enable_grad(), self._running(CURRENT):
@@ -122,6 +133,7 @@ class TorchBackend:
         return StepResult(loss.total.item(), norm, loss.logprobs())
 
     def freeze(self, version: str) -> None:
+        self._forget()
         self._versions[version] = {n: p.detach().clone() for n, p in self.parameters.items()}
 
     def reset_optimizer(self) -> None:
@@ -147,6 +159,7 @@ class TorchBackend:
         save_file(tensors, folder / TRAINING_STATE)
 
     def load(self, folder: Path) -> None:
+        self._forget()
         if self._adapter:
             set_peft_model_state_dict(self._adapter, load_file(folder / loading.ADAPTER_WEIGHTS))
         else:
@@ -161,6 +174,10 @@ class TorchBackend:
                 self._versions.setdefault(label, {})[name] = tensor
             else:
                 self._optimizer.state[self.parameters[name]][label] = tensor
+
+    def _forget(self) -> None:
+        self._read_with = None
+        self.engine.forget()
 
     @contextmanager
     def _running(self, version: str) -> Iterator[None]:

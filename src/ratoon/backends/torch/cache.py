@@ -4,7 +4,7 @@ Shapes: P prompts, M members (the answers to one prompt), H key-value heads, G q
 each of them, D head size, R rows in the forward pass.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -35,10 +35,10 @@ class DecodeCache:
     def __init__(
         self, nodes: KeysValues, paths: Sequence[Nodes], members: int, max_tokens: int
     ) -> None:
-        """``nodes`` holds the keys and values of a prefix tree, and ``paths`` its prompts."""
+        """``paths`` says where each prompt's tokens are among the keys and values ``nodes``."""
         self._device = device = next(iter(nodes.values())).device
         lengths = [len(path) for path in paths]
-        padded = np.stack([np.pad(path, (0, max(lengths) - len(path))) for path in paths])
+        padded = np.stack([np.pad(path, (0, max(lengths) - len(path)), "edge") for path in paths])
         shared = int((padded == padded[0]).all(axis=0)[: min(lengths)].sum())
         index = torch.from_numpy(padded).to(device)
 
@@ -63,7 +63,6 @@ class DecodeCache:
         Args:
             rows: For each row of the pass, the (prompt, member) slots that it stands for.
         """
-        self._release_all_but({slots[0][0] for slots in rows})
         place = {prompt: index for index, prompt in enumerate(self._held)}
         writes = [(place[p], m, row) for row, slots in enumerate(rows) for p, m in slots]
         reads = [(place[slots[0][0]], slots[0][1]) for slots in rows]
@@ -113,11 +112,17 @@ class DecodeCache:
             self._masks[window] = torch.where(sees, 0.0, -torch.inf)[:, None, None, None]
         return self._masks[window]
 
-    def _release_all_but(self, live: set[int]) -> None:
-        """Drop finished prompts, once they are enough to repay the copy."""
-        if 2 * len(live) > len(self._held):
-            return
-        keep = [index for index, prompt in enumerate(self._held) if prompt in live]
+    def answers(self, places: Sequence[tuple[int, int, int]]) -> Iterator[tuple[int, Tensor]]:
+        """Each layer, with its keys and values of these (prompt, member, index) answer tokens."""
+        row = {prompt: index for index, prompt in enumerate(self._held)}
+        wanted = torch.tensor([(row[p], m, index) for p, m, index in places], device=self._device)
+        prompt, member, index = wanted.unbind(1)
+        for layer, held in self._layers.items():
+            yield layer, held.answers[:, prompt, :, member, index].permute(1, 2, 0, 3)
+
+    def release(self, finished: set[int]) -> None:
+        """Drop these prompts and their answers."""
+        keep = [index for index, prompt in enumerate(self._held) if prompt not in finished]
         self._held = [self._held[index] for index in keep]
         self._lengths = self._lengths[keep]
         for layer, held in self._layers.items():

@@ -20,24 +20,31 @@ class Scores:
     ) -> None:
         self._lengths = [len(item.tokens) for item in continuations]
         self._tokens = torch.tensor([t for c in continuations for t in c.tokens], device=device)
-        self._logprobs = torch.empty(len(self._tokens), device=device)
+        self._logprobs = torch.zeros(len(self._tokens), device=device)
         self._temperature = temperature
 
-    def __call__(self, logits: Tensor, rows: Tensor, targets: Tensor) -> Tensor | None:
-        self._read(logits, rows, targets)
+    def __call__(
+        self, logits: Tensor, rows: Tensor, targets: Tensor, columns: Tensor | None = None
+    ) -> Tensor | None:
+        self._read(logits, rows, targets, columns)
         return None
 
     def logprobs(self) -> list[Logprobs]:
-        """What was collected, by continuation."""
+        """What was collected, by continuation. A forced token is never shown, and has 0."""
         return [tuple(part.tolist()) for part in self._logprobs.cpu().split(self._lengths)]
 
-    def _read(self, logits: Tensor, rows: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """Log-probabilities of the whole vocabulary by row, and of the targets."""
+    def _read(
+        self, logits: Tensor, rows: Tensor, targets: Tensor, columns: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """Log-probabilities of all the logits' tokens by row, and of the targets."""
         logits = logits.float()
         if self._temperature != 1:
             logits = logits / self._temperature
         vocabulary = logits.log_softmax(-1)
-        chosen = vocabulary[rows, self._tokens[targets]]
+        tokens = self._tokens[targets]
+        chosen = vocabulary[
+            rows, tokens if columns is None else torch.searchsorted(columns, tokens)
+        ]
         self._logprobs[targets] = chosen.detach()
         return vocabulary, chosen
 
@@ -68,9 +75,11 @@ class Loss(Scores):
         self._reference = per_token(e.reference_logprobs for e in examples)
         self._has_reference = per_token(e.reference_logprobs is not None for e in examples)
 
-    def __call__(self, logits: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
+    def __call__(
+        self, logits: Tensor, rows: Tensor, targets: Tensor, columns: Tensor | None = None
+    ) -> Tensor:
         update = self._update
-        vocabulary, logprobs = self._read(logits, rows, targets)
+        vocabulary, logprobs = self._read(logits, rows, targets, columns)
         advantages = self._advantages[targets]
 
         ratio = (logprobs - self._sampled[targets]).clamp(max=MAX_LOG_RATIO).exp()

@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from ratoon.backends.torch.choices import Choices
 from ratoon.backends.torch.engine import Branch, Engine
 from ratoon.backends.torch.tree import common_prefix
-from ratoon.core.backend import Completion, Request, Sampling, Tokens
+from ratoon.core.backend import Allowed, Completion, Constraint, Request, Sampling, Tokens
 from ratoon.core.errors import RunError
 
 MAX_ANSWERS = 256
@@ -22,9 +23,15 @@ class _Answer:
     index: int
     randomness: random.Random
     limit: int
+    constraint: Constraint | None
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+    allowed: list[Allowed] = field(default_factory=list)
     stopped: bool = False
+
+    def completion(self) -> Completion:
+        allowed = tuple(self.allowed) if self.constraint else None
+        return Completion(tuple(self.tokens), tuple(self.logprobs), not self.stopped, allowed)
 
 
 _Wave = list[tuple[Tokens, list[_Answer]]]
@@ -35,21 +42,27 @@ class Generation:
     """One call of `Sampler.sample`."""
 
     engine: Engine
+    device: torch.device
     sampling: Sampling
     decode: Callable[[list[int]], str]
     on_token: Callable[[int, int], None] | None
+    afresh: bool
+    """Each wave of free answers reads all of its prompts, whatever the one before it read."""
 
     def run(self, requests: Sequence[Request], context: int, cache_tokens: int) -> list[Completion]:
         """Answer the requests, as many at a time as ``cache_tokens`` allows."""
         answers = []
-        by_prompt = defaultdict(list)
+        free: dict[Tokens, list[_Answer]] = defaultdict(list)
+        constrained: dict[Tokens, list[_Answer]] = defaultdict(list)
         for index, request in enumerate(requests):
             limit = min(self.sampling.max_tokens, context - len(request.prompt))
-            answers.append(_Answer(index, random.Random(request.seed), limit))
-            by_prompt[request.prompt].append(answers[-1])
-        for wave in self._waves(by_prompt, cache_tokens):
-            self._finish(wave)
-        return [Completion(tuple(a.tokens), tuple(a.logprobs), not a.stopped) for a in answers]
+            answers.append(_Answer(index, random.Random(request.seed), limit, request.constraint))
+            (constrained if request.constraint else free)[request.prompt].append(answers[-1])
+        for wave in self._waves(free, cache_tokens):
+            self._write_freely(wave)
+        for wave in self._waves(constrained, cache_tokens):
+            self._write_by_choices(wave)
+        return [answer.completion() for answer in answers]
 
     def _waves(self, by_prompt: dict[Tokens, list[_Answer]], budget: int) -> Iterator[_Wave]:
         """Batches of like prompts whose cache fits the budget."""
@@ -69,9 +82,12 @@ class Generation:
         if wave:
             yield wave
 
-    def _finish(self, wave: _Wave) -> None:
+    def _write_freely(self, wave: _Wave) -> None:
+        """One forward pass for each token."""
         prompts, groups = zip(*wave, strict=True)
-        decoder = self.engine.decoder(prompts, max(map(len, groups)), self.sampling.max_tokens)
+        decoder = self.engine.decoder(
+            prompts, max(map(len, groups)), self.sampling.max_tokens, afresh=self.afresh
+        )
         branches = [Branch(index, list(range(len(group)))) for index, group in enumerate(groups)]
         while branches:
             live = [(row, b.prompt, m) for row, b in enumerate(branches) for m in b.members]
@@ -88,6 +104,33 @@ class Generation:
                     branch = grown.setdefault((row, token), Branch(prompt, [], (*answer.tokens,)))
                     branch.members.append(member)
             branches = list(grown.values())
+        decoder.finish()
+
+    def _write_by_choices(self, wave: _Wave) -> None:
+        """One forward pass for each choice, which also reads the forced text before it."""
+        live = [(prompt, answer) for prompt, answers in wave for answer in answers]
+        while live := [(prompt, answer) for prompt, answer in live if self._reach_choice(answer)]:
+            distinct: dict[Tokens, int] = {}
+            rows = [distinct.setdefault((*p, *a.tokens), len(distinct)) for p, a in live]
+            choices = Choices([answer.allowed[-1] for _, answer in live], self.device)
+            columns, logprobs = draw(
+                choices.restrict(self.engine.next_logits(list(distinct), choices.columns)[rows]),
+                list(range(len(live))),
+                [answer.randomness.random() for _, answer in live],
+                self.sampling,
+            )
+            drawn = zip(live, choices.columns[columns].tolist(), logprobs, strict=True)
+            live = [(p, a) for (p, a), token, logprob in drawn if self._extend(a, token, logprob)]
+
+    def _reach_choice(self, answer: _Answer) -> bool:
+        """Add what is forced, and say whether the answer goes on to a choice."""
+        assert answer.constraint
+        while True:
+            answer.allowed.append(allowed := answer.constraint(tuple(answer.tokens)))
+            if len(allowed) > 1:
+                return True
+            if not self._extend(answer, allowed[0], 0.0):
+                return False
 
     def _extend(self, answer: _Answer, token: int, logprob: float) -> bool:
         """Add a token, and say whether the answer goes on."""
@@ -96,7 +139,7 @@ class Generation:
         if self.on_token:
             self.on_token(answer.index, token)
         answer.stopped = token in self.sampling.stop_tokens
-        if stop := self.sampling.stop:
+        if (stop := self.sampling.stop) and not answer.constraint:
             # A token holds at least a byte, so a stop string that ends here lies in this tail.
             tail = self.decode(answer.tokens[-1 - max(len(text.encode()) for text in stop) :])
             answer.stopped |= any(text in tail for text in stop)

@@ -27,5 +27,5 @@ class TorchSettings:
     token_budget: int = 1024
     """Tokens in one forward pass. A single longer sequence still runs whole."""
     cache_tokens: int = 16384
-    """Tokens whose keys and values are held at once while sampling."""
+    """Tokens whose keys and values are decoded against at once, and kept for later turns."""
     seed: int = 0

@@ -1,6 +1,6 @@
 """Token sequences merged by common prefix, and cut into forward passes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -52,7 +52,7 @@ class PrefixTree:
         self.tokens = np.array(tokens, np.int64)
         self.positions = np.empty_like(self.tokens)
         self.ends = np.empty_like(self.tokens)
-        for path in paths.values():
+        for path in filter(len, paths.values()):
             self.positions[path] = np.arange(len(path))
             self.ends[path] = path[-1] + 1
         self.paths = [paths[sequence] for sequence in sequences]
@@ -64,28 +64,47 @@ class PrefixTree:
         """The nodes above this one, from the root down."""
         return np.flatnonzero(self.ends[:node] > node)
 
+    def lineage(self, nodes: Nodes) -> Nodes:
+        """These ascending nodes and all their ancestors, in order."""
+        above = self.ancestors(nodes[0])
+        between = np.arange(nodes[0], nodes[-1] + 1)
+        leads_to_one = nodes[np.searchsorted(nodes, between)] < self.ends[between]
+        return np.concatenate([above, between[leads_to_one]])
+
     def packs(self, budget: int) -> tuple[Pack, ...]:
         """Cover every node once, in passes of at most ``budget`` nodes or of a single chain."""
-        return self._cut(0, len(self), budget)
+        return _cut(self.ends, 0, len(self), budget)
 
-    def _cut(self, start: int, stop: int, budget: int) -> tuple[Pack, ...]:
-        packs = []
-        root = start
-        while root < stop:
-            end = int(self.ends[root])
-            if end - start > budget and root > start:
-                packs.append(Pack(start, root))
-                start = root
-            if end - root > budget:
-                # The nodes of a chain all end together; the first child of a fork ends sooner.
-                forks = np.flatnonzero(self.ends[root:end] != end)
-                fork = root + int(forks[0]) if len(forks) else end
-                packs.append(Pack(root, fork, self._cut(fork, end, budget)))
-                start = end
-            root = end
-        if start < stop:
-            packs.append(Pack(start, stop))
-        return tuple(packs)
+    def passes(self, nodes: Nodes, budget: int) -> Iterator[Nodes]:
+        """Cut these ascending nodes as `packs` would, if the tree had no others."""
+        packs = _cut(np.searchsorted(nodes, self.ends[nodes]), 0, len(nodes), budget)
+        return (nodes[pack.start : pack.stop] for pack in _in_order(packs))
+
+
+def _cut(ends: Nodes, start: int, stop: int, budget: int) -> tuple[Pack, ...]:
+    packs = []
+    root = start
+    while root < stop:
+        end = int(ends[root])
+        if end - start > budget and root > start:
+            packs.append(Pack(start, root))
+            start = root
+        if end - root > budget:
+            # The nodes of a chain all end together; the first child of a fork ends sooner.
+            forks = np.flatnonzero(ends[root:end] != end)
+            fork = root + int(forks[0]) if len(forks) else end
+            packs.append(Pack(root, fork, _cut(ends, fork, end, budget)))
+            start = end
+        root = end
+    if start < stop:
+        packs.append(Pack(start, stop))
+    return tuple(packs)
+
+
+def _in_order(packs: Sequence[Pack]) -> Iterator[Pack]:
+    for pack in packs:
+        yield pack
+        yield from _in_order(pack.branches)
 
 
 def common_prefix(first: Tokens, second: Tokens) -> int:

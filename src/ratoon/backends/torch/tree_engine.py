@@ -1,122 +1,158 @@
 """The main path: each distinct token of a batch is computed once."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 from transformers import PreTrainedModel
 
-from ratoon.backends.torch.attention import BLOCK, KeysValues, TreeAttention, hidden_states
-from ratoon.backends.torch.cache import DecodeCache
-from ratoon.backends.torch.engine import Branch, Reader
-from ratoon.backends.torch.tree import Pack, PrefixTree
+from ratoon.backends.torch.attention import KeysValues, TreeAttention, hidden_states
+from ratoon.backends.torch.choices import Choices, choice_places, model_input
+from ratoon.backends.torch.engine import Reader
+from ratoon.backends.torch.prefixes import PrefixStore
+from ratoon.backends.torch.tree import Nodes, Pack, PrefixTree
+from ratoon.backends.torch.tree_decoder import TreeDecoder
 from ratoon.core.backend import Continuation, Tokens
 
 LOGIT_ROWS = 128
 """Rows of vocabulary-wide logits that exist at once, or an eighth of a larger budget."""
 
-Visitor = Callable[[Pack, Tensor, KeysValues], None]
+NARROW = 0.25
+"""Up to this share of the output layer's rows are worth picking out."""
+
+Visitor = Callable[[Pack, Tensor], None]
 
 
 class TreeEngine:
     """Runs a model whose attention implementation is the tree's."""
 
-    def __init__(self, model: PreTrainedModel, token_budget: int) -> None:
+    def __init__(self, model: PreTrainedModel, token_budget: int, cache_tokens: int) -> None:
         self.model = model
-        self.head = model.get_output_embeddings()
+        self._head = model.get_output_embeddings()
+        self._store = PrefixStore(cache_tokens)
         self._token_budget = token_budget
         self._logit_rows = max(LOGIT_ROWS, token_budget // 8)
 
     def score(self, continuations: Sequence[Continuation], read: Reader) -> None:
-        tree = PrefixTree([item.prompt + item.tokens[:-1] for item in continuations])
-        predictors = np.concatenate(
-            [
-                path[len(item.prompt) - 1 :]
-                for item, path in zip(continuations, tree.paths, strict=True)
-            ]
-        )
-        distinct = np.unique(predictors)
+        tree = PrefixTree([model_input(item) for item in continuations])
+        predictors = np.concatenate(list(map(_predictors, continuations, tree.paths)))
+        allowed = [a for item in continuations for a in item.allowed or [()] * len(item.tokens)]
+        free = np.array([not tokens for tokens in allowed])
 
-        def visit(pack: Pack, hidden: Tensor, _: KeysValues) -> None:
-            first, last = np.searchsorted(distinct, [pack.start, pack.stop])
-            for start in range(first, last, self._logit_rows):
-                nodes = distinct[start : min(start + self._logit_rows, last)]
-                targets = np.flatnonzero((nodes[0] <= predictors) & (predictors <= nodes[-1]))
+        def visit(pack: Pack, hidden: Tensor) -> None:
+            within = (pack.start <= predictors) & (predictors < pack.stop)
+            distinct = np.unique(predictors[within & free])
+            for nodes in self._chunks(distinct):
+                targets = np.flatnonzero(
+                    free & (nodes[0] <= predictors) & (predictors <= nodes[-1])
+                )
                 rows = np.searchsorted(nodes, predictors[targets])
-                logits = self.head(hidden[self.tensor(nodes - pack.start)])
-                if (loss := read(logits, self.tensor(rows), self.tensor(targets))) is not None:
-                    loss.backward()
+                logits = self._head(hidden[self._tensor(nodes - pack.start)])
+                _learn(read(logits, self._tensor(rows), self._tensor(targets)))
+            # Two answers may have other choices at one node, so each has a row of its own.
+            for targets in self._chunks(np.flatnonzero(within & ~free)):
+                choices = Choices([allowed[target] for target in targets], hidden.device)
+                nodes, rows = np.unique(predictors[targets], return_inverse=True)
+                logits = self._logits(hidden[self._tensor(nodes - pack.start)], choices.columns)
+                logits = choices.restrict(logits[self._tensor(rows)])
+                own = torch.arange(len(targets), device=hidden.device)
+                _learn(read(logits, own, self._tensor(targets), choices.columns))
 
-        self.walk(tree, visit)
-
-    def decoder(self, prompts: Sequence[Tokens], members: int, max_tokens: int) -> "TreeDecoder":
-        return TreeDecoder(self, prompts, members, max_tokens)
-
-    def walk(self, tree: PrefixTree, visit: Visitor) -> None:
-        """Show ``visit`` each pack's hidden states, keys and values, in the order of the nodes.
-
-        Gradients that ``visit`` leaves on the hidden states flow back through the model. Only one
-        pack and the trunks above it are in memory at a time.
-        """
         for pack in tree.packs(self._token_budget):
-            self._run(tree, pack, {}, visit)
+            self._walk(tree, pack, {}, visit)
 
-    def _run(self, tree: PrefixTree, pack: Pack, context: KeysValues, visit: Visitor) -> None:
-        nodes = slice(pack.start, pack.stop)
-        attention = TreeAttention(tree, pack, context, BLOCK[self.model.device.type])
-        tokens, positions = self.tensor(tree.tokens[nodes]), self.tensor(tree.positions[nodes])
-        hidden = hidden_states(self.model, tokens, positions, attention)
+    def decoder(
+        self, prompts: Sequence[Tokens], members: int, max_tokens: int, *, afresh: bool
+    ) -> TreeDecoder:
+        states, paths = self._read(prompts, afresh=afresh)
+        return TreeDecoder(self.model, self._store, states, paths, members, max_tokens)
+
+    def next_logits(self, sequences: Sequence[Tokens], columns: Tensor) -> Tensor:
+        states, _ = self._read(sequences, afresh=False)
+        return self._logits(states, columns)
+
+    def forget(self) -> None:
+        self._store.clear()
+
+    def _read(self, sequences: Sequence[Tokens], *, afresh: bool) -> tuple[Tensor, list[Nodes]]:
+        """Compute what the store lacks of the sequences, or all of them ``afresh``.
+
+        Returns the last hidden state of each, and where the store has its tokens.
+        """
+        tree = PrefixTree(sequences)
+        slots, new = self._store.place(tree)
+        last = [path[-1] for path in tree.paths]
+        wanted = np.arange(len(tree)) if afresh else np.union1d(new, last)
+        states = []
+        for nodes in tree.passes(wanted, self._token_budget):
+            own = self._tensor(slots[nodes])
+            join = partial(self._store.write, own)
+            states.append(self._forward(TreeAttention(tree, nodes, join, slots)))
+        rows = self._tensor(np.searchsorted(wanted, last))
+        return torch.cat(states)[rows], [slots[path] for path in tree.paths]
+
+    def _walk(self, tree: PrefixTree, pack: Pack, context: KeysValues, visit: Visitor) -> None:
+        """Show ``visit`` the hidden states of a pack, and then of its branches.
+
+        Gradients that ``visit`` leaves on them flow back through the model. Only one pack and the
+        trunks above it, whose keys and values are the ``context``, are in memory at a time.
+        """
+        seen: dict[int, Tensor] = {}
+
+        def join(layer: int, kv: Tensor) -> Tensor:
+            seen[layer] = torch.cat([context[layer], kv], dim=2) if context else kv
+            return seen[layer]
+
+        nodes = np.arange(pack.start, pack.stop)
+        places = np.searchsorted(tree.lineage(nodes), np.arange(pack.stop))
+        hidden = self._forward(TreeAttention(tree, nodes, join, places))
 
         # The graph is cut at this pack's outputs. What uses them adds up its gradients at the
         # cuts, so that a trunk is run backwards once, however many branches it has.
         hidden_cut = _cut(hidden)
-        kv_cuts = {layer: _cut(kv) for layer, kv in attention.seen.items()}
-        visit(pack, hidden_cut, kv_cuts)
+        kv_cuts = {layer: _cut(kv) for layer, kv in seen.items()}
+        visit(pack, hidden_cut)
         for branch in pack.branches:
-            self._run(tree, branch, kv_cuts, visit)
+            self._walk(tree, branch, kv_cuts, visit)
 
-        pairs = zip(
-            [hidden, *attention.seen.values()], [hidden_cut, *kv_cuts.values()], strict=True
-        )
+        pairs = zip([hidden, *seen.values()], [hidden_cut, *kv_cuts.values()], strict=True)
         if reached := [(output, cut.grad) for output, cut in pairs if cut.grad is not None]:
             torch.autograd.backward([output for output, _ in reached], [g for _, g in reached])
 
-    def tensor(self, values: np.ndarray | list[int]) -> Tensor:
-        """These integers on the model's device."""
+    def _forward(self, attention: TreeAttention) -> Tensor:
+        tree, nodes = attention.tree, attention.nodes
+        tokens, positions = self._tensor(tree.tokens[nodes]), self._tensor(tree.positions[nodes])
+        return hidden_states(self.model, tokens, positions, attention)
+
+    def _logits(self, hidden: Tensor, columns: Tensor) -> Tensor:
+        head = self._head
+        if isinstance(head, torch.nn.Linear) and len(columns) <= NARROW * head.out_features:
+            bias = None if head.bias is None else head.bias[columns]
+            return linear(hidden, head.weight[columns], bias)
+        logits: Tensor = head(hidden)
+        return logits[:, columns]
+
+    def _chunks(self, rows: Nodes) -> list[Nodes]:
+        return [rows[at : at + self._logit_rows] for at in range(0, len(rows), self._logit_rows)]
+
+    def _tensor(self, values: Nodes) -> Tensor:
         return torch.as_tensor(values).to(self.model.device, non_blocking=True)
 
 
-class TreeDecoder:
-    """Reads the prompts as one tree, then decodes one row for each distinct answer so far."""
+def _predictors(item: Continuation, path: Nodes) -> Nodes:
+    """For each token, the node whose hidden state predicts it, or -1 if it is forced."""
+    places = np.array(choice_places(item), np.int64)
+    nodes = np.full(len(item.tokens), -1)
+    nodes[places] = path[len(item.prompt) - 1 + places]
+    return nodes
 
-    def __init__(
-        self, engine: TreeEngine, prompts: Sequence[Tokens], members: int, max_tokens: int
-    ) -> None:
-        tree = PrefixTree(prompts)
-        states: list[Tensor] = []
-        nodes: dict[int, Tensor] = {}
 
-        def visit(pack: Pack, hidden: Tensor, seen: KeysValues) -> None:
-            states.append(hidden)
-            for layer, kv in seen.items():
-                if layer not in nodes:
-                    nodes[layer] = kv.new_empty(2, kv.shape[1], len(tree), kv.shape[3])
-                nodes[layer][:, :, pack.start : pack.stop] = kv[:, :, -len(hidden) :]
-
-        engine.walk(tree, visit)
-        self._engine = engine
-        self._prompt_states = torch.cat(states)[[int(path[-1]) for path in tree.paths]]
-        self._cache = DecodeCache(nodes, tree.paths, members, max_tokens)
-
-    def logits(self, branches: Sequence[Branch]) -> Tensor:
-        hidden = self._prompt_states
-        if branches[0].tokens:
-            positions = self._cache.prepare([[(b.prompt, m) for m in b.members] for b in branches])
-            tokens = self._engine.tensor([branch.tokens[-1] for branch in branches])
-            hidden = hidden_states(self._engine.model, tokens, positions, self._cache)
-        logits: Tensor = self._engine.head(hidden)
-        return logits
+def _learn(loss: Tensor | None) -> None:
+    if loss is not None:
+        loss.backward()
 
 
 def _cut(tensor: Tensor) -> Tensor:
