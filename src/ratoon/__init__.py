@@ -12,6 +12,7 @@ from ratoon.core.errors import (
     RatoonError,
     RunError,
     RunInterruptedError,
+    ServiceError,
     TaskError,
 )
 from ratoon.core.task import Policy, Reply, Split, Task
@@ -62,6 +63,7 @@ __all__ = [
     "RunError",
     "RunInterruptedError",
     "ScoreResult",
+    "ServiceError",
     "Split",
     "Step",
     "Task",
