@@ -20,6 +20,7 @@ from ratoon.core.trajectories import Action, Call, Cohort, Step, Trajectory
 from ratoon.rewards import Reward
 
 if TYPE_CHECKING:
+    from ratoon.workflows.bridge import serve_bridge
     from ratoon.workflows.chat import Conversation
     from ratoon.workflows.config import EvalConfig, ModelConfig, TrainConfig
     from ratoon.workflows.dataset import DatasetResult, write_dataset
@@ -81,6 +82,7 @@ __all__ = [
     "import_logs",
     "migrate",
     "score",
+    "serve_bridge",
     "train",
     "windows",
     "write_dataset",
@@ -88,6 +90,7 @@ __all__ = [
 
 # Most workflows load torch, which takes seconds, so each is imported on first use.
 _WORKFLOWS = {
+    "bridge": ("serve_bridge",),
     "chat": ("Conversation",),
     "config": ("EvalConfig", "ModelConfig", "TrainConfig"),
     "dataset": ("DatasetResult", "write_dataset"),

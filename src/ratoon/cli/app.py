@@ -13,7 +13,7 @@ from cyclopts import App, CycloptsError, Parameter
 from pydantic import ValidationError
 
 import ratoon
-from ratoon.cli import dataset, score, simulate, store, sweep, tables
+from ratoon.cli import bridge, dataset, score, simulate, store, sweep, tables
 from ratoon.cli.running import FAILED, USAGE_ERROR, Json, Settings, Switch, run
 from ratoon.cli.terminal import Notices, stderr
 from ratoon.workflows.config import EvalConfig, ModelConfig, TrainConfig
@@ -121,6 +121,7 @@ app.command(score.score)
 app.command(dataset.dataset)
 app.command(simulate.simulate)
 app.command(sweep.sweep)
+app.command(bridge.bridge)
 
 
 def main(arguments: list[str] | None = None) -> NoReturn:
