@@ -1,7 +1,7 @@
 """From settings to the task ``logs``."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -13,7 +13,7 @@ from ratoon.core.task import Split
 from ratoon.core.trajectories import Cohort
 from ratoon.formats import calls_of
 from ratoon.rewards import Reward, Scorer
-from ratoon.tasks.chat import TRIAL_REPLY
+from ratoon.tasks.chat import TRIAL_REPLY, try_rewards
 from ratoon.tasks.logs import LogsTask, Poser, ScoredCohort, Use, split_by_time
 from ratoon.workflows.config import TaskConfig
 from ratoon.workflows.logs import load_cohorts
@@ -34,6 +34,8 @@ class LogsOptions:
     """The trajectories that a resumed run began with, and the rewards that they had then."""
     ask_judge: bool = True
     """A dry run does not, and takes it that the judge would tell all trajectories apart."""
+    held_out: Collection[str] | None = None
+    """Given, a live task tests on these scenarios, and the logs of all others are trained on."""
 
 
 def logs_defaults(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -76,6 +78,8 @@ def build_logs_task(
     )
     task = LogsTask(scored, use, Poser(calls, config.top_share), scorer, rewards)
     task.refused = refused
+    if options.held_out is not None:  # or else the task's own check does this, on its test
+        options.loop.run(try_rewards(rewards, task.problems("train")[0]))
     return task
 
 
@@ -127,6 +131,8 @@ def _read(
     if overlap := len(logs.cohorts) - len(cohorts):
         logger.warning("Groups left out of training because the test has them too: %d.", overlap)
 
+    if options.held_out is not None:
+        return {"train": _unseen(cohorts, options.held_out), "validation": [], "test": []}, refused
     if not (config.eval_data or any(t.start for cohort in cohorts for t in cohort.trajectories)):
         logger.warning("The logs have no times, so the last groups by name are held out.")
     splits = split_by_time(cohorts, test=not config.eval_data)
@@ -137,3 +143,16 @@ def _read(
             "need at least two windows or scenarios; `ratoon windows` lists them."
         )
     return splits, refused
+
+
+def _unseen(cohorts: Sequence[Cohort], held_out: Collection[str]) -> list[Cohort]:
+    kept = [cohort for cohort in cohorts if cohort.scenario_id not in held_out]
+    if not kept:
+        raise DataError(
+            "No logs are left to train on: all are of scenarios that the task holds out, or of "
+            "windows that are marked for evaluation."
+        )
+    if left_out := len(cohorts) - len(kept):
+        logger.warning("Logged groups left out because their scenario is held out: %d.", left_out)
+    logger.info("Logged groups to train on: %d.", len(kept))
+    return kept

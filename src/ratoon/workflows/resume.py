@@ -12,6 +12,8 @@ _MAY_CHANGE = {
     "backend",
     "database_url",
     "judge_url",
+    "bridge_url",
+    "bridge_timeout",
     "token_budget",
     "cache_tokens",
     "save_every",

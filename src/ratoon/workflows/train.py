@@ -1,40 +1,14 @@
-"""A training run, from its settings to its evidence."""
+"""Training a model, and checking that it could be trained."""
 
-import logging
-import re
-import shlex
-from collections.abc import Mapping
 from contextlib import closing
-from dataclasses import replace
-from datetime import datetime
-from functools import partial
-from itertools import count
 from pathlib import Path
 from typing import Any
 
-from ratoon.core.backend import Backend
-from ratoon.core.errors import ConfigError, RunError, RunInterruptedError
 from ratoon.core.event_loop import EventLoop
-from ratoon.core.files import publishing, write_atomically
 from ratoon.core.progress import Progress, no_progress
-from ratoon.evaluation import Evaluation, Suite
-from ratoon.evaluation.evidence import START, Evidence
-from ratoon.evaluation.report import render_report
-from ratoon.tasks.logs import LogsTask
-from ratoon.training.checkpoints import Checkpoints
-from ratoon.training.journal import Journal
-from ratoon.training.loop import RunState, Trainer
-from ratoon.workflows.evaluate import build_suite
-from ratoon.workflows.layers import overlay, read_toml, to_toml
 from ratoon.workflows.logs_task import LogsOptions
-from ratoon.workflows.plan import Plan
 from ratoon.workflows.results import DryRun, TrainResult
-from ratoon.workflows.resume import check_resumable
-from ratoon.workflows.run_folder import RunFolder
-from ratoon.workflows.stages import build_stages
-from ratoon.workflows.tracking import check_tracking, tracking
-
-logger = logging.getLogger(__name__)
+from ratoon.workflows.run import Run
 
 
 def train(
@@ -58,7 +32,7 @@ def train(
         >>> print(result.evidence.conclusion, result.adapter)
     """
     with closing(EventLoop()) as loop:
-        return _Run(config, settings, resume, LogsOptions(loop, progress)).execute()
+        return Run(config, settings, resume, LogsOptions(loop, progress)).execute()
 
 
 def dry_run(
@@ -70,136 +44,6 @@ def dry_run(
 ) -> DryRun:
     """Check the arguments of `train`, without loading weights, asking a judge or starting a run."""
     with closing(EventLoop()) as loop:
-        plan = _Run(config, settings, resume, LogsOptions(loop, progress, ask_judge=False)).plan
+        plan = Run(config, settings, resume, LogsOptions(loop, progress, ask_judge=False)).plan
     sizes = {split: len(problems) for split, problems in plan.problems.items()}
-    return DryRun(plan.config, sizes, tuple(plan.task.refused))
-
-
-class _Run:
-    """A run that has passed every check that needs no weights."""
-
-    def __init__(
-        self,
-        file: str | Path | None,
-        settings: Mapping[str, Any],
-        resume: bool,
-        options: LogsOptions,
-    ) -> None:
-        settings = overlay(read_toml(Path(file)) if file else {}, settings)
-        folder = RunFolder(Path(settings["output"]).resolve()) if "output" in settings else None
-        if resume and not folder:
-            folder = RunFolder(Path(file).resolve().parent) if file else None
-            if not (folder and folder.holds_run):
-                raise ConfigError("--resume needs the run's folder as --output.")
-        self._resuming = bool(resume and folder and folder.holds_run)
-        if folder and self._resuming:
-            run_id = folder.manifest()["run_id"]
-            settings = overlay(read_toml(folder.config), settings)
-            options = replace(options, pinned=folder.manifest().get("trajectories", {}))
-        else:
-            run_id = f"{datetime.now():%Y%m%d-%H%M%S}"
-            if folder:
-                folder.check_unused()
-            if folder and resume:
-                logger.warning("%s holds no run to resume, so a new one begins.", folder.path)
-
-        self.plan = plan = Plan(settings, options)
-        check_tracking(plan.config)
-        self._loop, self._progress = options.loop, options.progress
-        self._config_text = to_toml(plan.config)
-        self._folder = folder or _new_folder(str(plan.config.task), run_id)
-        self._checkpoints = Checkpoints(
-            self._folder.checkpoints, plan.config.keep_checkpoints, plan.model.renderer.save
-        )
-        self._checkpoint = self._checkpoints.latest()
-        self._state = RunState(**self._checkpoint.state) if self._checkpoint else RunState(run_id)
-        if self._resuming:
-            check_resumable(plan, self._folder, self._state)
-
-    def execute(self) -> TrainResult:
-        config, folder, state = self.plan.config, self._folder, self._state
-        backend = self.plan.model.load(config)
-        with folder.locked():
-            if not self._resuming:
-                folder.check_unused()  # another run may have begun while the model loaded
-            if self._checkpoints.latest() != self._checkpoint:
-                raise RunError(f"Another process trained in {folder.path} meanwhile. Resume again.")
-            if self._checkpoint:
-                logger.info("Resuming after step %d.", state.step)
-                backend.load(self._checkpoint.folder)
-            task = self.plan.task
-            logged = task.rewards_by_id if isinstance(task, LogsTask) else None
-            folder.describe(state.run_id, self.plan.fingerprint, self._config_text, logged)
-            logger.info("The run is in %s.", folder.path)
-
-            with tracking(config, folder.path, state.run_id) as listeners:
-                journal = Journal(folder.path, state.step, listeners)
-                try:
-                    evidence = self._train(backend, journal)
-                except RunInterruptedError as error:
-                    again = f"ratoon train --output {shlex.quote(str(folder.path))} --resume"
-                    raise RunInterruptedError(f"{error} Go on with: {again}") from None
-            return self._publish(backend, evidence, journal)
-
-    def _train(self, backend: Backend, journal: Journal) -> Evidence:
-        plan, config, state = self.plan, self.plan.config, self._state
-        judge = plan.model.player(plan.task, backend, config.eval_temperature, self._loop)
-        test = build_suite(judge, plan.problems, "test", config)
-        validation = build_suite(judge, plan.problems, "validation", config)
-        trainer = Trainer(
-            backend=backend,
-            state=state,
-            journal=journal,
-            checkpoints=self._checkpoints,
-            save_every=config.save_every,
-            validate=partial(validation.evaluate, self._progress, "Validating")
-            if validation.problems
-            else None,
-            progress=self._progress,
-        )
-
-        names = [START, *plan.stages]
-        behind = names[: names.index(state.stage or START)]
-        evaluations = {name: self._folder.evaluation(name) for name in behind}
-        if not behind:
-            evaluations[START] = self._evaluate(test, START)
-        player = replace(judge, sampling=plan.model.sampling(config.temperature))
-        for stage in build_stages(plan, player):
-            if stage.name not in behind:
-                trainer.run(stage)
-                evaluations[stage.name] = self._evaluate(test, stage.name)
-        return Evidence(evaluations)
-
-    def _evaluate(self, suite: Suite, stage: str) -> Evaluation:
-        activity = "Testing the starting model" if stage == START else f"Testing after {stage}"
-        evaluation = suite.with_sample_answers(suite.evaluate(self._progress, activity))
-        self._folder.save_evaluation(stage, evaluation)
-        return evaluation
-
-    def _publish(self, backend: Backend, evidence: Evidence, journal: Journal) -> TrainResult:
-        config, folder, state = self.plan.config, self._folder, self._state
-        weights = folder.weights(lora=config.lora)
-        with publishing(weights) as draft:
-            backend.export(draft)
-            self.plan.model.renderer.save(draft)
-        for warning in self.plan.task.warnings:
-            logger.warning("%s", warning)
-        title = f"{folder.path.name}: {config.model}"
-        warnings = (*state.warnings.values(), *self.plan.task.warnings)
-        page = render_report(title, evidence, journal.lines, warnings, self._config_text)
-        write_atomically(folder.report, page)
-        return TrainResult(
-            output=folder.path,
-            adapter=weights,
-            report=folder.report,
-            best_checkpoint=self._checkpoints.folder(state.best_step) if state.best_step else None,
-            evidence=evidence,
-            warnings=warnings,
-            refused=tuple(self.plan.task.refused),
-        )
-
-
-def _new_folder(task: str, run_id: str) -> RunFolder:
-    name = re.sub(r"[^\w-]", "", task.rpartition(":")[2]) + f"-{run_id}"
-    paths = (Path("runs", name + (f"-{n}" if n > 1 else "")).resolve() for n in count(1))
-    return RunFolder(next(path for path in paths if not path.exists()))
+    return DryRun(plan.config, sizes, plan.refused)

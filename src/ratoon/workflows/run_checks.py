@@ -1,0 +1,58 @@
+"""Settings that contradict each other, or have no effect."""
+
+import logging
+from collections.abc import Sequence
+
+from ratoon.core.errors import ConfigError
+from ratoon.workflows.config import GrpoConfig, TrainConfig
+from ratoon.workflows.layers import flag
+
+logger = logging.getLogger(__name__)
+
+_OF_PLAY = (*GrpoConfig.model_fields, "credit", "gamma", "gae_lambda", "curriculum")
+_STAGE_SETTINGS = {
+    "sft": ("sft_steps", "sft_batch_size", "sft_lr", "format_only", "top_share"),
+    "grpo": ("grpo_steps", "grpo_batch_size", "grpo_lr", "offline", *_OF_PLAY),
+    "dpo": ("dpo_steps", "dpo_batch_size", "dpo_lr", "dpo_beta"),
+}
+
+
+def warn_of_unused(given: TrainConfig, resolved: TrainConfig, stages: Sequence[str]) -> None:
+    """Name each given setting that will have no effect, once."""
+    idle = {
+        f"without a {stage} stage": names
+        for stage, names in _STAGE_SETTINGS.items()
+        if stage not in stages
+    }
+    if given.offline == "outcomes" and given.mode != "hybrid":
+        idle["with --offline outcomes"] = tuple(n for n in _OF_PLAY if n != "scale_rewards")
+    if given.mode == "offline":
+        idle["with --mode offline"] = ("format_only",)
+    if given.mode == "hybrid":
+        idle["with --mode hybrid, where supervised training imitates the task"] = ("top_share",)
+    idle[f"with --credit {resolved.credit}"] = {
+        "episode": ("gamma", "gae_lambda"),
+        "return": ("gae_lambda",),
+        "gae": (),
+    }[resolved.credit]
+
+    changed = given.model_dump(exclude_defaults=True)
+    for reason, names in idle.items():
+        if unused := [flag(name) for name in names if changed.pop(name, None) is not None]:
+            logger.warning("No effect %s: %s.", reason, ", ".join(unused))
+
+
+def check_consistent(config: TrainConfig) -> None:
+    """Refuse settings that cannot go together."""
+    if config.steps and config.epochs:
+        raise ConfigError("Give --steps or --epochs, not both.")
+    if config.reset_adapter and not config.adapter:
+        raise ConfigError("--reset-adapter needs an --adapter to take the shape of.")
+    if not config.lora and (config.lora_alpha or config.lora_rank != TrainConfig().lora_rank):
+        raise ConfigError("--lora-rank and --lora-alpha do not apply with --no-lora.")
+    if not config.lora and config.optimizer == "muon":
+        raise ConfigError("--optimizer muon trains only adapters, so it cannot go with --no-lora.")
+    if config.lora_layers and (config.adapter or not config.lora):
+        raise ConfigError("--lora-layers applies only to a new adapter.")
+    if config.kl_target and not config.kl_weight:
+        raise ConfigError("--kl-target adapts --kl-weight, which must therefore be above 0.")
