@@ -5,7 +5,8 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from statistics import fmean
+from itertools import zip_longest
+from statistics import fmean, stdev
 from typing import Literal
 
 from ratoon.core.episodes import Episode, Group
@@ -43,7 +44,7 @@ class Credit:
     gae_lambda: float = 0.95
 
     def assign(self, group: Group, *, scale: bool = True) -> Credited:
-        """With ``scale``, advantages are divided by one deviation for the whole group."""
+        """With ``scale``, advantages are in units of the deviation of what they compare."""
         episodes = group.episodes
         if self.kind == "episode":
             whole = group_advantages([episode.reward for episode in episodes], scale=scale)
@@ -59,7 +60,7 @@ class Credit:
             advantages = list(map(self._gae, rewards, _values(scored, returns)))
         size = max((abs(value) for turns in returns for value in turns), default=0.0)
         advantages = [[0.0 if is_tie([size, size + a]) else a for a in row] for row in advantages]
-        rows = iter(_scaled(advantages) if scale else advantages)
+        rows = iter(_scaled(advantages, returns) if scale else advantages)
         return Credited(group, [None if e.reward is None else next(rows) for e in episodes])
 
     def _gae(self, rewards: ByTurn, values: ByTurn) -> ByTurn:
@@ -91,8 +92,7 @@ def _discounted(values: ByTurn, discount: float) -> ByTurn:
 
 
 def _against_the_turn(returns: Sequence[ByTurn]) -> list[ByTurn]:
-    turns = range(max(map(len, returns), default=0))
-    means = [fmean(row[turn] for row in returns if turn < len(row)) for turn in turns]
+    means = [fmean(turn) for turn in _by_turn(returns)]
     return [[value - mean for value, mean in zip(row, means, strict=False)] for row in returns]
 
 
@@ -115,10 +115,19 @@ def _values(episodes: Sequence[Episode], returns: Sequence[ByTurn]) -> list[ByTu
     return [[value(m, number) for number in range(len(row))] for m, row in enumerate(returns)]
 
 
-def _scaled(advantages: list[ByTurn]) -> list[ByTurn]:
-    """A deviation for each turn would make a turn that hardly matters count like one that does."""
-    every = [advantage for row in advantages for advantage in row]
-    if not any(every):
-        return advantages
-    deviation = math.hypot(*every) / math.sqrt(len(every) - 1)
-    return [[advantage / deviation for advantage in row] for row in advantages]
+def _scaled(advantages: Sequence[ByTurn], returns: Sequence[ByTurn]) -> list[ByTurn]:
+    """Each turn by its own deviation, or the gradient of a noisy one would drown the others'.
+
+    That is the returns' deviation, so what a baseline has explained is not scaled up again, or
+    the advantages' own where that is larger, so that they stay small.
+    """
+    deviations = [
+        max(stdev(earned), math.hypot(*leads) / math.sqrt(len(leads) - 1)) if any(leads) else 1.0
+        for leads, earned in zip(_by_turn(advantages), _by_turn(returns), strict=True)
+    ]
+    return [[a / size for a, size in zip(row, deviations, strict=False)] for row in advantages]
+
+
+def _by_turn(rows: Sequence[ByTurn]) -> list[list[float]]:
+    """For each turn, the values of the members that reached it."""
+    return [[value for value in turn if value is not None] for turn in zip_longest(*rows)]

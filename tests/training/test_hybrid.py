@@ -1,0 +1,113 @@
+"""Steps that learn from live and logged groups at once."""
+
+import json
+from dataclasses import replace
+from fractions import Fraction
+from itertools import accumulate
+
+import pytest
+
+from ratoon.core.backend import Update
+from ratoon.core.episodes import Episode, Group, Outcome, Problem, Turn
+from ratoon.sources import RecordedSource
+from ratoon.training.grpo import Grpo
+from ratoon.training.health import diagnose
+from ratoon.training.hybrid import Hybrid
+from ratoon.training.kl import KlControl
+from ratoon.training.outcomes import Outcomes
+
+UPDATE = Update(1e-2)
+
+
+def groups(name, count, length=1, sampled=False):
+    """A source of groups in which the first of two answers is the better."""
+
+    def episode(token, reward):
+        turn = Turn((1, 2), (token,) * length, (-5.0,) * length if sampled else None)
+        return Episode((turn,), (), Outcome(reward))
+
+    pair = episode(4, 1), episode(5, 0)
+    return RecordedSource([Group(Problem(f"{name}-{n}"), pair) for n in range(count)], seed=0)
+
+
+def hybrid(ratio, kl_weight=0.0, length=1):
+    online, logs = Grpo(kl=KlControl(kl_weight)), groups("logged", 3, length)
+    return Hybrid(online=online, offline=Outcomes(), logs=logs, ratio=ratio)
+
+
+def names(step):
+    return [group.problem.id for group in step.groups]
+
+
+@pytest.fixture
+def updates(backend, monkeypatch):
+    """The examples of each update."""
+    seen, train_step = [], backend.train_step
+    monkeypatch.setattr(backend, "train_step", lambda e, u: seen.append(e) or train_step(e, u))
+    return seen
+
+
+@pytest.mark.parametrize("ratio", ["0", "0.2", "0.35", "1"])
+def test_the_ratio_is_exact_although_batches_and_epochs_do_not_divide_by_it(
+    backend, updates, ratio
+):
+    method, live = hybrid(float(ratio)), groups("live", 2, sampled=True)
+
+    steps = [method.step(backend, live, 4, UPDATE) for _ in range(10)]
+
+    counts = [sum(name.startswith("live") for name in names(step)) for step in steps]
+    errors = [total - 4 * n * Fraction(ratio) for n, total in enumerate(accumulate(counts), 1)]
+    assert max(map(abs, errors)) <= 0.5
+    assert (errors[-1], steps[-1].metrics["online_share"]) == (0, float(ratio))
+    assert [step.metrics["online/groups"] for step in steps] == counts
+    assert {len(step.groups) for step in steps} == {4}
+    assert len(updates) == 10
+
+
+def test_a_group_weighs_the_same_whatever_its_kind_and_length(backend, updates):
+    hybrid(0.25, length=9).step(backend, groups("live", 2, sampled=True), 4, UPDATE)
+
+    better = [example for example in updates[0] if example.advantage > 0]
+    assert [example.sampled_logprobs is not None for example in better] == [1, 0, 0, 0]
+    assert [e.weight * len(e.tokens) for e in better] == pytest.approx([1 / 8] * 4)
+
+
+def test_only_live_answers_have_a_kl_term_and_each_kind_has_its_metrics(backend, live, updates):
+    method = hybrid(0.5, kl_weight=0.1)
+    method.begin(backend)
+
+    metrics = method.step(backend, live(backend), 2, UPDATE).metrics
+
+    assert [e.reference_logprobs is not None for e in updates[0]] == [True] * 8 + [False] * 2
+    assert (metrics["online/num_samples"], metrics["offline/num_samples"]) == (8, 2)
+    assert metrics["avg_score"] == metrics["online/avg_score"]
+    assert metrics["offline/neg_advantage_mean"] == pytest.approx(-(0.5**0.5))
+    assert metrics["kl"] == pytest.approx(0, abs=1e-8)
+
+
+def test_a_restored_method_keeps_the_remainder_and_its_place_in_the_logs(backend):
+    original, restored, live = hybrid(0.2), hybrid(0.2), groups("live", 1, sampled=True)
+    original.step(backend, live, 2, UPDATE)
+
+    restored.restore(json.loads(json.dumps(original.state())))
+
+    expected = names(original.step(backend, live, 2, UPDATE))
+    assert names(restored.step(backend, live, 2, UPDATE)) == expected
+    assert expected[0] == "live-0"
+
+
+def test_resampled_prompts_do_not_stand_in_for_the_live_tasks_reward(backend, live):
+    method = hybrid(0)
+    method = replace(method, offline=method.online, logs=live(backend))
+
+    metrics = method.step(backend, groups("live", 1), 1, UPDATE).metrics
+
+    assert "avg_score" not in metrics
+    assert metrics["offline/avg_score"] > 0
+
+
+def test_one_tied_group_among_steps_that_played_nothing_is_no_trouble():
+    logged, tied = {"online/groups": 0, "tied_share": None}, {"online/groups": 1, "tied_share": 1}
+
+    assert diagnose([logged, logged, tied]) == {}
+    assert "tied" in diagnose([tied, logged] * 3)
