@@ -127,3 +127,26 @@ PIECES = ["<think>", "</think>", "<decisions>", "</decisions>", "<decision>", "<
 def test_any_text_has_decisions_or_a_fault(reply):
     parsed = parse_reply(reply)
     assert bool(parsed.decisions) != bool(parsed.fault)
+
+
+@pytest.mark.parametrize(
+    ("fields", "decision"),
+    [
+        ({"action": "dm", "recipient": "Ada", "message": " Hi "}, ("send_dm", "Ada", "Hi")),
+        ({"action": "comment", "recipient": "Ada", "content": "Hi"}, ("comment", "Ada", "Hi")),
+        ({"action": "request_info", "recipient": "Ada"}, ("request_info", "Ada", None)),
+        ({"action": "reply_chat", "group": "g", "content": "Hi"}, ("group_message", "g", "Hi")),
+        ({"action": "research", "market": "m1"}, ("research", "m1", None)),
+        ({"action": "research", "market": None}, ("research", None, None)),
+    ],
+)
+def test_a_social_action_keeps_its_target_and_its_words(fields, decision):
+    (read,) = parse_reply(json.dumps(fields)).decisions
+    assert (read.action, read.target, read.content) == decision
+
+
+def test_a_trade_or_a_forecast_may_have_a_side_and_a_trade_an_amount():
+    given = '{"action":"%s","market":"m1","side":"NO","amount":5}'
+    assert parse_reply(given % "trade").decisions == (Decision("trade", "m1", 5, "no"),)
+    assert parse_reply(given % "predict").decisions == (Decision("predict", "m1", None, "no"),)
+    assert parse_reply('{"action":"trade","market":"m1"}').decisions == (Decision("trade", "m1"),)

@@ -1,6 +1,6 @@
 """Who has what, and what a tick does to it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from ratoon.market.frames import Frame
@@ -76,24 +76,20 @@ class Ledger:
         self.luck[agent] += position.payout(outcome) - position.payout(chance)
 
     def carry(
-        self, agent: str, position: Position, frames: tuple[Frame, Frame], evidence: float
-    ) -> bool:
-        """Charge a perp's funding and move it to the next tick. Say whether it was liquidated."""
-        now, following = frames
+        self, agent: str, position: Position, now: Frame, price: float, evidence: float
+    ) -> Position | None:
+        """Charge a perp's funding and move it to a new price, unless that liquidates it."""
         perp = now.perps[position.market]
-        before, after = perp.quote.price, following.perps.get(position.market, perp).quote.price
-        expected = before * (1 + now.expected_move(position.market, evidence))
-        self.luck[agent] += position.units * (after - expected)
-        cash = position.cash - position.units * before * perp.funding
-        if cash + position.units * after < MAINTENANCE * abs(position.units) * after:
+        expected = perp.quote.price * (1 + now.expected_move(position.market, evidence))
+        self.luck[agent] += position.units * (price - expected)
+        cash = position.cash - position.units * perp.quote.price * perp.funding
+        if cash + position.units * price < MAINTENANCE * abs(position.units) * price:
             del self.positions[agent][position.id]
-            return True
-        self.positions[agent][position.id] = replace(position, cash=cash)
-        return False
+            return None
+        carried = self.positions[agent][position.id] = replace(position, cash=cash)
+        return carried
 
-    def settle_perps(self, agent: str, frame: Frame, staying: Mapping[str, object]) -> None:
-        """Close, at the index price and without a fee, the perps that are no longer traded."""
-        for position in [*self.positions[agent].values()]:
-            if position.is_perp and position.market not in staying:
-                del self.positions[agent][position.id]
-                self.pay(agent, position.value(frame))
+    def expire(self, agent: str, position: Position, price: float) -> None:
+        """Close, without a fee, a perp that is no longer traded."""
+        del self.positions[agent][position.id]
+        self.pay(agent, position.cash + position.units * price)

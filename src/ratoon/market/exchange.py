@@ -3,16 +3,13 @@
 import math
 import reprlib
 from dataclasses import dataclass, replace
-from typing import Any
 
 from ratoon.core.actions import Decision, as_number
 from ratoon.core.observations import PerpQuote, PredictionQuote
 from ratoon.market import pricing
 from ratoon.market.accounts import Ledger, Position
 from ratoon.market.frames import Frame
-from ratoon.market.refusals import CENT, RefusalError, money, one_of
-
-Details = dict[str, Any]
+from ratoon.market.refusals import CENT, Details, RefusalError, money, one_of
 
 _HIGHEST_PRICE = 0.99
 _FURTHEST_PUSH = 0.2

@@ -5,6 +5,7 @@ not how it ended. So only the setting is taken from them, and the scenario's cav
 """
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from ratoon.core.actions import as_number
@@ -42,9 +43,7 @@ def scenario_like(trajectory: Trajectory, difficulty: str = "easy") -> Scenario:
         caveats.append(f"The log has no price for {', '.join(unpriced)}, so one is assumed.")
     if len(found) > len(kept):
         caveats.append(f"Only {len(kept)} of the log's {len(found)} markets are used.")
-    kept = [
-        Topic(t.kind, t.subject, t.id, t.question, t.price or _UNKNOWN_PRICES[t.kind]) for t in kept
-    ]
+    kept = [replace(topic, price=topic.price or _UNKNOWN_PRICES[topic.kind]) for topic in kept]
     return Scenario(
         id=f"{difficulty}-log-{trajectory.id}",
         difficulty=difficulty,

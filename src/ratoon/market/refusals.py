@@ -2,8 +2,12 @@
 
 import reprlib
 from collections.abc import Collection
+from typing import Any
 
 from ratoon.core.actions import as_number
+
+Details = dict[str, Any]
+"""What an action that passes them reports."""
 
 CENT = 0.01
 

@@ -1,17 +1,14 @@
 """Carrying out the actions that are not orders: talking, asking, tipping and forecasting."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from ratoon.core.actions import Decision
 from ratoon.core.observations import Notice
 from ratoon.market.accounts import Ledger
 from ratoon.market.fate import ANALYST
 from ratoon.market.frames import Course
-from ratoon.market.refusals import RefusalError, money, one_of, short_text
+from ratoon.market.refusals import Details, RefusalError, money, one_of, short_text
 from ratoon.market.society import Letter, Society, Standing
-
-Details = dict[str, Any]
 
 TO_A_PERSON = {
     "send_dm": Standing(reputation=1, spread=1),
@@ -69,8 +66,8 @@ class Social:
 
     def group_message(self, agent: str, decision: Decision) -> Details:
         """Write to a group's members. One need not be among them."""
-        group, text = one_of(decision.target, self.society.groups, "group"), decision.content
-        if not (text := short_text(text)):
+        group = one_of(decision.target, self.society.groups, "group")
+        if not (text := short_text(decision.content)):
             raise RefusalError("a group message needs content")
         readers = [n for n, m in self.society.members.items() if group in m.groups and n != agent]
         for reader in readers:
@@ -85,9 +82,8 @@ class Social:
             one_of(decision.target, [*frame.predictions, *frame.perps], "market")
         if self.course.report is None:
             raise RefusalError("there is no analyst in a recorded market")
-        provider = (
-            "market data" if self.report(agent, ANALYST, decision.target) in frame.perps else "news"
-        )
+        market = self.report(agent, ANALYST, decision.target)
+        provider = "market data" if market in frame.perps else "news"
         return {"providerAccesses": [{"providerName": provider}]}
 
     def predict(self, agent: str, decision: Decision) -> Details:

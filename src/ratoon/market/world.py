@@ -1,7 +1,7 @@
 """One run of a scenario, shared by any number of agents."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,8 +18,22 @@ from ratoon.market.scenarios import LEVELS, Scenario
 from ratoon.market.social import TO_A_PERSON, Social, recorded
 from ratoon.market.society import Letter, Member, Society
 
-_ORDERS = ("buy", "sell", "open_perp", "close_perp", "close_position", "trade")
-_ACTIONS = ("wait", "post", "join_group", "group_message", "research", "predict")
+_ORDERS = {
+    "buy": Exchange.buy,
+    "sell": Exchange.sell,
+    "open_perp": Exchange.open_perp,
+    "close_perp": Exchange.close_perp,
+    "close_position": Exchange.close_position,
+    "trade": Exchange.trade,
+}
+_GESTURES = {
+    "post": Social.post,
+    "join_group": Social.join_group,
+    "group_message": Social.group_message,
+    "research": Social.research,
+    "predict": Social.predict,
+    **dict.fromkeys(TO_A_PERSON, Social.address),
+}
 
 
 class World:
@@ -57,8 +71,10 @@ class World:
     def best_expected_profit(self) -> float:
         """What the best opening order of each tick can expect from public news, added up."""
         frames, limit = self._course.frames[:-1], self.scenario.max_stake
-        horizons = [1] * len(frames) if self.scenario.recording else range(len(frames), 0, -1)
-        return sum(map(Frame.best_order, frames, [limit] * len(frames), horizons))
+        return sum(
+            frame.best_order(limit, ticks=1 if self.scenario.recording else len(frames) - tick)
+            for tick, frame in enumerate(frames)
+        )
 
     def observe(self, agent: str) -> Observation:
         """What an agent can know now."""
@@ -89,10 +105,12 @@ class World:
         try:
             if self.finished:
                 raise RefusalError("the market has closed")
-            action = one_of(decision.action, (*_ORDERS, *_ACTIONS, *TO_A_PERSON), "action")
-            return Receipt(
-                details={} if action == "wait" else self._handler(action)(agent, decision)
-            )
+            if order := _ORDERS.get(decision.action):
+                return Receipt(details=order(self._exchange, agent, decision))
+            if gesture := _GESTURES.get(decision.action):
+                return Receipt(details=gesture(self._social(), agent, decision))
+            one_of(decision.action, [*_ORDERS, *_GESTURES, "wait"], "action")
+            return Receipt()
         except RefusalError as refusal:
             return Receipt(str(refusal))
 
@@ -156,13 +174,6 @@ class World:
         correct = self._course.outcomes[market] == (details["side"] == "yes")
         return Receipt(details={**details, "correct": correct})
 
-    def _handler(self, action: str) -> Callable[[str, Decision], dict[str, Any]]:
-        if action in TO_A_PERSON:
-            return self._social().address
-        desk = self._exchange if action in _ORDERS else self._social()
-        handler: Callable[[str, Decision], dict[str, Any]] = getattr(desk, action)
-        return handler
-
     def _social(self) -> Social:
         return Social(self._society, self._ledger, self._course, self._tick)
 
@@ -173,13 +184,16 @@ class World:
         return [*self._society.members[agent].groups, *contacts[turn : turn + 1]]
 
     def _settle(self, agent: str, following: Frame, opening: Frame) -> None:
-        now, member = self._exchange.frame, self._society.members[agent]
-        for held in [*self._ledger.positions[agent].values()]:
-            evidence = member.evidence(held.market)
-            if held.is_perp and self._ledger.carry(agent, held, (now, following), evidence):
-                self._society.send(agent, Letter(Notice("Exchange", f"{held.id} was liquidated.")))
-            elif not held.is_perp and held.market not in opening.predictions:
-                outcome = self._course.outcomes[held.market]
-                self._ledger.resolve(agent, held, outcome, now.chance(held.market, evidence))
-        closing = Frame({}, {**now.perps, **following.perps})
-        self._ledger.settle_perps(agent, closing, opening.perps)
+        now, ledger = self._exchange.frame, self._ledger
+        for held in [*ledger.positions[agent].values()]:
+            market, evidence = held.market, self._society.members[agent].evidence(held.market)
+            if held.is_perp:
+                price = following.perps.get(market, now.perps[market]).quote.price
+                if not (carried := ledger.carry(agent, held, now, price, evidence)):
+                    notice = Notice("Exchange", f"{held.id} was liquidated.")
+                    self._society.send(agent, Letter(notice))
+                elif market not in opening.perps:
+                    ledger.expire(agent, carried, price)
+            elif market not in opening.predictions:
+                outcome = self._course.outcomes[market]
+                ledger.resolve(agent, held, outcome, now.chance(market, evidence))
