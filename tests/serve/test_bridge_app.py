@@ -80,7 +80,7 @@ def test_social_actions_and_leverage_reach_our_server(url, http):
             Decision("tip", "Ada", 5.0),
             Decision("open_perp", ticker, 20.0, "long", 5.0),
         ):
-            assert (await client.act(NPC, decision)).refusal is None
+            assert (await client.act(NPC, decision, "half a pair: \ud800")).refusal is None
         await client.tick()
         return await client.observe("npc-001")
 

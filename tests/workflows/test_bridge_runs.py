@@ -1,3 +1,5 @@
+from statistics import fmean
+
 import pytest
 
 import ratoon
@@ -38,7 +40,7 @@ class Plain(Earlier):
 
 @pytest.fixture(scope="module")
 def mocked(settings):
-    return settings | {"bridge_ticks": 1, "bridge_timeout": 1}
+    return settings | {"bridge_ticks": 1, "bridge_timeout": 2}
 
 
 @pytest.fixture(scope="module")
@@ -60,10 +62,18 @@ def test_a_run_through_our_server_trains_and_saves_no_token(settings, run, monke
     assert not any(TOKEN.encode() in content for content in contents(run).values())
 
 
+def test_a_model_learns_which_side_pays(mocked, run):
+    longer = mocked | {"steps": 8, "group_size": 8, "lr": 0.03, "kl_weight": 0}
+    with mock_server(Plain(drift=0.1)) as url:
+        ratoon.train(**longer, bridge_url=url, output=run)
+    rewards = [line["avg_score"] for line in metrics(run)]
+    assert fmean(rewards[-2:]) > max(fmean(rewards[:2]), 0) + 20
+
+
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        (Handler.hang, "did not answer POST /tick within 1 s"),
+        (Handler.hang, "did not answer POST /tick within 2 s"),
         (lambda handler: (handler.server.bridge.restart(), handler.behave()), "has restarted"),
         (lambda handler: handler.send(200, b"<html>"), "nonsense"),
     ],

@@ -9,6 +9,7 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse, StreamingResponse
 from pydantic import Field, ValidationError
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 
 from ratoon.core.observations import Receipt
 from ratoon.market.scenarios import level_of
@@ -173,14 +174,16 @@ class _Routes:
 
 async def _read(request: Request, kind: type[Body]) -> Body:
     content = bytearray()
-    async for chunk in request.stream():
-        content += chunk
-        if len(content) > MAX_BODY_BYTES:
-            raise HTTPException(413, f"A body may have {MAX_BODY_BYTES:,} bytes.")
     try:
+        async for chunk in request.stream():
+            content += chunk
+            if len(content) > MAX_BODY_BYTES:
+                raise HTTPException(413, f"A body may have {MAX_BODY_BYTES:,} bytes.")
         return kind.model_validate_json(content or b"{}")
     except ValidationError as error:
         raise HTTPException(400, first_fault(error)) from None
+    except ClientDisconnect:
+        raise HTTPException(400, "The body broke off.") from None
 
 
 async def _explain(_: Request, error: HTTPException) -> JSONResponse:

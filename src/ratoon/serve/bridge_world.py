@@ -7,6 +7,7 @@ from dataclasses import replace
 from ratoon.core.actions import Decision
 from ratoon.core.observations import Observation, Receipt
 from ratoon.core.seeds import derive_seed
+from ratoon.core.task import Split
 from ratoon.market import World, scenario, scenario_ids
 from ratoon.services.bridge_messages import SEEDS
 
@@ -28,7 +29,7 @@ class EndlessWorld:
         self.archetypes: Mapping[str, str] = {
             f"npc-{number:03}": name for number, name in enumerate(archetypes)
         }
-        split = next((split for split, seeds in SEEDS.items() if seed in seeds), "train")
+        split: Split = next((name for name, seeds in SEEDS.items() if seed in seeds), "train")
         self._pool = scenario_ids(difficulty, split)
         self._carried = dict.fromkeys(self.archetypes, 0.0)
         self._actions: Counter[str] = Counter()

@@ -86,9 +86,9 @@ def _opening(decision: Decision, seen: Observation, to_ratoon: bool) -> Order:
     name, side = decision.target, decision.side or "yes"
     amount = _amount(decision, seen.balance, "your balance")
     if decision.action == "buy":
-        if name in (market.id for market in seen.predictions) and side in ("yes", "no"):
+        if name in [market.id for market in seen.predictions] and side in ("yes", "no"):
             return Order(type=f"buy_{side}", market_id=name, amount=amount, side=side)
-    elif name in (perp.ticker for perp in seen.perps) and side in ("long", "short"):
+    elif name in [perp.ticker for perp in seen.perps] and side in ("long", "short"):
         if decision.leverage not in (None, 1) and not to_ratoon:
             raise DataError("this market offers no choice of leverage")
         leverage = decision.leverage if to_ratoon else None

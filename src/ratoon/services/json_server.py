@@ -94,7 +94,9 @@ class JsonServer:
         headers = {"Accept-Encoding": "identity", "Content-Type": "application/json"}
         if self._token:
             headers["Authorization"] = f"Bearer {self._token}"
-        sent = None if body is None else json.dumps(body)
+        sent = (
+            None if body is None else json.dumps(body, ensure_ascii=False).encode(errors="replace")
+        )
         content = bytearray()
         async with (
             httpx.AsyncClient(verify=_tls(), timeout=None, trust_env=False) as client,
