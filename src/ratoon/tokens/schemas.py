@@ -11,7 +11,7 @@ from llguidance import LLMatcher, LLTokenizer
 
 from ratoon.core.backend import Allowed, Constraint, Tokens
 from ratoon.core.errors import TaskError
-from ratoon.tokens.spelling import canonical
+from ratoon.tokens.spelling import canonical, passed_over
 
 MATCHERS = 256
 """Compiled schemas that are kept."""
@@ -48,18 +48,28 @@ class Schemas:
         return LLMatcher(self._vocabulary, grammar, log_level=0)
 
     def _work_out(self, schema: str, tokens: Tokens) -> Allowed:
-        matcher = self._matcher(schema)
+        here = self._matcher(schema).deep_copy()
+        here.consume_tokens(list(tokens))
 
         def after(more: Tokens) -> Allowed:
-            matcher.reset()
-            matcher.consume_tokens([*tokens, *more])
+            matcher = here.deep_copy()  # rolling one matcher back can leave it in an endless loop
+            matcher.consume_tokens(list(more))
             mask = matcher.compute_bitmask()
             if matcher.is_error():
                 reason = matcher.get_error().partition("\n<state>")[0]
                 raise _unusable("no JSON fits it" if reason.startswith("NoExtension") else reason)
-            return _unpack(mask)
+            allowed = _unpack(mask)
+            if (
+                allowed[0] == allowed[-1] == self._vocabulary.eos_token
+                and not matcher.is_accepting()
+            ):
+                raise _unusable("it spells out the token that ends the model's turn")
+            return allowed
 
-        return canonical(after, self._vocabulary)
+        taken: tuple[bytes, ...] = ()
+        if tokens:
+            taken = passed_over(tokens[-1], self._allowed(schema, tokens[:-1]), self._vocabulary)
+        return canonical(after, taken, self._vocabulary)
 
 
 @lru_cache(256)
