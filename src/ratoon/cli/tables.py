@@ -11,7 +11,7 @@ from ratoon.workflows.layers import to_toml
 
 if TYPE_CHECKING:
     from ratoon import Check, DryRun, EvalResult, TrainResult
-    from ratoon.evaluation import Evaluation
+    from ratoon.evaluation import Estimate, Evaluation
 
 stdout = Console(markup=False, emoji=False, highlight=False)
 
@@ -52,9 +52,16 @@ def show_standings(title: str, results: Mapping[str, "Evaluation"]) -> None:
     columns = _PARTS if first.metric == "mean profit" else {}
     rows = [[title, f"{first.metric.capitalize()} (95% interval)", *columns.values()]]
     for name, result in results.items():
-        means = [result.estimate, *map(result.parts.get, columns)]
-        rows.append([name, *(result.describe(mean) if mean else "-" for mean in means)])
+        habits = map(_briefly, map(result.parts.get, columns))
+        rows.append([name, result.describe(result.estimate), *habits])
     show_table(rows)
+
+
+def _briefly(mean: "Estimate | None") -> str:
+    if mean is None:
+        return "-"
+    margin = f" ± {mean.interval[1] - mean.value:.2f}" if mean.interval else ""
+    return f"{mean.value:.2f}{margin}"
 
 
 def show_checks(checks: Sequence["Check"]) -> None:

@@ -38,6 +38,8 @@ def evaluate(*, progress: Progress = no_progress, **settings: Any) -> EvalResult
     """
     setup = TaskSetup(overlay(settings))
     given = validate(EvalConfig, setup.settings)
+    if "profit" in given.model_fields_set and given.profit == "expected":
+        logger.warning("--profit has no effect on a score, which is always the realised profit.")
     own_data = given.data or given.snapshot or given.logged_scenarios
     whole_file = given.split == "all" and own_data and not given.eval_data
     if whole_file:

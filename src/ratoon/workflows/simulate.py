@@ -9,7 +9,6 @@ from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
-from ratoon.core.errors import ConfigError
 from ratoon.core.event_loop import EventLoop
 from ratoon.core.progress import Progress, no_progress
 from ratoon.core.seeds import derive_seed
@@ -20,7 +19,7 @@ from ratoon.workflows.layers import overlay, validate
 from ratoon.workflows.simulate_agents import Speaker, agent_names, speaker
 from ratoon.workflows.simulate_config import SimulateConfig
 from ratoon.workflows.simulate_files import Recorder
-from ratoon.workflows.trading_scenarios import own_scenarios, pool
+from ratoon.workflows.trading_scenarios import check_difficulty_applies, own_scenarios, pool
 
 WORLDS_AT_ONCE = 100
 
@@ -107,9 +106,8 @@ def simulate(*, progress: Progress = no_progress, **settings: Any) -> SimulateRe
 def _scenarios(
     config: SimulateConfig, progress: Progress
 ) -> tuple[list[Scenario], tuple[str, ...]]:
-    own, refused = own_scenarios(config, config, progress)
-    if config.difficulty and own and all(scenario.recording for scenario in own):
-        raise ConfigError("--difficulty does not apply here: a snapshot is replayed as it is.")
+    own, refused = own_scenarios(config, config, progress, to_test=config.split != "train")
+    check_difficulty_applies(config, own)
     chosen = own or pool(config, config.split, config.episodes)
     return list(islice(cycle(chosen), config.episodes)), refused
 

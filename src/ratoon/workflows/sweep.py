@@ -75,7 +75,8 @@ def sweep(
         name: settings | {"archetype": name, "output": output / name, "resume": resume}
         for name in _archetypes(settings)
     }
-    dry_run(**next(iter(jobs.values())) | {"output": None, "resume": False})  # all would fail
+    settings["archetype"] = next(iter(jobs))
+    dry_run(**settings)  # what would fail every run is a usage error
 
     runs: dict[str, TrainResult] = {}
     failures: dict[str, str] = {}

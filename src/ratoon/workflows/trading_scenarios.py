@@ -33,9 +33,12 @@ def pool(config: MarketConfig, split: Split, count: int) -> list[Scenario]:
 
 
 def own_scenarios(
-    config: MarketConfig, logs: LogsConfig, progress: Progress
+    config: MarketConfig, logs: LogsConfig, progress: Progress, *, to_test: bool
 ) -> tuple[list[Scenario], tuple[str, ...]]:
-    """Those of the user's snapshots and logs, and what is wrong with each broken record."""
+    """Those of the user's snapshots and logs, and what is wrong with each broken record.
+
+    Logs that are marked for evaluation are used only ``to_test``.
+    """
     if config.snapshot and config.shuffle_news:
         raise ConfigError("--shuffle-news cannot go with --snapshot, which is replayed as it is.")
     found = [read_snapshot(path) for path in config.snapshot]
@@ -43,7 +46,7 @@ def own_scenarios(
         raise ConfigError("Each --snapshot needs a file name of its own, which becomes its id.")
     refused: tuple[str, ...] = ()
     if config.logged_scenarios or logs.data:
-        logged, refused = _logged(config, logs, progress)
+        logged, refused = _logged(config, logs, progress, to_test)
         found += logged
     elif unused := logs.model_dump(include={*LogsConfig.model_fields}, exclude_defaults=True):
         raise ConfigError(
@@ -54,16 +57,23 @@ def own_scenarios(
     return found, refused
 
 
+def check_difficulty_applies(config: MarketConfig, played: Sequence[Scenario]) -> None:
+    """Refuse a difficulty where only snapshots are played."""
+    if config.difficulty and played and all(found.recording for found in played):
+        raise ConfigError("--difficulty does not apply here: a snapshot is replayed as it is.")
+
+
 def _logged(
-    config: MarketConfig, logs: LogsConfig, progress: Progress
+    config: MarketConfig, logs: LogsConfig, progress: Progress, to_test: bool
 ) -> tuple[list[Scenario], tuple[str, ...]]:
     from ratoon.workflows.logs import load_cohorts  # the store's libraries are slow to import
 
     if "min_agents" not in logs.model_fields_set:
         logs = logs.model_copy(update={"min_agents": 1})
-    loaded = load_cohorts(logs, progress)
+    loaded = load_cohorts(logs, progress, to_test=to_test)
+    cohorts = loaded.cohorts + (loaded.evaluation if to_test else ())
     found, faults = [], []
-    for trajectory in (t for cohort in loaded.cohorts for t in cohort.trajectories):
+    for trajectory in (t for cohort in cohorts for t in cohort.trajectories):
         for difficulty in _difficulties(config):
             try:
                 like = scenario_like(trajectory, difficulty)

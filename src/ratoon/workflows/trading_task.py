@@ -1,14 +1,12 @@
 """From settings to the task ``trading``."""
 
-from typing import get_args
-
 from ratoon.core.errors import ConfigError
 from ratoon.core.progress import Progress
 from ratoon.core.task import Split, Task
 from ratoon.rewards import load_archetypes
 from ratoon.tasks.trading import Roles, TradingTask
 from ratoon.workflows.config import TaskConfig
-from ratoon.workflows.trading_scenarios import own_scenarios, pool
+from ratoon.workflows.trading_scenarios import check_difficulty_applies, own_scenarios, pool
 
 SIZES: dict[Split, int] = {"train": 1200, "validation": 100, "test": 400}
 """How many of the pool's scenarios are used. Each time one is played, its news is drawn anew."""
@@ -24,10 +22,11 @@ def build_trading_task(config: TaskConfig, progress: Progress, only_test: bool) 
     if config.archetype is not None:
         roles = Roles.parse(config.archetype, load_archetypes(config.rubrics))
 
-    scenarios = {split: pool(config, split, SIZES[split]) for split in get_args(Split)}
-    own, refused = own_scenarios(config, config, progress)
+    scenarios = {split: pool(config, split, SIZES[split]) for split in SIZES}
+    own, refused = own_scenarios(config, config, progress, to_test=only_test)
     if own:
         scenarios = {"test": own} if only_test else scenarios | {"train": own}
+    check_difficulty_applies(config, scenarios["test"])
     task = TradingTask(scenarios, measure=config.profit, roles=roles, constrain=config.constrain)
     task.refused = refused
     return task
