@@ -9,8 +9,7 @@ from ratoon.backends.torch.attention import BLOCK
 from ratoon.backends.torch.plain_engine import PlainEngine
 from ratoon.backends.torch.tree_engine import TreeEngine
 from ratoon.core.backend import Continuation, Example, Request, Sampling, Update
-
-SERVED = ["llama", "qwen3", "gpt2", "sliding", "partly_sliding"]
+from tests.backends.support import SERVED, count_passes, flat, prefixes
 
 
 def batch():
@@ -36,10 +35,6 @@ def batch():
         )
         for prompt, answer in pairs
     ]
-
-
-def flat(logprobs):
-    return [value for part in logprobs for value in part]
 
 
 def step(backend, examples):
@@ -86,14 +81,12 @@ def test_tree_and_plain_paths_draw_the_same_answers(make_backend, architecture, 
 @pytest.mark.parametrize("token_budget", [16, 100, 4096])
 def test_each_distinct_token_is_computed_once_whatever_the_budget(make_backend, token_budget):
     backend = make_backend(token_budget=token_budget)
-    computed = []
-    embeddings = backend.engine.model.get_input_embeddings()
-    embeddings.register_forward_hook(lambda _, inputs, __: computed.append(inputs[0].numel()))
+    computed = count_passes(backend)
 
     step(backend, batch())
 
     inputs = [example.prompt + example.tokens[:-1] for example in batch()]
-    assert sum(computed) == len({ids[: n + 1] for ids in inputs for n in range(len(ids))})
+    assert sum(computed) == len(prefixes(inputs))
 
 
 @pytest.mark.parametrize("block", [7, 1024])

@@ -1,5 +1,6 @@
 """What holds for the prefix tree of any sequences."""
 
+import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -65,3 +66,24 @@ def test_a_pack_needs_nothing_but_itself_and_the_trunks_above_it(sequences, budg
             check(pack.branches, [*trunks, *nodes])
 
     check(tree.packs(budget), [])
+
+
+@given(SEQUENCES, st.data())
+def test_a_lineage_is_the_nodes_and_their_ancestors(sequences, data):
+    tree = PrefixTree(sequences)
+    nodes = data.draw(st.sets(st.integers(0, len(tree) - 1), min_size=1))
+
+    lineage = tree.lineage(np.array(sorted(nodes)))
+
+    assert list(lineage) == sorted(nodes.union(*map(tree.ancestors, nodes)))
+
+
+@given(SEQUENCES, st.integers(1, 20), st.data())
+def test_passes_cover_some_nodes_in_order_and_in_one_if_they_fit(sequences, budget, data):
+    tree = PrefixTree(sequences)
+    nodes = sorted(data.draw(st.sets(st.integers(0, len(tree) - 1), min_size=1)))
+
+    passes = list(tree.passes(np.array(nodes), budget))
+
+    assert [node for part in passes for node in part] == nodes
+    assert len(passes) == 1 or len(nodes) > budget

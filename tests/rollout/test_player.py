@@ -5,6 +5,7 @@ import math
 import pytest
 
 from ratoon.core.episodes import Outcome, Problem
+from ratoon.core.errors import ServiceError
 from tests.rollout.scripted import QUESTION, TOKENIZER, Played, scripted_player
 
 PROBLEMS = [Problem("first"), Problem("second")]
@@ -117,3 +118,42 @@ def test_a_groups_scores_count_only_if_there_is_one_for_each_episode(loop, size,
     (group,) = scripted_player(loop, Judged(two_turns)).play(PROBLEMS[:1], size, seed=0)
 
     assert [episode.reward for episode in group.episodes] == rewards
+
+
+def test_only_an_episodes_later_turns_are_follow_ups(loop):
+    player = scripted_player(loop, Played(two_turns))
+
+    player.play(PROBLEMS, group_size=2, seed=0)
+    player.play(PROBLEMS, group_size=2, seed=1)
+
+    marks = [{request.follow_up for request in batch} for batch in player.sampler.batches]
+    assert marks == [{False}, {True}, {False}, {True}]
+
+
+def test_a_server_that_fails_ends_the_play_at_once_and_the_other_episodes_clean_up(loop):
+    cleaned = []
+
+    async def play(problem, policy):
+        await policy(QUESTION)
+        if problem.id == "second":
+            raise ServiceError("the game has restarted")
+        try:
+            while True:
+                await policy(QUESTION)
+        finally:
+            cleaned.append(problem.id)
+
+    player = scripted_player(loop, Played(play))
+    with pytest.raises(ServiceError, match="restarted"):
+        player.play(PROBLEMS, group_size=2, seed=0)
+
+    assert (len(player.sampler.batches), cleaned) == (1, ["first", "first"])
+
+
+def test_a_server_that_fails_while_a_group_is_scored_ends_the_play(loop):
+    class Judged(Played):
+        async def score_group(self, problem, episodes):
+            raise ServiceError("the game has restarted")
+
+    with pytest.raises(ServiceError, match="restarted"):
+        scripted_player(loop, Judged(two_turns)).play(PROBLEMS, group_size=2, seed=0)
