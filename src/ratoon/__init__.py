@@ -30,6 +30,8 @@ if TYPE_CHECKING:
     from ratoon.workflows.migrate import MigrateResult, migrate
     from ratoon.workflows.results import DryRun, EvalResult, TrainResult
     from ratoon.workflows.score import ScoreResult, score
+    from ratoon.workflows.simulate import SimulateResult, simulate
+    from ratoon.workflows.sweep import SweepResult, sweep
     from ratoon.workflows.train import dry_run, train
     from ratoon.workflows.windows import WindowsResult, windows
 
@@ -65,8 +67,10 @@ __all__ = [
     "RunInterruptedError",
     "ScoreResult",
     "ServiceError",
+    "SimulateResult",
     "Split",
     "Step",
+    "SweepResult",
     "Task",
     "TaskError",
     "Tool",
@@ -83,6 +87,8 @@ __all__ = [
     "migrate",
     "score",
     "serve_bridge",
+    "simulate",
+    "sweep",
     "train",
     "windows",
     "write_dataset",

@@ -21,6 +21,3 @@ def bridge(
 
     serve_bridge(listening=show, **(settings.model_dump(exclude_unset=True) if settings else {}))
     return 0
-
-
-COMMANDS = {"bridge": bridge}

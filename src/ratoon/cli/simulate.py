@@ -28,6 +28,3 @@ def _show(result: "SimulateResult") -> None:
     show_line(f"Worlds played: {result.episodes}.")
     if result.output:
         show_line(f"Trajectories written to {result.output}: {result.written}.")
-
-
-COMMANDS = {"simulate": simulate}

@@ -48,6 +48,3 @@ def _show(result: "SweepResult") -> None:
         show_line(f"Runs: {result.output}")
     for name, cause in result.failures.items():
         show_line(f"{name} failed: {cause}")
-
-
-COMMANDS = {"sweep": sweep}

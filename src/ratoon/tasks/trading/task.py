@@ -27,9 +27,13 @@ DEFAULTS: Mapping[str, Any] = MappingProxyType(
         "sft_steps": 12,
         "sft_batch_size": 16,
         "sft_lr": 2e-3,
-        "grpo_steps": 80,
+        "grpo_steps": 64,
         "grpo_batch_size": 16,
-        "grpo_lr": 1e-3,
+        "grpo_lr": 1.2e-3,
+        "group_size": 16,  # cheap, since equal replies are computed once
+        "scale_rewards": False,  # or a group that only paid fees would count as much as any
+        "kl_weight": 0.0,
+        "entropy_bonus": 0.15,  # keeps both sides in play until the news is understood
     }
 )
 
