@@ -2,7 +2,7 @@
 
 Eight agents bet on the same four markets in each window. Three mostly follow the news, which is
 right four times in five. Five mostly follow the crowd, which knows nothing. Each has its own luck.
-The score is the share of later, unseen prompts on which the model bets with the news.
+The score is the share of later prompts, on other topics, on which the model bets with the news.
 """
 
 import argparse
@@ -21,6 +21,7 @@ WINDOWS, TESTED_WINDOWS, TICKS = 100, 50, 4
 READERS, FOLLOWERS, SLIPS, NEWS_IS_RIGHT, STAKE = 3, 5, 0.1, 0.8, 10
 SYSTEM = 'You bet on markets. Reply {"side":"yes"} or {"side":"no"}.'
 TOPICS = ["ferry", "harvest", "merger", "launch", "vaccine", "treaty", "festival", "bridge", "film"]
+LATER_TOPICS = ["tunnel", "album", "strike", "rocket", "museum", "trial", "expedition", "race"]
 NEWS = {
     "yes": ["is going well", "looks certain", "got its approval", "is ahead of schedule"],
     "no": ["is going badly", "looks doomed", "was refused approval", "is far behind schedule"],
@@ -39,7 +40,8 @@ RUNS = {
 def window(hour: int, luck: random.Random) -> list[dict]:
     """The trajectories of one hour, as the trajectory logger writes them."""
     start = datetime(2026, 1, 1, tzinfo=UTC) + timedelta(hours=hour)
-    markets = [(t, luck.choice([*NEWS]), luck.choice([*NEWS])) for t in luck.sample(TOPICS, TICKS)]
+    topics = luck.sample(TOPICS if hour < WINDOWS else LATER_TOPICS, TICKS)
+    markets = [(topic, luck.choice([*NEWS]), luck.choice([*NEWS])) for topic in topics]
     prompts = [
         f"Will the {topic} succeed? Most traders bet {crowd}. News: it {luck.choice(NEWS[news])}."
         for topic, news, crowd in markets
