@@ -106,10 +106,11 @@ class Renderer:
     @cached_property
     def schemas(self) -> Schemas:
         """Turns JSON schemas into constraints on this model's replies."""
+        tokenizer: Any = self._tokenizer  # llguidance refuses the kinds that it cannot read
         try:
-            return Schemas(from_tokenizer(self._tokenizer, eos_token=self.stop_tokens[0]))
+            return Schemas(from_tokenizer(tokenizer, eos_token=self.stop_tokens[0]))
         except ValueError as error:
-            name = self._tokenizer.name_or_path
+            name = tokenizer.name_or_path
             raise ModelError(f"The tokenizer of {name} cannot follow a schema: {error}") from error
 
     def prompt(
