@@ -61,6 +61,23 @@ def test_episodes_that_hold_a_semaphore_while_they_ask_do_not_deadlock(loop, mon
         assert rewards(player.play(PROBLEMS, group_size=2, seed=seed)) == [1, 1, 2, 2, 3, 3]
 
 
+def test_episodes_that_queue_for_one_world_are_waited_for_only_once(loop, monkeypatch):
+    monkeypatch.setattr(batcher, "PATIENCE_SECONDS", 0.01)
+    one_world = asyncio.Lock()
+
+    async def play(problem, policy):
+        async with asyncio.timeout(60), one_world:
+            return await converse(problem, policy)
+
+    def answer_and_grow_patient(request):
+        monkeypatch.setattr(batcher, "PATIENCE_SECONDS", 3600)
+        return "yes"
+
+    player = scripted_player(loop, Played(play), answer_and_grow_patient)
+
+    assert rewards(player.play(PROBLEMS, group_size=1, seed=0)) == [1, 2, 3]
+
+
 def test_an_episode_can_ask_several_things_at_once(loop):
     async def play(problem, policy):
         return len(await asyncio.gather(policy(QUESTION), policy(QUESTION)))

@@ -104,8 +104,16 @@ def test_the_reward_that_no_turn_claims_falls_on_the_last():
 
 
 @pytest.mark.parametrize(("credit", "lead"), [(RETURN, 0.5), (GAE, 1)])
-def test_a_long_episode_counts_once_and_its_turns_without_a_peer_get_no_credit(credit, lead):
-    assert advantages(credit, played("abc", 0, 0, 1), played("d", 0)) == [[lead, 0, 0], [-lead]]
+def test_a_long_episode_counts_once_and_its_turns_without_a_peer_share_its_lead(credit, lead):
+    assert advantages(credit, played("abc", 0, 0, 1), played("d", 0)) == [[lead] * 3, [-lead]]
+
+
+@by_turn
+def test_turns_without_a_peer_are_not_credited_with_what_came_before_the_last_peer(credit):
+    long, _ = advantages(credit, played("abcd", 50, 0, 0, -1), played("ef", 0, 0), scale=True)
+
+    assert long[0] > 0 > long[1] == long[2] == long[3]
+    assert advantages(credit, played("abc", 0, 0, 1)) == [[0, 0, 0]]
 
 
 @by_turn

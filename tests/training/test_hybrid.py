@@ -19,14 +19,14 @@ from ratoon.training.outcomes import Outcomes
 UPDATE = Update(1e-2)
 
 
-def groups(name, count, length=1, sampled=False):
+def groups(name, count, length=1, sampled=False, paid=1):
     """A source of groups in which the first of two answers is the better."""
 
     def episode(token, reward):
         turn = Turn((1, 2), (token,) * length, (-5.0,) * length if sampled else None)
         return Episode((turn,), (), Outcome(reward))
 
-    pair = episode(4, 1), episode(5, 0)
+    pair = episode(4, paid), episode(5, 0)
     return RecordedSource([Group(Problem(f"{name}-{n}"), pair) for n in range(count)], seed=0)
 
 
@@ -70,6 +70,38 @@ def test_a_group_weighs_the_same_whatever_its_kind_and_length(backend, updates):
     better = [example for example in updates[0] if example.advantage > 0]
     assert [example.sampled_logprobs is not None for example in better] == [1, 0, 0, 0]
     assert [e.weight * len(e.tokens) for e in better] == pytest.approx([1 / 8] * 4)
+
+
+def pulls(examples):
+    """How hard each better answer is pulled up."""
+    return [e.weight * e.advantage * len(e.tokens) for e in examples if e.advantage > 0]
+
+
+@pytest.mark.parametrize("paid", [0.01, 100])
+def test_unscaled_live_rewards_and_logs_in_other_units_do_not_drown_each_other(
+    backend, updates, paid
+):
+    def make():
+        online, logs = Grpo(kl=KlControl(0), scale_rewards=False), groups("logged", 3, paid=7)
+        return Hybrid(online=online, offline=Outcomes(), logs=logs, ratio=0.25)
+
+    method, restored, live = make(), make(), groups("live", 2, sampled=True, paid=paid)
+    method.step(backend, live, 2, UPDATE)
+    restored.restore(json.loads(json.dumps(method.state())))
+    step = restored.step(backend, live, 2, UPDATE)
+
+    played, logged = pulls(updates[0])
+    assert 0.5 < logged / played < 2
+    assert pulls(updates[1]) == [logged, logged]
+    assert step.metrics["offline/scale"] == pytest.approx(paid / 2)
+
+
+def test_the_entropy_bonus_leaves_logged_answers_alone(make_backend):
+    def loss(bonus):
+        method = replace(hybrid(0), online=Grpo(kl=KlControl(0), entropy_bonus=bonus))
+        return method.step(make_backend(), groups("live", 1), 2, UPDATE).metrics["loss"]
+
+    assert loss(0.15) == loss(0)
 
 
 def test_only_live_answers_have_a_kl_term_and_each_kind_has_its_metrics(backend, live, updates):

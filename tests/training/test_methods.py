@@ -1,6 +1,7 @@
 """What one step of supervised training or of GRPO does to a real, tiny model."""
 
 import math
+from dataclasses import replace
 from statistics import fmean
 
 import pytest
@@ -152,6 +153,35 @@ def test_fresh_answers_have_ratio_one_and_no_kl_at_the_sampling_temperature(back
 
     assert metrics["logprob_gap"] == pytest.approx(0, abs=1e-4)
     assert metrics["kl"] == pytest.approx(0, abs=1e-8)
+
+
+def chose(backend, reward, token, forced):
+    """An episode that drew one of two tokens, and was then given some more."""
+    turn = Turn(PROMPT, (token, *[9] * forced), allowed=((7, 10), *[(9,)] * forced))
+    turn = replace(turn, logprobs=backend.logprobs([turn])[0])
+    return Episode((turn,), (), Outcome(reward))
+
+
+def test_forced_tokens_do_not_dilute_entropy_kl_or_any_other_mean_over_tokens(make_backend):
+    def measured(forced):
+        backend, method = make_backend(), Grpo(kl=KlControl(0.1), updates_per_batch=2)
+        method.begin(backend)
+        drift(backend)
+        group = [chose(backend, 1, 10, forced), chose(backend, 0, 7, forced)]
+        metrics = method.step(backend, source(group), 1, UPDATE).metrics
+        return [metrics[n] for n in ("entropy", "kl", "logprobs_mean", "train/pos_logp")]
+
+    assert measured(forced=9) == pytest.approx(measured(forced=0), rel=1e-3)
+
+
+def test_a_batch_without_a_choice_makes_no_update_and_has_no_entropy(backend):
+    method, turn = Grpo(kl=KlControl(0.1)), Turn(PROMPT, (9,), (0.0,), allowed=((9,),))
+    method.begin(backend)
+    group = [Episode((turn,), (), Outcome(reward)) for reward in (0, 1)]
+
+    step = method.step(backend, source(group), 1, UPDATE)
+
+    assert (step.updated, step.metrics["entropy"]) == (False, None)
 
 
 def test_the_reference_is_the_policy_that_the_stage_began_as_and_not_the_base(backend, live):

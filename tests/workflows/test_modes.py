@@ -90,6 +90,19 @@ def test_the_ratio_comes_from_the_flag_then_the_environment_then_the_default(liv
         ratio()
 
 
+@pytest.mark.parametrize(("ratio", "steps"), [(0, 3), (0.5, 6)])
+def test_a_hybrid_epoch_lasts_until_the_logs_have_gone_round(live, ratio, steps):
+    settings = live | {"steps": None, "epochs": 1, "batch_size": 2, "hybrid_online_ratio": ratio}
+
+    assert ratoon.dry_run(**settings, mode="hybrid").config.grpo_steps == steps
+
+
+def test_resampling_by_the_rules_alone_is_warned_of(live, caplog):
+    ratoon.dry_run(**live, mode="offline", offline="resample")
+
+    assert "scores only the form of an answer" in caplog.text
+
+
 def test_a_broken_log_is_reported_with_the_result(live, tmp_path):
     data = tmp_path / "logs.jsonl"
     data.write_text(live["data"].read_text() + "{broken\n")
@@ -122,7 +135,9 @@ def test_a_mode_that_makes_no_sense_is_refused(live, settings, message):
         ratoon.dry_run(**live | settings)
 
 
-def test_trading_learns_in_every_mode_and_is_tested_on_the_same_worlds(tiny_model, tmp_path):
+def test_trading_learns_in_every_mode_and_is_tested_on_the_same_worlds(
+    tiny_model, tmp_path, caplog
+):
     logs = tmp_path / "logs"
     for split in ("train", "test"):
         ratoon.simulate(agent=["informed", "random"], episodes=2, split=split, output=logs / split)
@@ -144,4 +159,6 @@ def test_trading_learns_in_every_mode_and_is_tested_on_the_same_worlds(tiny_mode
     assert len({tuple(t.problem for t in r.evidence.last.trials) for r in results}) == 1
     assert len({result.before for result in results}) == 1
     assert len(json.loads((tmp_path / "hybrid" / "run.json").read_text())["trajectories"]) == 4
-    assert metrics(tmp_path / "hybrid")[0]["offline/num_samples"]
+    assert "marked for evaluation: 2." in caplog.text
+    for mode, name in [("offline", "pos_advantage_mean"), ("hybrid", "offline/pos_advantage_mean")]:
+        assert metrics(tmp_path / mode)[0][name] == pytest.approx(0.5**0.5)  # and not in money

@@ -70,6 +70,13 @@ class Continuation:
     A forced token has log-probability 0 and no loss.
     """
 
+    @property
+    def choice_places(self) -> Sequence[int]:
+        """The indices of the tokens that are not forced."""
+        if self.allowed is None:
+            return range(len(self.tokens))
+        return [place for place, allowed in enumerate(self.allowed) if len(allowed) > 1]
+
 
 @dataclass(frozen=True)
 class Example(Continuation):
@@ -85,6 +92,8 @@ class Example(Continuation):
     """Given, the loss is the clipped ratio against these. Otherwise it is the log-likelihood."""
     reference_logprobs: Logprobs | None = None
     """Given, the KL penalty pulls towards these."""
+    explores: bool = True
+    """Whether it gets the update's entropy bonus."""
 
 
 @dataclass(frozen=True)

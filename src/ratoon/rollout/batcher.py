@@ -15,7 +15,8 @@ PATIENCE_SECONDS = 0.25
 class Batcher:
     """Samples once every unfinished episode is waiting for the model.
 
-    Batches therefore do not depend on scheduling, and a run repeats to the last bit.
+    Batches therefore do not depend on scheduling, and a run repeats to the last bit. An episode
+    that has kept a batch waiting too long is not waited for again until it asks.
     """
 
     def __init__(self, sample: Callable[[list[Request]], list[Completion]]) -> None:
@@ -35,11 +36,14 @@ class Batcher:
         tasks = [asyncio.create_task(episode) for episode in episodes]
         for task in tasks:
             task.add_done_callback(lambda _: self._changed.set())
+        away: set[int] = set()
         try:
             while live := {index for index, task in enumerate(tasks) if not task.done()}:
                 for task in filter(asyncio.Task.done, tasks):
                     task.result()
-                if live <= {index for index, _, _ in self._waiting} or await self._stalled():
+                asking = {index for index, _, _ in self._waiting}
+                if (asking and live <= asking | away) or await self._stalled():
+                    away = live - asking
                     self._flush()
             return [task.result() for task in tasks]
         finally:

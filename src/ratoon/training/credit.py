@@ -60,7 +60,7 @@ class Credit:
             advantages = list(map(self._gae, rewards, _values(scored, returns)))
         size = max((abs(value) for turns in returns for value in turns), default=0.0)
         advantages = [[0.0 if is_tie([size, size + a]) else a for a in row] for row in advantages]
-        rows = iter(_scaled(advantages, returns) if scale else advantages)
+        rows = iter(_carried_on(_scaled(advantages, returns) if scale else advantages))
         return Credited(group, [None if e.reward is None else next(rows) for e in episodes])
 
     def _gae(self, rewards: ByTurn, values: ByTurn) -> ByTurn:
@@ -99,7 +99,7 @@ def _against_the_turn(returns: Sequence[ByTurn]) -> list[ByTurn]:
 def _values(episodes: Sequence[Episode], returns: Sequence[ByTurn]) -> list[ByTurn]:
     """Each turn's mean return over the other members that had its prompt, or else its number.
 
-    A turn that no other member reached has only its own return, and so no advantage.
+    A turn that no other member reached has only its own return.
     """
     met: dict[Hashable, dict[int, float]] = defaultdict(dict)
     for member, episode in enumerate(episodes):
@@ -126,6 +126,19 @@ def _scaled(advantages: Sequence[ByTurn], returns: Sequence[ByTurn]) -> list[ByT
         for leads, earned in zip(_by_turn(advantages), _by_turn(returns), strict=True)
     ]
     return [[a / size for a, size in zip(row, deviations, strict=False)] for row in advantages]
+
+
+def _carried_on(advantages: Sequence[ByTurn]) -> list[ByTurn]:
+    """Give the turns that no other member reached the advantage of the last that one did.
+
+    That turn's return holds all that they earned, and its baseline owes nothing to them.
+    """
+    compared = sum(len(turn) > 1 for turn in _by_turn(advantages))
+    if not compared:
+        return list(advantages)
+    return [
+        row[:compared] + row[compared - 1 : compared] * (len(row) - compared) for row in advantages
+    ]
 
 
 def _by_turn(rows: Sequence[ByTurn]) -> list[list[float]]:

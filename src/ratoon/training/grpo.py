@@ -96,7 +96,8 @@ class Grpo(Method):
     def _weighted(self, groups: Sequence[Credited]) -> list[Example]:
         """The turns to train, weighted so that the loss is a mean over the batch's tokens.
 
-        Tied groups count in that mean, but are computed only for an entropy bonus.
+        Forced tokens and tied groups count in that mean. The former have no loss, and the latter
+        are computed only for an entropy bonus.
         """
         credited: list[tuple[Turn, float]] = []
         tokens = 0
@@ -111,7 +112,11 @@ class Grpo(Method):
             tokens += sum(len(turn.tokens) for turn, _ in turns)
             if each.has_signal or self.entropy_bonus:
                 credited += turns
-        return [turn.example(1 / tokens, advantage) for turn, advantage in credited]
+        return [
+            turn.example(1 / tokens, advantage)
+            for turn, advantage in credited
+            if turn.choice_places
+        ]
 
     def _against_reference(
         self, backend: Backend, examples: Sequence[Example]
@@ -120,9 +125,10 @@ class Grpo(Method):
         sampled = [example for example in examples if example.sampled_logprobs]
         scored = backend.logprobs(sampled, temperature=self.temperature, version=REFERENCE)
         kl = fmean(
-            token_kl(*logprobs)
+            token_kl(example.sampled_logprobs[place], reference[place])
             for example, reference in zip(sampled, scored, strict=True)
-            for logprobs in zip(example.sampled_logprobs or (), reference, strict=True)
+            if example.sampled_logprobs
+            for place in example.choice_places
         )
         references = iter(scored)
         return [

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import partial
+from statistics import fmean
 from typing import Any
 
 from ratoon.core.backend import Backend, Example, StepResult, Update
@@ -15,22 +16,28 @@ from ratoon.training.method import Method, StepRecord
 from ratoon.training.metrics import Metrics, example_metrics
 from ratoon.training.outcomes import Outcomes
 
+LIVE_SIZE_STEPS = 5
+"""About how many of the latest steps tell the size of a live advantage."""
+
 
 @dataclass(kw_only=True)
 class Hybrid(Method):
     """Gives a share of each batch to the stage's source, and the rest to the logs.
 
     Each kind's loss is what it would be alone, times its share of the batch, so that a live group
-    counts as much as a logged one however long their episodes are.
+    counts as much as a logged one however long their episodes are. The logs' rewards have units of
+    their own, so where the live advantages keep theirs, the logs' are brought to that size.
     """
 
     online: Grpo
-    """Also makes the update, and so decides its temperature and entropy bonus."""
+    """Also makes the update, and so decides its temperature. Its entropy bonus is for it alone."""
     offline: Grpo | Outcomes
+    """One that scales its rewards."""
     logs: GroupSource
     ratio: float
     """The share of live groups. The run so far is never more than half a group from it."""
     _dealt: int = 0
+    _live_size: float | None = None
 
     def begin(self, backend: Backend) -> None:
         self.online.begin(backend)
@@ -52,18 +59,29 @@ class Hybrid(Method):
             examples[kind] = [replace(e, weight=e.weight * count / batch_size) for e in drawn]
             step.metrics[f"{kind}/groups"] = count
             _absorb(step, part, kind)
-        both = examples["online"] + examples["offline"]
-        if results := self.online.learn(backend, both, update, step):
+        step.metrics["offline/scale"] = scale = self._scale_for_logs(examples["online"])
+        logged = [replace(e, weight=e.weight * scale, explores=False) for e in examples["offline"]]
+        if results := self.online.learn(backend, examples["online"] + logged, update, step):
             step.metrics = _metrics_by_kind(examples, results[0]) | step.metrics
         return step
 
     def state(self) -> dict[str, Any]:
-        return self.online.state() | {"dealt": self._dealt, "logs": self.logs.state()}
+        own = {"dealt": self._dealt, "live_size": self._live_size, "logs": self.logs.state()}
+        return self.online.state() | own
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self.online.restore(state)
         self.logs.restore(state["logs"])
-        self._dealt = state["dealt"]
+        self._dealt, self._live_size = state["dealt"], state["live_size"]
+
+    def _scale_for_logs(self, live: Sequence[Example]) -> float:
+        """The recent root mean square of unscaled live advantages, and 1 until there are any."""
+        squares = [example.advantage**2 for example in live if example.advantage]
+        if squares and not self.online.scale_rewards:
+            size = math.sqrt(fmean(squares))
+            before = self._live_size or size
+            self._live_size = before + (size - before) / LIVE_SIZE_STEPS
+        return self._live_size or 1.0
 
     def _live_among(self, groups: int) -> int:
         return math.floor(Fraction(str(self.ratio)) * groups + Fraction(1, 2))

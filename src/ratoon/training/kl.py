@@ -9,7 +9,7 @@ ADAPTATION_RATE = 0.2
 
 @dataclass
 class KlControl:
-    """The weight of the KL penalty. KL is in nats per trained token."""
+    """The weight of the KL penalty. KL is in nats per token that was not forced."""
 
     weight: float
     target: float | None = None

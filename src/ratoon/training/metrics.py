@@ -1,10 +1,13 @@
-"""The numbers that describe a step. One that does not apply is ``None``, never zero."""
+"""The numbers that describe a step. One that does not apply is ``None``, never zero.
+
+A mean over tokens leaves out those that a constraint forced, which would only dilute it.
+"""
 
 import math
 from collections.abc import Iterable, Sequence
 from statistics import fmean
 
-from ratoon.core.backend import Example, Logprobs, StepResult, Update
+from ratoon.core.backend import Continuation, Example, Logprobs, StepResult, Update
 from ratoon.core.episodes import Group
 from ratoon.training.credit import Credited
 
@@ -38,7 +41,7 @@ def rollout_metrics(groups: Sequence[Credited]) -> Metrics:
         "avg_score": _mean(episode.reward for episode in episodes),
         **{f"reward/{name}": _mean(part.get(name) for part in parts) for name in names},
         # The mean surprise of sampled tokens estimates entropy on any backend.
-        "entropy": _mean(-logprob for turn in turns for logprob in turn.logprobs or ()),
+        "entropy": _mean(-value for turn in turns for value in _chosen(turn, turn.logprobs)),
         "tied_share": _mean(not each.has_signal for each in groups if _is_comparable(each.group)),
         "cut_off_share": _mean(turn.cut_off for turn in turns),
         "unscored_share": _mean(episode.reward is None for episode in episodes),
@@ -55,9 +58,10 @@ def level_shares(groups: Sequence[Group], levels: Sequence[str]) -> Metrics:
 def example_metrics(examples: Sequence[Example], logprobs: Sequence[Logprobs]) -> Metrics:
     """Describe trained turns, given their log-probabilities before the update."""
     sampled = [example.advantage for example in examples if example.sampled_logprobs]
+    chosen = (_chosen(*pair) for pair in zip(examples, logprobs, strict=True))
     return {
         "num_samples": len(examples),
-        "logprobs_mean": _mean(value for turn in logprobs for value in turn),
+        "logprobs_mean": _mean(value for turn in chosen for value in turn),
         **advantage_metrics(sampled),
     }
 
@@ -74,7 +78,7 @@ def update_metrics(
     examples: Sequence[Example], results: Sequence[StepResult], update: Update
 ) -> Metrics:
     """Describe one or more updates on the same examples."""
-    fresh = list(zip(examples, results[0].logprobs, strict=True))
+    fresh = [(e, _chosen(e, own)) for e, own in zip(examples, results[0].logprobs, strict=True)]
     loss = fmean(result.loss for result in results)
     return {
         "train/loss": loss,
@@ -92,6 +96,10 @@ def update_metrics(
     }
 
 
+def _chosen(item: Continuation, logprobs: Logprobs | None) -> list[float]:
+    return [logprobs[place] for place in item.choice_places] if logprobs else []
+
+
 def _is_comparable(group: Group) -> bool:
     return sum(episode.reward is not None for episode in group.episodes) > 1
 
@@ -99,10 +107,10 @@ def _is_comparable(group: Group) -> bool:
 def _drifts(examples: Sequence[Example], result: StepResult) -> list[tuple[float, float]]:
     """Each sampled token's advantage, and its log-ratio of trainer to sampler."""
     return [
-        (example.advantage, now - then)
+        (example.advantage, logprobs[place] - example.sampled_logprobs[place])
         for example, logprobs in zip(examples, result.logprobs, strict=True)
         if example.sampled_logprobs
-        for now, then in zip(logprobs, example.sampled_logprobs, strict=True)
+        for place in example.choice_places
     ]
 
 

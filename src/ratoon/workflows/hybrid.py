@@ -1,5 +1,6 @@
 """Logs for a live task to learn from, alone or beside its own play."""
 
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -13,6 +14,8 @@ from ratoon.workflows.config import CallsConfig, LogsConfig, ScoringConfig, Trai
 from ratoon.workflows.layers import overlay, validate
 from ratoon.workflows.logs_task import LogsOptions, logs_defaults
 from ratoon.workflows.task_setup import TaskSetup
+
+logger = logging.getLogger(__name__)
 
 DEFAULT_ONLINE_RATIO = 0.2
 
@@ -59,6 +62,11 @@ def read_logs(
     """The logs as a task that is all for training, less what the live task holds out."""
     if config.reward and config.offline != "resample":
         raise ConfigError("--reward does not apply here: only --offline resample would use it.")
+    if config.offline == "resample" and not (config.reward or config.judge_model):
+        logger.warning(
+            "Without --reward or --judge-model, --offline resample scores only the form of an "
+            "answer, and nothing that the task or the logs paid for."
+        )
     method = config.method if config.mode == "offline" else "grpo"
     settings = overlay(config.model_dump(include=_OF_LOGS), {"task": "logs", "method": method})
     held_out = {

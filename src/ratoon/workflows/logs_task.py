@@ -132,6 +132,8 @@ def _read(
         logger.warning("Groups left out of training because the test has them too: %d.", overlap)
 
     if options.held_out is not None:
+        if test:
+            logger.warning("Logged groups left out for being marked for evaluation: %d.", len(test))
         return {"train": _unseen(cohorts, options.held_out), "validation": [], "test": []}, refused
     if not (config.eval_data or any(t.start for cohort in cohorts for t in cohort.trajectories)):
         logger.warning("The logs have no times, so the last groups by name are held out.")

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ratoon.core.episodes import Group, Problem
+from ratoon.core.episodes import Group, Problem, Recording
 from ratoon.core.errors import ConfigError, DataError
 from ratoon.core.progress import Progress
 from ratoon.core.seeds import fingerprint
@@ -58,7 +58,7 @@ class Plan:
         config = validate(TrainConfig, overlay(run_defaults(self.task, self.logs, given), settings))
         self.stages = str(config.method).split("+")
         self._check_stages(config)
-        warn_of_unused(given, config, self.stages)
+        warn_of_unused(given, config, self.stages, self.task.defaults)
 
         self.model = ModelSetup(config)
         self.recorded = self._render(config, options.progress)
@@ -71,9 +71,9 @@ class Plan:
         if self.logs and self.config.mode == "hybrid":
             listed["logs"] = self.logs.problems("train")
         contents = [
-            (split, problem.row, problem.label, problem.demonstration, *problem.recordings)
+            (split, p.row, p.label, p.demonstration, *map(_content, p.recordings))
             for split, problems in listed.items()
-            for problem in problems
+            for p in problems
         ]
         return fingerprint([self.model.renderer.template, contents])
 
@@ -129,6 +129,14 @@ class Plan:
                     raise DataError(f"In the {split} split: {error}") from error
         return recorded
 
+    def _epoch(self, stage: str, config: TrainConfig) -> int:
+        """The groups in an epoch. That of a hybrid stage lasts until the logs have gone round."""
+        ratio = config.hybrid_online_ratio
+        if self.logs and stage == "grpo" and ratio is not None:
+            logged = self.recorded.get(stage) or self.logs.problems("train")
+            return round(len(logged) / (1 - ratio)) if ratio < 1 else len(self.problems["train"])
+        return len(self.recorded.get(stage) or self.problems["train"])
+
     def _resolve(self, config: TrainConfig) -> TrainConfig:
         resolved: dict[str, Any] = dict.fromkeys(
             [*_PER_STAGE, "epochs", *STAGE_DEFAULTS, "sft_steps", "dpo_steps"]
@@ -139,8 +147,7 @@ class Plan:
                 for name in _PER_STAGE
             }
             if own["steps"] is None:
-                problems = len(self.recorded.get(stage) or self.problems["train"])
-                batches = math.ceil(problems / own["batch_size"])
+                batches = math.ceil(self._epoch(stage, config) / own["batch_size"])
                 own["steps"] = math.ceil((config.epochs or DEFAULT_EPOCHS) * batches)
             if config.min_lr > own["lr"]:
                 raise ConfigError(f"--min-lr is above the learning rate of {stage}, {own['lr']}.")
@@ -154,3 +161,10 @@ class Plan:
         return config.model_copy(
             update=resolved | (self.model.adapter_shape if config.lora else {})
         )
+
+
+def _content(recording: Recording) -> tuple[object, ...]:
+    """Names an outcome's fields, so that a new one does not keep saved runs from resuming."""
+    outcome = recording.outcome
+    scored = outcome.reward, outcome.parts, outcome.turn_rewards, outcome.prediction, outcome.valid
+    return recording.calls, scored, recording.imitate

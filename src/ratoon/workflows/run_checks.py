@@ -1,33 +1,39 @@
 """Settings that contradict each other, or have no effect."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from ratoon.core.errors import ConfigError
-from ratoon.workflows.config import GrpoConfig, TrainConfig
+from ratoon.workflows.config import TrainConfig
 from ratoon.workflows.layers import flag
+from ratoon.workflows.run_defaults import OF_PLAY
 
 logger = logging.getLogger(__name__)
 
-_OF_PLAY = (*GrpoConfig.model_fields, "credit", "gamma", "gae_lambda", "curriculum")
 _STAGE_SETTINGS = {
     "sft": ("sft_steps", "sft_batch_size", "sft_lr", "format_only", "top_share"),
-    "grpo": ("grpo_steps", "grpo_batch_size", "grpo_lr", "offline", *_OF_PLAY),
+    "grpo": ("grpo_steps", "grpo_batch_size", "grpo_lr", "offline", *OF_PLAY),
     "dpo": ("dpo_steps", "dpo_batch_size", "dpo_lr", "dpo_beta"),
 }
 
 
-def warn_of_unused(given: TrainConfig, resolved: TrainConfig, stages: Sequence[str]) -> None:
-    """Name each given setting that will have no effect, once."""
+def warn_of_unused(
+    given: TrainConfig, resolved: TrainConfig, stages: Sequence[str], of_task: Mapping[str, Any]
+) -> None:
+    """Name each given setting that will have no effect, once.
+
+    A saved config repeats Ratoon's defaults and those of the task, which nobody asked for.
+    """
     idle = {
         f"without a {stage} stage": names
         for stage, names in _STAGE_SETTINGS.items()
         if stage not in stages
     }
     if given.offline == "outcomes" and given.mode != "hybrid":
-        idle["with --offline outcomes"] = tuple(n for n in _OF_PLAY if n != "scale_rewards")
+        idle["with --offline outcomes"] = tuple(n for n in OF_PLAY if n != "scale_rewards")
     if given.mode == "offline":
-        idle["with --mode offline"] = ("format_only",)
+        idle["with --mode offline"] = ("profit", "snapshot")
     if given.mode == "hybrid":
         idle["with --mode hybrid, where supervised training imitates the task"] = ("top_share",)
     idle[f"with --credit {resolved.credit}"] = {
@@ -36,7 +42,8 @@ def warn_of_unused(given: TrainConfig, resolved: TrainConfig, stages: Sequence[s
         "gae": (),
     }[resolved.credit]
 
-    changed = given.model_dump(exclude_defaults=True)
+    stated = given.model_dump(exclude_defaults=True)
+    changed = {name: value for name, value in stated.items() if value != of_task.get(name)}
     for reason, names in idle.items():
         if unused := [flag(name) for name in names if changed.pop(name, None) is not None]:
             logger.warning("No effect %s: %s.", reason, ", ".join(unused))

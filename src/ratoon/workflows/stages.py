@@ -65,12 +65,13 @@ def _hybrid(plan: Plan, grpo: Grpo, player: Player) -> Hybrid:
     assert ratio is not None
     seed = derive_seed(config.seed, "logs")
     if config.offline == "outcomes":
-        outcomes = Outcomes(config.scale_rewards, config.temperature)
+        outcomes = Outcomes(temperature=config.temperature)
         recorded = RecordedSource(plan.recorded["grpo"], seed)
         return Hybrid(online=grpo, offline=outcomes, logs=recorded, ratio=ratio)
     prompts = plan.logs.problems("train")
     resampled = LiveSource(replace(player, task=plan.logs), prompts, config.group_size, seed)
-    return Hybrid(online=grpo, offline=grpo, logs=resampled, ratio=ratio)
+    offline = replace(grpo, scale_rewards=True, entropy_bonus=0.0)
+    return Hybrid(online=grpo, offline=offline, logs=resampled, ratio=ratio)
 
 
 def _grpo(config: TrainConfig) -> Grpo:

@@ -35,14 +35,7 @@ class Choices:
         return logits.float().where(self._open, FORBIDDEN)
 
 
-def choice_places(item: Continuation) -> Sequence[int]:
-    """The indices of the tokens that are not forced."""
-    if item.allowed is None:
-        return range(len(item.tokens))
-    return [place for place, allowed in enumerate(item.allowed) if len(allowed) > 1]
-
-
 def model_input(item: Continuation) -> Tokens:
     """What the model must read: all before the last choice, or nothing if there is none."""
-    places = choice_places(item)
+    places = item.choice_places
     return item.prompt + item.tokens[: places[-1]] if places else ()

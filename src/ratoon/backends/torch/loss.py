@@ -74,6 +74,7 @@ class Loss(Scores):
         self._was_sampled = per_token(e.sampled_logprobs is not None for e in examples).bool()
         self._reference = per_token(e.reference_logprobs for e in examples)
         self._has_reference = per_token(e.reference_logprobs is not None for e in examples)
+        self._explores = per_token(e.explores for e in examples)
 
     def __call__(
         self, logits: Tensor, rows: Tensor, targets: Tensor, columns: Tensor | None = None
@@ -92,7 +93,7 @@ class Loss(Scores):
             losses = losses + update.kl_weight * self._has_reference[targets] * (gap.expm1() - gap)
         if update.entropy_bonus:
             entropy = -(vocabulary.exp() * vocabulary).sum(-1)
-            losses = losses - update.entropy_bonus * entropy[rows]
+            losses = losses - update.entropy_bonus * self._explores[targets] * entropy[rows]
 
         loss = (self._weights[targets] * losses).sum()
         self.total += loss.detach()

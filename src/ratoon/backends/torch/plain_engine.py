@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from ratoon.backends.torch.choices import Choices, choice_places, model_input
+from ratoon.backends.torch.choices import Choices, model_input
 from ratoon.backends.torch.engine import Branch, Reader
 from ratoon.core.backend import Continuation, Tokens
 
@@ -50,7 +50,7 @@ class PlainEngine:
         self._caches = {}
 
     def _score(self, item: Continuation, offset: int, read: Reader) -> Tensor | None:
-        if not (places := choice_places(item)):
+        if not (places := item.choice_places):
             return None
         ids, count = torch.tensor([model_input(item)], device=self._model.device), places[-1] + 1
         logits = self._model(ids, use_cache=False, logits_to_keep=count).logits[0, -count:]

@@ -10,7 +10,7 @@ from torch.nn.functional import linear
 from transformers import PreTrainedModel
 
 from ratoon.backends.torch.attention import KeysValues, TreeAttention, hidden_states
-from ratoon.backends.torch.choices import Choices, choice_places, model_input
+from ratoon.backends.torch.choices import Choices, model_input
 from ratoon.backends.torch.engine import Reader
 from ratoon.backends.torch.prefixes import PrefixStore
 from ratoon.backends.torch.tree import Nodes, Pack, PrefixTree
@@ -144,7 +144,7 @@ class TreeEngine:
 
 def _predictors(item: Continuation, path: Nodes) -> Nodes:
     """For each token, the node whose hidden state predicts it, or -1 if it is forced."""
-    places = np.array(choice_places(item), np.int64)
+    places = np.array(item.choice_places, np.int64)
     nodes = np.full(len(item.tokens), -1)
     nodes[places] = path[len(item.prompt) - 1 + places]
     return nodes
