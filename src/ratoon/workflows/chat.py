@@ -56,7 +56,8 @@ class Conversation:
             if not any(stop in settled for stop in config.stop):
                 show(settled[: max(len(settled) - max(map(len, config.stop), default=0), 0)])
 
-        request = Request(prompt.tokens, derive_seed(config.seed, len(messages)))
+        seed = derive_seed(config.seed, len(messages))
+        request = Request(prompt.tokens, seed, follow_up=self._last is not None)
         sampling = self._model.sampling(config.temperature)
         (completion,) = self._backend.sample([request], sampling, on_token=hear)
         reply = renderer.reply(completion, config.stop)
