@@ -67,7 +67,7 @@ def test_a_model_learns_which_side_pays(mocked, run):
     with mock_server(Plain(drift=0.1)) as url:
         ratoon.train(**longer, bridge_url=url, output=run)
     rewards = [line["avg_score"] for line in metrics(run)]
-    assert fmean(rewards[-2:]) > max(fmean(rewards[:2]), 0) + 20
+    assert fmean(rewards[-2:]) > max(fmean(rewards[:2]), 0) + 0.02
 
 
 @pytest.mark.parametrize(

@@ -70,6 +70,11 @@ class Observation:
     """The group chats that can be joined or written to."""
     reputation: float | None = None
 
+    @property
+    def stake_limit(self) -> float:
+        """`max_stake`, or a tenth of the balance where the world sets none."""
+        return self.max_stake or self.balance / 10
+
 
 @dataclass(frozen=True)
 class Receipt:

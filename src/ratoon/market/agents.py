@@ -14,9 +14,11 @@ from ratoon.market.refusals import CENT
 
 Agent = Callable[[Observation, random.Random], Decision]
 
+STAKES = (0.1, 0.25, 0.5, 1.0)
+"""The shares of the stake limit that `at_random` bets."""
+LEVERAGES = (1.0, 2.0, 5.0)
+
 _WAIT = Decision("wait")
-_STAKES = (0.1, 0.25, 0.5, 1.0)
-_LEVERAGES = (1.0, 2.0, 5.0)
 _SOCIABILITY = 0.3
 _REMARKS = ("Hello!", "Any news?", "Nice trade.", "Prices look high.", "Prices look low.")
 _USUAL_VOLATILITY = 0.04
@@ -31,7 +33,7 @@ def at_random(seen: Observation, luck: random.Random) -> Decision:
     """Evenly one of each side of each market, closing a position, and waiting. Sometimes chats."""
     if seen.contacts and luck.random() < _SOCIABILITY:
         return _chat(seen, luck)
-    stake, leverage = round(luck.choice(_STAKES) * _limit(seen), 2), luck.choice(_LEVERAGES)
+    stake, leverage = round(luck.choice(STAKES) * seen.stake_limit, 2), luck.choice(LEVERAGES)
     choices = [_WAIT]
     if CENT <= stake <= seen.balance:
         for quote in seen.predictions:
@@ -46,7 +48,7 @@ def at_random(seen: Observation, luck: random.Random) -> Decision:
 
 def momentum(seen: Observation, luck: random.Random) -> Decision:
     """Follows the perp that moved most, or else backs the strongest favourite. Reads no news."""
-    if (stake := min(seen.balance, _limit(seen) / 2)) < CENT:
+    if (stake := min(seen.balance, seen.stake_limit / 2)) < CENT:
         return _WAIT
     if perp := max(seen.perps, key=lambda perp: abs(perp.change), default=None):
         side = "long" if perp.change > 0 else "short"
@@ -58,7 +60,7 @@ def momentum(seen: Observation, luck: random.Random) -> Decision:
 
 def informed(seen: Observation, luck: random.Random) -> Decision:
     """Weighs each line by its source's record, and places the order that it expects most from."""
-    if (most := min(seen.balance, _limit(seen))) < CENT:
+    if (most := min(seen.balance, seen.stake_limit)) < CENT:
         return _WAIT
     return max([(0.0, _WAIT), *_orders(seen, most)], key=lambda order: order[0])[1]
 
@@ -71,7 +73,8 @@ def _orders(seen: Observation, most: float) -> Iterator[tuple[float, Decision]]:
             side, sign = ("yes", 1) if evidence[quote.id] > 0 else ("no", -1)
             log_odds = sign * pricing.logit(quote.yes_price)
             chance = pricing.sigmoid(log_odds + abs(evidence[quote.id]))
-            gain, stake = pricing.best_bet(pricing.sigmoid(log_odds), chance, _limit(seen), most)
+            price = pricing.sigmoid(log_odds)
+            gain, stake = pricing.best_bet(price, chance, seen.stake_limit, most)
             yield (
                 gain * (stake >= CENT),
                 Decision("buy", quote.id, min(most, round(stake, 2)), side),
@@ -81,7 +84,7 @@ def _orders(seen: Observation, most: float) -> Iterator[tuple[float, Decision]]:
         move = DRIFT * (2 * pricing.sigmoid(log_odds) - 1) * (seen.ticks_left or 1)
         side = "long" if move > 0 else "short"
         order = Decision("open_perp", perp.ticker, most, side, pricing.USUAL_LEVERAGE)
-        yield pricing.perp_gain(abs(move), _limit(seen), most), order
+        yield pricing.perp_gain(abs(move), seen.stake_limit, most), order
 
 
 def _read(seen: Observation) -> Mapping[str, float]:
@@ -105,13 +108,9 @@ def _chat(seen: Observation, luck: random.Random) -> Decision:
     if seen.groups:
         group = luck.choice(seen.groups)
         choices += [Decision("join_group", group), Decision("group_message", group, content=remark)]
-    if (tip := round(_STAKES[0] * _limit(seen), 2)) <= seen.balance:
+    if (tip := round(STAKES[0] * seen.stake_limit, 2)) <= seen.balance:
         choices.append(Decision("tip", person, tip))
     return luck.choice(choices)
-
-
-def _limit(seen: Observation) -> float:
-    return seen.max_stake or seen.balance / 10
 
 
 AGENTS: Mapping[str, Agent] = MappingProxyType(

@@ -84,7 +84,7 @@ def _is_adapter(name: str) -> bool:
 
 def _pose(seat: Seat, constrain: bool) -> Problem:
     schema = reply_schema(seat.seen) if constrain else None
-    return Problem(seat.world.scenario.id, {"messages": seat.messages, "schema": schema})
+    return Problem(seat.world.scenario.id, {"messages": seat.prompt, "schema": schema})
 
 
 async def _ask(problem: Problem, policy: Policy) -> None:

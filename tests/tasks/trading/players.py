@@ -29,8 +29,9 @@ class Saying:
         return Reply(next(self._replies, WAIT))
 
 
-def trading(difficulty="easy", count=3, **options):
-    scenarios = [scenario(id) for id in scenario_ids(difficulty, "train")[:count]]
+def trading(difficulty="easy", count=3, shuffled_news=False, **options):
+    ids = scenario_ids(difficulty, "train")[:count]
+    scenarios = [scenario(id, shuffled_news=shuffled_news) for id in ids]
     return TradingTask({"train": scenarios}, **options)
 
 

@@ -10,11 +10,14 @@ from ratoon.core.event_loop import EventLoop
 from ratoon.rollout import Player
 from ratoon.services import BridgeClient
 from ratoon.tasks.trading.bridged import BridgedTradingTask
+from ratoon.tasks.trading.dialogue import LONGEST_CONVERSATION, REFUSAL_COST
 from ratoon.tokens import Renderer
 from tests.bridges import Earlier, Later, mock_server, own_server
 from tests.rollout.scripted import TOKENIZER, ScriptedSampler
 
 WAIT = '{"action":"wait"}'
+LIMIT = 1000
+"""A tenth of the stand-ins' balance."""
 
 
 def bet(side, market="q1"):
@@ -34,8 +37,10 @@ def test_each_member_is_rewarded_with_its_own_wealth_and_not_the_servers_pnl():
     with mock_server(Earlier(drift=0.1)) as url:
         task, (group,) = play(url, [bet("yes"), WAIT, bet("no"), "Hm"], ticks=2)
     outcomes = [episode.outcome for episode in group.episodes]
-    assert [outcome.turn_rewards for outcome in outcomes] == [(10, 20), (0, 0), (-10, -20), (0, 0)]
-    assert [o.profit for o in outcomes] == [o.reward for o in outcomes] == [30, 0, -30, 0]
+    assert [outcome.profit for outcome in outcomes] == [30, 0, -30, 0]
+    rewards = [(10 / LIMIT, 20 / LIMIT), (0, 0), (-10 / LIMIT, -20 / LIMIT), (-REFUSAL_COST,) * 2]
+    assert [outcome.turn_rewards for outcome in outcomes] == rewards
+    assert (outcomes[0].parts["stake"], outcomes[0].parts["trades_per_turn"]) == (100, 1)
     assert [outcome.valid for outcome in outcomes] == [True, True, True, False]
     assert "Refused: there is no action" in group.episodes[3].messages[-2]["content"]
     assert "turns left 1" in group.episodes[0].messages[-2]["content"]
@@ -65,7 +70,7 @@ def test_a_size_that_includes_borrowed_money_is_no_profit():
 def test_a_server_that_lists_no_positions_is_warned_of():
     with mock_server(Later()) as url:
         task, (group,) = play(url, [bet("yes")])
-    assert group.episodes[0].outcome.turn_rewards == (-100,) * 4
+    assert group.episodes[0].outcome.turn_rewards == (-100 / LIMIT,) * 4
     assert "lists no position" in task.warnings[0]
 
 
@@ -76,6 +81,21 @@ def test_a_balance_that_is_made_up_anew_is_an_error():
 
     with mock_server(MadeUp()) as url, pytest.raises(ServiceError, match="another balance"):
         play(url, [WAIT, WAIT], problems=3)
+
+
+def test_a_world_without_money_is_an_error():
+    class Poor(Earlier):
+        def scenario(self, npc):
+            return super().scenario(npc) | {"balance": 0}
+
+    with mock_server(Poor()) as url, pytest.raises(ServiceError, match="no money"):
+        play(url, [WAIT])
+
+
+def test_a_long_episode_begins_a_new_conversation():
+    with mock_server(Earlier()) as url:
+        _, (group,) = play(url, [WAIT], ticks=LONGEST_CONVERSATION + 1)
+    assert [m["role"] for m in group.episodes[0].messages] == ["system", "user", "assistant"]
 
 
 def test_a_prompt_that_is_too_long_fails_its_group_and_frees_the_world():

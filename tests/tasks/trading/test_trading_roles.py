@@ -1,6 +1,8 @@
 """Training to play an archetype."""
 
 from collections import Counter
+from dataclasses import replace
+from itertools import product
 from statistics import fmean
 
 import pytest
@@ -32,11 +34,39 @@ def test_a_degen_prefers_big_and_frequent_bets(measure):
     assert big > seldom > idle
 
 
+def best_stakes(name, **options):
+    """Of all the replies that an easy world allows, the stake of the best, or 0 for waiting."""
+    task, stakes = trading(roles=roles(name), **options), set()
+    orders = [*product(("yes", "no"), (10, 25, 50, 100), ("m1", "m2"))]
+    for seed in range(10):
+        group = play(task, Saying(), *(Saying(buy(*order)) for order in orders), seed=seed)
+        stakes.add(max(group, key=lambda outcome: outcome.reward).parts.get("stake", 0))
+    return stakes
+
+
+def test_on_good_news_a_trader_stakes_half_of_what_a_degen_does():
+    assert (best_stakes("trader"), best_stakes("degen")) == ({50}, {100})
+
+
+def test_without_evidence_a_trader_waits_and_a_degen_bets_all_it_may():
+    assert best_stakes("trader", shuffled_news=True) == {0}
+    assert best_stakes("degen", shuffled_news=True) == {100}
+
+
+def test_a_role_with_no_other_weight_is_rewarded_with_its_profit_less_the_charge_for_its_bet():
+    weights = {"pnl": 1, "format": 0, "reasoning": 0, "behaviour": 0}
+    miser = replace(load_archetypes()["trader"], weights=weights)
+
+    (outcome,) = play(trading(roles=Roles((miser,), (1,), named=False)), Saying(buy(amount=50)))
+
+    assert outcome.reward == pytest.approx(outcome.parts["expected_profit"] / 100 - 0.3)
+
+
 def test_a_trader_would_rather_wait_than_lose_and_a_degen_would_not():
     for seed in range(10):
         ranks = {}
         for name in ("trader", "degen"):
-            policies = Saying(buy("yes")), Saying(buy("no")), Saying()
+            policies = Saying(buy("yes", 50)), Saying(buy("no", 50)), Saying()
             *bets, waited = play(trading(roles=roles(name)), *policies, seed=seed)
             wrong, right = sorted(bets, key=lambda outcome: outcome.parts["expected_profit"])
             ranks[name] = right.reward > waited.reward, wrong.reward > waited.reward
@@ -59,6 +89,7 @@ def test_a_roles_reward_comes_with_the_last_turn_and_the_profit_stays_money():
 
     assert outcome.turn_rewards == (0, 0, outcome.reward)
     assert outcome.profit == play(trading("medium"), Saying(buy()))[0].profit
+    assert outcome.attained is None  # it would tell a curriculum of profit, and not of the role
     assert outcome.parts.keys() >= {"behaviour", "pnl", "stake", "trades", "refusals"}
     assert "degen" not in policies[0].asked[0][0]["content"]
 

@@ -11,7 +11,7 @@ from ratoon.core.actions import parse_reply
 from ratoon.core.seeds import derive_seed
 from ratoon.market import World, scenario
 from ratoon.tasks.trading import TradingTask
-from ratoon.tasks.trading.seat import LONGEST_CONVERSATION
+from ratoon.tasks.trading.dialogue import LONGEST_CONVERSATION, REFUSAL_COST
 from tests.tasks.trading.players import WAIT, Saying, buy, play, trading
 
 
@@ -69,7 +69,7 @@ def test_a_long_episode_begins_a_new_conversation_before_it_outgrows_the_context
         ),
     ],
 )
-def test_a_refused_reply_earns_nothing_and_its_reason_is_shown_once(reply, reason, valid):
+def test_a_refused_reply_is_worse_than_waiting_and_its_reason_is_shown_once(reply, reason, valid):
     policy = Saying(reply)
 
     (outcome,) = play(trading("medium", constrain=False), policy)
@@ -78,7 +78,8 @@ def test_a_refused_reply_earns_nothing_and_its_reason_is_shown_once(reply, reaso
     assert second.startswith("Refused:")
     assert reason in second
     assert third.startswith("Cash 1000")
-    assert (outcome.reward, outcome.profit, outcome.valid) == (0, 0, valid)
+    assert outcome.turn_rewards == (-REFUSAL_COST, 0, 0)
+    assert (outcome.reward, outcome.profit, outcome.valid) == (-REFUSAL_COST, 0, valid)
     assert (outcome.parts["refusals"], outcome.parts["trades"]) == (1, 0)
     assert "stake" not in outcome.parts
 

@@ -14,7 +14,7 @@ from ratoon.core.observations import Observation
 from ratoon.core.task import Policy, Split, Task
 from ratoon.services import BridgeClient
 from ratoon.services.bridge_messages import SEEDS
-from ratoon.tasks.trading.prompt import system_message, user_message
+from ratoon.tasks.trading.dialogue import Move, habits, next_prompt, read_decision, turn_rewards
 from ratoon.tasks.trading.schema import reply_schema
 from ratoon.tasks.trading.task import DEFAULTS
 
@@ -33,28 +33,26 @@ class _Member:
     """One episode of a group, played as one NPC."""
 
     policy: Policy
-    messages: list[Message] = field(default_factory=list)
+    moves: list[Move] = field(default_factory=list)
+    prompt: tuple[Message, ...] = ()
     wealth: list[float] = field(default_factory=list)
     """Before each turn, and at the end."""
-    refusal: str | None = None
-    refusals: int = 0
-    valid: bool = True
 
     async def reply(self, seen: Observation, constrain: bool) -> str:
         self.wealth.append(_wealth(seen))
-        self.messages += [] if self.messages else [system_message(seen)]
-        self.messages.append(user_message(seen, self.refusal))
-        reply = await self.policy(self.messages, schema=reply_schema(seen) if constrain else None)
-        self.messages.append(reply.message)
-        return reply.text
+        self.prompt = next_prompt(self.moves, seen)
+        schema = reply_schema(seen) if constrain else None
+        return (await self.policy(self.prompt, schema=schema)).text
 
-    def outcome(self) -> Outcome:
+    def outcome(self, stake_limit: float) -> Outcome:
         profit = self.wealth[-1] - self.wealth[0]
+        gains = [(after - before) / stake_limit for before, after in pairwise(self.wealth)]
+        rewards = turn_rewards(self.moves, gains)
         return Outcome(
-            profit,
-            {"profit": profit, "refusals": self.refusals},
-            turn_rewards=tuple(after - before for before, after in pairwise(self.wealth)),
-            valid=self.valid,
+            sum(rewards),
+            {"profit": profit, **habits(self.moves)},
+            turn_rewards=rewards,
+            valid=all(move.decision for move in self.moves),
             profit=profit,
         )
 
@@ -62,7 +60,8 @@ class _Member:
 class BridgedTradingTask(Task):
     """A problem is a seed. Its group plays as the NPCs of one new world, while the others wait.
 
-    Each tick all look before any acts. The reward is the change in an NPC's wealth.
+    Each tick all look before any acts. The reward is the change in an NPC's wealth, in units of
+    the stake limit, as the simulator's is and the default settings expect.
 
     Args:
         client: Of a bridge that nothing else uses meanwhile.
@@ -74,6 +73,7 @@ class BridgedTradingTask(Task):
     defaults = MappingProxyType(
         {name: value for name, value in DEFAULTS.items() if not name.startswith("sft")}
         | {"method": "grpo", "profit": "realised", "grpo_batch_size": 8, "eval_size": 100}
+        | {"group_size": 8}  # the members share a world, and more would crowd out its edge
     )
 
     def __init__(
@@ -83,7 +83,7 @@ class BridgedTradingTask(Task):
         self._ticks = ticks
         self._constrain = constrain
         self._one_world = asyncio.Lock()
-        self._forming: dict[tuple[str, int], tuple[list[_Member], asyncio.Task[None]]] = {}
+        self._forming: dict[tuple[str, int], tuple[list[_Member], asyncio.Task[float]]] = {}
         self._warnings: set[str] = set()
 
     @property
@@ -102,10 +102,10 @@ class BridgedTradingTask(Task):
             self._forming[key] = [], asyncio.create_task(self._play_group(problem))
         members, world = self._forming[key]
         members.append(member := _Member(policy))
-        await world
-        return member.outcome()
+        return member.outcome(await world)
 
-    async def _play_group(self, problem: Problem) -> None:
+    async def _play_group(self, problem: Problem) -> float:
+        """Returns the stake limit of its world."""
         members, _ = self._forming.pop((problem.id, problem.seed))
         async with self._one_world:
             npcs = await self._client.start(len(members), problem.row["seed"], ["trader"])
@@ -116,6 +116,7 @@ class BridgedTradingTask(Task):
             for npc, member in cast.items():
                 member.wealth.append(await self._cash_out(npc))
             await self._client.verify()
+        return first.stake_limit
 
     async def _steady_view(self, npc: str) -> Observation:
         seen = await self._client.observe(npc)
@@ -124,6 +125,8 @@ class BridgedTradingTask(Task):
                 "The bridge gives an NPC another balance each time that it is asked, so no profit "
                 "can be measured. Babylon's earlier server does so when it makes up its scenarios."
             )
+        if seen.balance <= 0:
+            raise ServiceError("The bridge gives a new NPC no money to trade with.")
         return seen
 
     async def _play_tick(self, cast: dict[str, _Member], left: int) -> None:
@@ -138,22 +141,17 @@ class BridgedTradingTask(Task):
         for (npc, member), reply in zip(cast.items(), replies, strict=True):
             if isinstance(reply, BaseException):
                 raise reply
-            member.refusal = await self._carry_out(npc, member, reply)
-            member.refusals += member.refusal is not None
+            member.moves.append(await self._carry_out(npc, member.prompt, reply))
         await self._client.tick()
 
-    async def _carry_out(self, npc: str, member: _Member, reply: str) -> str | None:
-        """Returns why the reply was refused, if it was."""
-        parsed = parse_reply(reply)
-        if len(parsed.decisions) != 1:
-            member.valid = False
-            return parsed.fault or "a turn has only one action"
-        (decision,) = parsed.decisions
-        receipt = await self._client.act(npc, decision, parsed.reasoning)
-        opened = decision.action in ("buy", "open_perp") and not receipt.refusal
-        if opened and not (await self._client.observe(npc)).holdings:
+    async def _carry_out(self, npc: str, prompt: tuple[Message, ...], reply: str) -> Move:
+        if not isinstance(read := read_decision(reply), Decision):
+            return Move(prompt, reply, None, read)
+        receipt = await self._client.act(npc, read, parse_reply(reply).reasoning)
+        move = Move(prompt, reply, read, receipt)
+        if move.stake and not (await self._client.observe(npc)).holdings:
             self._warnings.add(_UNLISTED)
-        return receipt.refusal
+        return move
 
     async def _cash_out(self, npc: str) -> float:
         """Cash can be trusted where a position's size cannot, which may include borrowed money."""

@@ -3,8 +3,9 @@
 from ratoon.core.actions import parse_reply
 from ratoon.core.trajectories import Action, Call, Step, Trajectory
 from ratoon.market import World
+from ratoon.tasks.trading.dialogue import Move
 from ratoon.tasks.trading.prompt import reply_fields
-from ratoon.tasks.trading.seat import Measure, Move, Seat
+from ratoon.tasks.trading.seat import Measure, Seat
 
 _NO_ACTION = "invalid"
 _LOOKUPS = "providerAccesses"
@@ -14,12 +15,12 @@ def record(seat: Seat, measure: Measure = "realised") -> Trajectory:
     """With its profit by this measure, and its steps' rewards in units of the stake limit."""
     world, profits, figures = seat.world, seat.profits[measure], seat.figures()
     steps = []
-    for number, (move, reward) in enumerate(zip(seat.moves, seat.rewards(measure), strict=True)):
+    for number, (move, reward) in enumerate(zip(seat.moves, seat.gains(measure), strict=True)):
         action = _action(move, world)
         steps.append(
             Step(
                 number=number,
-                state={**move.state, "agentPnL": profits[number]},
+                state={**seat.states[number], "agentPnL": profits[number]},
                 calls=(Call(messages=move.prompt, response=move.reply, action_type=action.type),),
                 action=action,
                 reward=reward,
@@ -34,7 +35,7 @@ def record(seat: Seat, measure: Measure = "realised") -> Trajectory:
         window_id=f"world-{world.seed:016x}",
         scenario_id=world.scenario.id,
         steps=tuple(steps),
-        total_reward=sum(seat.rewards(measure)),
+        total_reward=sum(seat.gains(measure)),
         final_pnl=profits[-1],
         final_balance=last["agentBalance"],
         metrics=last

@@ -4,21 +4,20 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from ratoon.core.observations import Observation
+from ratoon.market.agents import LEVERAGES, STAKES
 from ratoon.tasks.trading.prompt import WITH_A_MESSAGE, plain_number
 
 Schema = dict[str, Any]
-
-STAKES = (0.1, 0.25, 0.5, 1.0)
-"""The shares of the stake limit that an order may have."""
-LEVERAGES = (1, 2, 5)
 
 _SHORT_TEXT = {"type": "string", "pattern": "^[A-Za-z][A-Za-z0-9 ,.!?']{0,39}$"}
 
 
 def reply_schema(observation: Observation) -> Schema:
-    """One object for each action that is open, with its keys in the order of `reply_text`."""
-    limit = observation.max_stake or observation.balance / 10
-    stakes = [plain_number(round(share * limit, 2)) for share in STAKES]
+    """One object for each action that is open, with its keys in the order of `reply_text`.
+
+    Stakes and leverages are those of the random agent, which the warm start imitates.
+    """
+    stakes = [plain_number(round(share * observation.stake_limit, 2)) for share in STAKES]
     stakes = [stake for stake in stakes if 0 < stake <= observation.balance]
     actions = [*_orders(observation, stakes), *_gestures(observation, stakes), _action("wait")]
     return {"anyOf": actions}
@@ -34,7 +33,7 @@ def _orders(seen: Observation, stakes: Sequence[float]) -> Iterator[Schema]:
             ticker=_one_of(perp.ticker for perp in seen.perps),
             direction=_one_of(["long", "short"]),
             size=_one_of(stakes),
-            leverage=_one_of(LEVERAGES),
+            leverage=_one_of(map(plain_number, LEVERAGES)),
         )
     if seen.holdings:
         yield _action("close_position", positionId=_one_of(held.id for held in seen.holdings))

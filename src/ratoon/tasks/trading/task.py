@@ -1,7 +1,7 @@
 """The market as a task."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from types import MappingProxyType
 from typing import Any
 
@@ -9,11 +9,10 @@ from ratoon.core.chats import Chat
 from ratoon.core.episodes import Episode, Outcome, Problem
 from ratoon.core.seeds import derive_seed
 from ratoon.core.task import Policy, Split, Task
-from ratoon.core.trajectories import Trajectory
 from ratoon.market import AGENTS, Scenario, World
-from ratoon.rewards import score_trajectories
+from ratoon.tasks.trading.dialogue import turn_rewards
 from ratoon.tasks.trading.record import record
-from ratoon.tasks.trading.roles import Roles
+from ratoon.tasks.trading.roles import Performance, Roles, score_in_role
 from ratoon.tasks.trading.schema import reply_schema
 from ratoon.tasks.trading.seat import Measure, Seat
 
@@ -38,13 +37,6 @@ DEFAULTS: Mapping[str, Any] = MappingProxyType(
 )
 
 _AGENT = "agent"
-
-
-@dataclass(frozen=True)
-class _InRole(Outcome):
-    """An outcome that still awaits its group, beside which an archetype scores it."""
-
-    trajectory: Trajectory = field(kw_only=True)
 
 
 class TradingTask(Task):
@@ -86,11 +78,12 @@ class TradingTask(Task):
         while not seat.world.finished:
             seat.look()
             schema = reply_schema(seat.seen) if self._constrain else None
-            seat.answer((await policy(seat.messages, schema=schema)).text)
+            seat.answer((await policy(seat.prompt, schema=schema)).text)
             seat.world.tick()
             seat.settle()
 
-        rewards, best = seat.rewards(self._measure), seat.world.best_expected_profit
+        rewards = turn_rewards(seat.moves, seat.gains(self._measure))
+        best = seat.world.best_expected_profit
         outcome = Outcome(
             sum(rewards),
             seat.figures(),
@@ -99,27 +92,17 @@ class TradingTask(Task):
             profit=seat.profits["realised"][-1],
             attained=min(1.0, max(0.0, seat.profits["expected"][-1] / best)) if best else None,
         )
-        if self._roles:
-            return _InRole(**vars(outcome), trajectory=record(seat, self._measure))
-        return outcome
+        if not self._roles:
+            return outcome
+        stakes = tuple(move.stake / seat.seen.stake_limit for move in seat.moves if move.stake)
+        return Performance(**vars(outcome), trajectory=record(seat, self._measure), stakes=stakes)
 
     async def score_group(self, problem: Problem, episodes: Sequence[Episode]) -> list[Outcome]:
-        """An archetype's reward is of the whole episode, so it comes with the last turn."""
+        outcomes = [episode.outcome for episode in episodes]
         if not self._roles:
-            return [episode.outcome for episode in episodes]
-        played = [e.outcome for e in episodes if isinstance(e.outcome, _InRole)]
-        role = self._roles.draw(problem.seed)
-        scores = score_trajectories([outcome.trajectory for outcome in played], role)
-        return [
-            Outcome(
-                score.reward,
-                {**outcome.parts, **score.parts},
-                turn_rewards=(*[0.0] * (len(outcome.turn_rewards) - 1), score.reward or 0.0),
-                valid=outcome.valid,
-                profit=outcome.profit,
-            )
-            for outcome, score in zip(played, scores, strict=True)
-        ]
+            return outcomes
+        played = [outcome for outcome in outcomes if isinstance(outcome, Performance)]
+        return score_in_role(played, self._roles.draw(problem.seed))
 
     def baselines(self, problem: Problem) -> dict[str, float]:
         """Each scripted agent's realised profit, in the world that the problem's seed decides."""
@@ -128,7 +111,7 @@ class TradingTask(Task):
     def _with_demonstration(self, problem: Problem) -> Problem:
         """By the agent that ignores the news, so that it teaches the format and nothing else."""
         seat = self._script(replace(problem, seed=derive_seed(problem.id, "shown")), "random")
-        return replace(problem, demonstration=Chat(seat.messages))
+        return replace(problem, demonstration=Chat(seat.moves[-1].messages))
 
     def _script(self, problem: Problem, agent: str) -> Seat:
         seat = self._seat(problem)
