@@ -8,7 +8,7 @@ import sys
 import httpx
 
 
-def test_the_command_serves_until_interrupted():
+def test_the_command_serves_until_interrupted_even_with_an_event_stream_open():
     command = [sys.executable, "-m", "ratoon", "bridge", "--json", "--difficulty", "hard"]
     env = os.environ | {"SIMULATION_BRIDGE_PORT": "0", "SIMULATION_BRIDGE_TOKEN": "s3cret"}
     with subprocess.Popen(
@@ -21,8 +21,9 @@ def test_the_command_serves_until_interrupted():
                 http.headers["Authorization"] = "Bearer s3cret"
                 npc = http.post("/init").json()["npcIds"][0]
                 assert http.get(f"/scenario/{npc}").json()["ticksLeft"] == 6
-            server.send_signal(signal.SIGINT)
-            assert server.communicate(timeout=30) == (b"", b"")
+                with http.stream("GET", "/trajectories/stream"):
+                    server.send_signal(signal.SIGINT)
+                    assert server.communicate(timeout=30) == (b"", b"")
         finally:
             server.kill()
     assert url.startswith("http://127.0.0.1:")

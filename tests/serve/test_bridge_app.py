@@ -90,6 +90,19 @@ def test_social_actions_and_leverage_reach_our_server(url, http):
     assert http.get("/trajectories").json()["trajectories"][-1]["action"]["leverage"] == 5
 
 
+def test_any_action_of_the_simulator_can_be_sent_with_the_protocols_own_fields(http):
+    ticker = view(http)["marketState"]["perpMarkets"][0]["ticker"]
+    for action in (
+        {"type": "post", "content": "Hello all"},
+        {"type": "predict", "marketId": "m1", "side": "no"},
+        {"type": "open_perp", "ticker": ticker, "side": "short", "amount": 20},
+        {"type": "close_perp", "ticker": ticker, "amount": 20},
+    ):
+        assert execute(http, action).get("error") is None
+    reckless = {"type": "open_perp", "ticker": ticker, "side": "long", "amount": 20, "leverage": 99}
+    assert "leverage" in execute(http, reckless)["error"]
+
+
 def test_answers_have_the_fields_of_both_revisions(http):
     health, npcs = http.get("/health").json(), http.get("/npcs").json()
     assert (health["tickCount"], health["tickNumber"], health["npcCount"]) == (0, 0, 3)
@@ -226,7 +239,7 @@ def test_records_can_be_paged_counted_and_streamed(http):
 
 
 def test_only_the_latest_records_are_kept():
-    records = bridge_records.Records()
+    records = bridge_records.Records(lambda: False)
     for _ in range(bridge_records.KEPT + 5):
         records.add({})
     page = records.page("traj-1", 1)

@@ -1,6 +1,7 @@
 """The simulator behind the bridge protocol."""
 
 import secrets
+from collections.abc import Callable
 from itertools import cycle, islice
 from typing import Annotated, Any, TypeVar
 
@@ -12,7 +13,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from ratoon.core.observations import Receipt
-from ratoon.market.scenarios import level_of
+from ratoon.market import scenario_ids
 from ratoon.serve.bridge_records import Records
 from ratoon.serve.bridge_terms import Json, as_decision, as_outcome, as_scenario, market_changes
 from ratoon.serve.bridge_world import EndlessWorld
@@ -39,8 +40,17 @@ class _Execute(Wire):
     reasoning: str | None = None
 
 
-def bridge_app(difficulty: str = "easy", token: str = "") -> FastAPI:
-    """An ASGI app with a world of its own. Given a token, every route but /health needs it."""
+def bridge_app(
+    difficulty: str = "easy", token: str = "", stopping: Callable[[], bool] = lambda: False
+) -> FastAPI:
+    """An ASGI app with a world of its own.
+
+    Args:
+        difficulty: Of its scenarios.
+        token: If there is one, every route but /health needs it.
+        stopping: Whether the server is shutting down, which an open event stream would hold up.
+    """
+    scenario_ids(difficulty, "test")  # an unknown difficulty fails now, and not at /init
 
     async def authorize(request: Request) -> None:
         scheme, _, offered = request.headers.get("Authorization", "").partition(" ")
@@ -48,8 +58,7 @@ def bridge_app(difficulty: str = "easy", token: str = "") -> FastAPI:
         if token and not (right and scheme.lower() == "bearer"):
             raise HTTPException(401, "A bearer token is needed.", {"WWW-Authenticate": "Bearer"})
 
-    level_of(difficulty)
-    routes, guarded = _Routes(difficulty), APIRouter(dependencies=[Depends(authorize)])
+    routes, guarded = _Routes(difficulty, stopping), APIRouter(dependencies=[Depends(authorize)])
     guarded.post("/init")(routes.init)
     guarded.post("/execute")(routes.execute)
     guarded.post("/tick")(routes.tick)
@@ -72,11 +81,11 @@ def bridge_app(difficulty: str = "easy", token: str = "") -> FastAPI:
 class _Routes:
     """All run on one event loop, and none waits while it changes the world."""
 
-    def __init__(self, difficulty: str) -> None:
+    def __init__(self, difficulty: str, stopping: Callable[[], bool]) -> None:
         self._difficulty = difficulty
         self._epoch = secrets.token_hex(8)
         self._world: EndlessWorld | None = None
-        self._records = Records()
+        self._records = Records(stopping)
 
     async def health(self) -> Json:
         world = self._world

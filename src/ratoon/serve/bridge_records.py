@@ -3,7 +3,7 @@
 import asyncio
 import json
 from collections import Counter, deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from itertools import islice
 
 from ratoon.serve.bridge_terms import Json, now
@@ -15,9 +15,10 @@ POLL_SECONDS = 0.1
 class Records:
     """No id is given twice, so that a reader's place outlasts a new world."""
 
-    def __init__(self) -> None:
+    def __init__(self, stopping: Callable[[], bool]) -> None:
         self.kept: deque[Json] = deque(maxlen=KEPT)
         self._made = 0
+        self._stopping = stopping
 
     def add(self, record: Json) -> None:
         self._made += 1
@@ -35,7 +36,7 @@ class Records:
         }
 
     def stream(self) -> AsyncIterator[str]:
-        """A server-sent event for each record from now on."""
+        """A server-sent event for each record, from now until the server stops."""
         return self._events(f"traj-{self._made}")
 
     def stats(self) -> Json:
@@ -49,7 +50,7 @@ class Records:
         }
 
     async def _events(self, last_id: str) -> AsyncIterator[str]:
-        while True:
+        while not self._stopping():
             for record in self.page(last_id, KEPT)["trajectories"]:
                 last_id = record["id"]
                 yield f"data: {json.dumps(record)}\n\n"

@@ -32,8 +32,9 @@ def as_decision(order: Order) -> Decision:
             action = "close_perp" if order.ticker and order.amount else "close_position"
             return Decision(action, order.position_id or named or order.market_id, order.amount)
     action = _ACTIONS.get(order.type, order.type)
-    target = order.target or order.side
-    return Decision(action, target, order.amount, order.side, content=order.content)
+    target = order.target or order.market_id or order.ticker
+    target = target or (order.content if action == "post" else order.side)
+    return Decision(action, target, order.amount, order.side, order.leverage, order.content)
 
 
 def as_scenario(npc: str, archetype: str, seen: Observation) -> Json:

@@ -32,15 +32,16 @@ def serve_bridge(*, listening: Callable[[str], None] = lambda _: None, **setting
     """
     config = validate(BridgeServerConfig, overlay(settings))
     token = read_token(TOKEN_VARIABLE)
-    app = bridge_app(config.difficulty, token)
+    app = bridge_app(config.difficulty, token, stopping=lambda: server.should_exit)
     options = uvicorn.Config(app, log_level="warning", lifespan="off", timeout_graceful_shutdown=1)
+    server: uvicorn.Server = uvicorn.Server(options)
     port = _default_port() if config.port is None else config.port
     with listen(config.host, port) as listener, suppress(KeyboardInterrupt):
         host, port = listener.getsockname()[:2]
         if not (token or ip_address(host).is_loopback):
             logger.warning("Whoever reaches %s can use this world. Set %s.", host, TOKEN_VARIABLE)
         listening(f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}")
-        uvicorn.Server(options).run([listener])
+        server.run([listener])
 
 
 def _default_port() -> int:
