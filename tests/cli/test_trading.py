@@ -62,6 +62,12 @@ def test_eval_plays_a_snapshot_and_training_holds_out_the_pool(cli, model, tmp_p
     assert problems == {"train": 1, "validation": 2, "test": 24}
 
 
+def test_a_larger_test_can_be_asked_for(model, cli):
+    finished = cli("train", "--task", "trading", "--eval-size", 30, *model, "--dry-run", "--json")
+
+    assert json.loads(finished.out)["problems"]["test"] == 30
+
+
 def test_a_sweep_goes_on_past_a_failure_reports_it_and_can_be_resumed(cli, short, run, monkeypatch):
     def train(**settings):
         if settings["archetype"] == "trader":
@@ -94,6 +100,7 @@ def test_a_sweep_goes_on_past_a_failure_reports_it_and_can_be_resumed(cli, short
         (["train", "--task", "trading", "--eval-data", "f"], "--eval-data does not apply"),
         (["train", "--task", "trading", "--lookback-hours", "2"], "no logs are read"),
         (["train", "--task", "trading", "--archetype", "whale"], "no archetype 'whale'"),
+        (["eval", "--task", "trading", "--eval-size", "1001"], "only 1000 test scenarios"),
         (["sweep", "--archetype", "trader,whale"], "no archetype 'whale'"),
         (["sweep", "--task", "should-respond"], "--archetype does not apply"),
     ],

@@ -53,6 +53,11 @@ def test_a_snapshot_as_others_save_it_reads_the_same(tmp_path):
     assert read_snapshot(tmp_path / "game.json") == clean
 
 
+def test_a_price_of_one_cent_is_not_taken_for_a_certainty(tmp_path):
+    game = replay(tmp_path, snapshot(state(1), state(40), state(60)))
+    assert game.observe("a").predictions[0].yes_price == 0.02
+
+
 @pytest.mark.parametrize(
     ("record", "message"),
     [

@@ -120,6 +120,12 @@ def test_a_snapshot_is_replayed_and_logs_lend_their_markets(logs, tmp_path, capl
     assert "Trajectories that give no scenario" in caplog.text  # those that only waited
 
 
+def test_replaying_one_snapshot_many_times_gives_no_interval(tmp_path):
+    (tmp_path / "game.json").write_text(json.dumps(snapshot(state(0.7), state(price=110))))
+
+    assert ratoon.simulate(agent="momentum", snapshot=tmp_path / "game.json").interval is None
+
+
 def test_a_model_plays_beside_a_script_and_its_replies_are_logged(tiny_model, tmp_path):
     result = ratoon.simulate(
         agent=[tiny_model, "wait"], episodes=4, temperature=1, precision="float32", output=tmp_path

@@ -122,6 +122,8 @@ def _frames(snapshot: _Snapshot) -> Iterator[Frame]:
     """Beliefs and drifts are those of hindsight, which leaves no luck to take out of a profit."""
     outcomes = snapshot.ground_truth.market_outcomes
     ticks = [_Tick(state=snapshot.initial_state), *snapshot.ticks]
+    quoted = [market for tick in ticks for market in tick.state.prediction_markets]
+    highest = max((max(market.yes_price, market.no_price) for market in quoted), default=0.0)
     ended: set[str] = set()
     posted: set[Notice] = set()
     predictions: dict[str, PredictionQuote] = {}
@@ -129,7 +131,7 @@ def _frames(snapshot: _Snapshot) -> Iterator[Frame]:
         field = f"ticks[{number - 1}].state" if number else "initialState"
         listed = predictions
         _check_names(tick.state, field)
-        predictions = _questions(tick.state) if tick is not following else {}
+        predictions = _questions(tick.state, highest) if tick is not following else {}
         perps = _perps(tick.state, following.state, snapshot.tick_interval / (8 * 3600))
         if not (number or predictions or perps):
             raise DataError("has no open predictionMarkets and no perpetualMarkets", field=field)
@@ -153,18 +155,21 @@ def _check_names(state: _State, field: str) -> None:
             raise DataError(f"two markets are called {name!r}", field=field)
 
 
-def _questions(state: _State) -> dict[str, PredictionQuote]:
+def _questions(state: _State, highest: float) -> dict[str, PredictionQuote]:
     return {
-        m.id: PredictionQuote(m.id, m.question, yes_price(m.yes_price, m.no_price))
+        m.id: PredictionQuote(m.id, m.question, yes_price(m.yes_price, m.no_price or highest))
         for m in state.prediction_markets
         if not m.resolved
     }
 
 
-def yes_price(yes: float, no: float) -> float:
-    """From recorded prices that run to 1 or to 100, within the range that the simulator trades."""
+def yes_price(yes: float, other: float) -> float:
+    """From a recorded price, within the range that the simulator trades.
+
+    It runs to 100 if it or another price on the same scale is above 1, and else to 1.
+    """
     low, high = PRICE_LIMITS
-    return min(high, max(low, yes / 100 if max(yes, no) > 1 else yes))
+    return min(high, max(low, yes / 100 if max(yes, other) > 1 else yes))
 
 
 def _perps(state: _State, following: _State, periods: float) -> dict[str, Perp]:

@@ -140,5 +140,7 @@ def _play(
 
 
 def _trial(seat: Seat) -> Trial:
-    world, figures = seat.world, seat.figures()
-    return Trial(world.scenario.id, figures["profit"], family=str(world.seed), parts=figures)
+    """All replays of a snapshot have one history, and so count as one in an interval."""
+    scenario, figures = seat.world.scenario, seat.figures()
+    history = scenario.id if scenario.recording else str(seat.world.seed)
+    return Trial(scenario.id, figures["profit"], family=history, parts=figures)

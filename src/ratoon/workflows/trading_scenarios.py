@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import chain, cycle, islice
+from itertools import chain, islice
 
 from ratoon.core.errors import ConfigError, DataError
 from ratoon.core.progress import Progress
@@ -26,9 +26,9 @@ _CAVEATS_SHOWN = 4
 
 
 def pool(config: MarketConfig, split: Split, count: int) -> list[Scenario]:
-    """The first scenarios of a split, with the difficulties in turn."""
+    """Up to so many of a split's first scenarios, with the difficulties in turn."""
     listed = [scenario_ids(difficulty, split) for difficulty in _difficulties(config)]
-    ids = cycle(chain.from_iterable(zip(*listed, strict=True)))
+    ids = chain.from_iterable(zip(*listed, strict=True))
     return [scenario(id, shuffled_news=config.shuffle_news) for id in islice(ids, count)]
 
 

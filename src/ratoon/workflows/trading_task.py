@@ -9,7 +9,7 @@ from ratoon.workflows.config import TaskConfig
 from ratoon.workflows.trading_scenarios import check_difficulty_applies, own_scenarios, pool
 
 SIZES: dict[Split, int] = {"train": 1200, "validation": 100, "test": 400}
-"""How many of the pool's scenarios are used. Each time one is played, its news is drawn anew."""
+"""How many of the pool's scenarios are used, unless ``eval_size`` asks for a larger test."""
 
 
 def build_trading_task(config: TaskConfig, progress: Progress, only_test: bool) -> Task:
@@ -22,7 +22,10 @@ def build_trading_task(config: TaskConfig, progress: Progress, only_test: bool) 
     if config.archetype is not None:
         roles = Roles.parse(config.archetype, load_archetypes(config.rubrics))
 
-    scenarios = {split: pool(config, split, SIZES[split]) for split in SIZES}
+    sizes = SIZES | {"test": max(SIZES["test"], config.eval_size or 0)}
+    scenarios = {split: pool(config, split, size) for split, size in sizes.items()}
+    if len(scenarios["test"]) < sizes["test"]:
+        raise ConfigError(f"--eval-size: there are only {len(scenarios['test'])} test scenarios.")
     own, refused = own_scenarios(config, config, progress, to_test=only_test)
     if own:
         scenarios = {"test": own} if only_test else scenarios | {"train": own}
