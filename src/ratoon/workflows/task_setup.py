@@ -1,7 +1,6 @@
 """From settings to a task."""
 
-import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
@@ -13,7 +12,7 @@ from ratoon.core.task import Metric, Split, Task
 from ratoon.rewards import Reward, RewardFunction
 from ratoon.tasks.chat import ChatTask
 from ratoon.tasks.dataset import Files
-from ratoon.tasks.function import FunctionTask, PlayFunction
+from ratoon.tasks.function import PlayFunction
 from ratoon.tasks.preferences import PreferenceTask
 from ratoon.tasks.should_respond import PromptTemplate, ShouldRespondTask
 from ratoon.workflows.bridge_config import BridgeConfig
@@ -21,6 +20,7 @@ from ratoon.workflows.bridge_task import bridged_task
 from ratoon.workflows.config import CallsConfig, LogsConfig, ScoringConfig, TaskConfig
 from ratoon.workflows.layers import flag
 from ratoon.workflows.logs_task import LogsOptions, build_logs_task, logs_defaults
+from ratoon.workflows.own_task import build_own_task, check_arguments
 from ratoon.workflows.trading_config import TradingConfig
 from ratoon.workflows.trading_task import build_trading_task
 from ratoon.workflows.user_code import Reference, UserCode, name_of
@@ -111,25 +111,7 @@ class TaskSetup:
             return ChatTask(files, self._rewards, config.min_score)
 
         _refuse(given, ["reward", "min_score"], "your own task does its own scoring")
-        return self._own_task(config, files)
-
-    def _own_task(self, config: TaskConfig, files: Files | None) -> Task:
-        found = self._task
-        if inspect.iscoroutinefunction(found):
-            _check_arguments(found, str(config.task), ["problem", "policy"])
-            return FunctionTask(found, files)
-        if inspect.isclass(found) and issubclass(found, Task):
-            try:
-                found = found()
-            except Exception as error:
-                raise TaskError(f"Cannot create {config.task}: {describe(error)}") from error
-        if not isinstance(found, Task):
-            raise ConfigError(
-                f"{config.task} is neither a ratoon.Task nor an `async def name(problem, policy)`."
-            )
-        if files:
-            raise ConfigError(f"{config.task} lists its own problems, so it takes no data files.")
-        return found
+        return build_own_task(self._task, str(config.task), files)
 
     def _find_task(self, task: TaskArgument) -> str:
         self._task: object = task
@@ -151,7 +133,7 @@ class TaskSetup:
             if not isinstance(reward, Reward):
                 reward = Reward(getattr(reward, "__name__", type(reward).__name__), reward)
             text = f"{name_of(reward.function)}:{reward.weight}"
-        _check_arguments(reward.function, text, ["messages", "reply", "row"])
+        check_arguments(reward.function, text, ["messages", "reply", "row"])
         if any(other.name == reward.name for other in self._rewards):
             raise ConfigError(f"Two rewards are called {reward.name}; each needs its own name.")
         self._rewards.append(reward)
@@ -205,10 +187,3 @@ def _refuse(given: Mapping[str, Any], names: Sequence[str], reason: str) -> None
     for name in names:
         if given.get(name) or given.get(name) is False:
             raise ConfigError(f"{flag(name)} does not apply here: {reason}.")
-
-
-def _check_arguments(function: Callable[..., object], text: str, names: Sequence[str]) -> None:
-    try:
-        inspect.signature(function).bind(*names)
-    except TypeError as error:
-        raise ConfigError(f"{text} must be a function of ({', '.join(names)}): {error}") from error
