@@ -63,11 +63,11 @@ def test_a_run_through_our_server_trains_and_saves_no_token(settings, run, monke
 
 
 def test_a_model_learns_which_side_pays(mocked, run):
-    longer = mocked | {"steps": 8, "group_size": 8, "lr": 0.03, "kl_weight": 0}
-    with mock_server(Plain(drift=0.1)) as url:
+    longer = mocked | {"steps": 8, "group_size": 8, "lr": 0.03}
+    with mock_server(Plain(drift=1.0)) as url:
         ratoon.train(**longer, bridge_url=url, output=run)
     rewards = [line["avg_score"] for line in metrics(run)]
-    assert fmean(rewards[-2:]) > max(fmean(rewards[:2]), 0) + 0.02
+    assert fmean(rewards[-2:]) > max(fmean(rewards[:2]), 0) + 0.2
 
 
 @pytest.mark.parametrize(
