@@ -22,7 +22,7 @@ def build_trading_task(config: TaskConfig, progress: Progress, only_test: bool) 
     if config.archetype is not None:
         roles = Roles.parse(config.archetype, load_archetypes(config.rubrics))
 
-    sizes = SIZES | {"test": max(SIZES["test"], config.eval_size or 0)}
+    sizes: dict[Split, int] = {**SIZES, "test": max(SIZES["test"], config.eval_size or 0)}
     scenarios = {split: pool(config, split, size) for split, size in sizes.items()}
     if len(scenarios["test"]) < sizes["test"]:
         raise ConfigError(f"--eval-size: there are only {len(scenarios['test'])} test scenarios.")
