@@ -168,3 +168,14 @@ def test_a_changed_chat_template_is_refused(sft, tmp_path, run):
 
     with pytest.raises(ratoon.ConfigError, match="cannot be resumed"):
         ratoon.train(output=run, resume=True, steps=3)
+
+
+def test_recorded_answers_keep_the_fingerprint_that_saved_runs_have_of_them(sft, tmp_path, run):
+    """A new field of a record must not look like a change of the data."""
+    rows = [{"prompt": f"Q{n}", "chosen": "y", "rejected": "n"} for n in range(10)]
+
+    ratoon.train(
+        **sft | {"data": write_jsonl(tmp_path / "p.jsonl", rows)}, method="dpo", output=run
+    )
+
+    assert '"problems": "635e002bbbfb0a5e"' in (run / "run.json").read_text()
