@@ -47,7 +47,10 @@ class Notices(logging.Handler):
 
 
 class Display:
-    """A `Progress`: live bars on a terminal, and a line now and then in a log."""
+    """A `Progress`: live bars on a terminal, and a line now and then in a log.
+
+    Between activities it leaves the terminal to the bars of downloads and of loading weights.
+    """
 
     def __init__(self, bars: Progress) -> None:
         self._bars = bars
@@ -56,10 +59,13 @@ class Display:
 
     def __call__(self, activity: str, done: int, total: int, detail: str = "") -> None:
         if activity not in self._tasks:
+            self._bars.start()
             self._tasks[activity] = self._bars.add_task(activity, completed=done, detail="")
         self._bars.update(self._tasks[activity], completed=done, total=total, detail=detail)
         if done == total:
             self._bars.remove_task(self._tasks.pop(activity))
+        if not self._tasks:
+            self._bars.stop()
         overdue = time.monotonic() - self._printed > SECONDS_BETWEEN_LINES
         if done == total or (overdue and not stderr.is_terminal):
             stderr.print(f"{activity} {done}/{total}  {detail}".rstrip())
@@ -69,7 +75,7 @@ class Display:
 @contextmanager
 def showing_progress() -> Iterator[Display]:
     """Show progress while the block runs."""
-    with Progress(
+    bars = Progress(
         TextColumn("{task.description}", markup=False),
         BarColumn(bar_width=20),
         MofNCompleteColumn(),
@@ -80,5 +86,8 @@ def showing_progress() -> Iterator[Display]:
         refresh_per_second=2,
         speed_estimate_period=300,
         disable=not stderr.is_terminal,
-    ) as bars:
+    )
+    try:
         yield Display(bars)
+    finally:
+        bars.stop()
