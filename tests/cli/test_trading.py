@@ -62,6 +62,17 @@ def test_eval_plays_a_snapshot_and_training_holds_out_the_pool(cli, model, tmp_p
     assert problems == {"train": 1, "validation": 2, "test": 24}
 
 
+def test_scoring_the_snapshot_that_was_trained_on_says_so(cli, short, run, tmp_path, caplog):
+    (tmp_path / "game.json").write_text(json.dumps(snapshot(state(), state())))
+    flags = ["--task", "trading", "--snapshot", "game.json", "--eval-size", 2]
+    cli("train", *flags, *short, "--method", "sft", "--output", run)
+
+    cli("eval", *flags, "--adapter", run / "adapter", "--precision", "float32")
+
+    assert "trained on game.json" in caplog.text
+    assert str(tmp_path / "game.json") in (run / "config.toml").read_text()
+
+
 def test_a_larger_test_can_be_asked_for(model, cli):
     finished = cli("train", "--task", "trading", "--eval-size", 30, *model, "--dry-run", "--json")
 

@@ -64,16 +64,15 @@ def _warn_if_trained_on(config: EvalConfig) -> None:
     """Look for the run that the weights lie in, as its result or as a checkpoint."""
     weights = Path(config.adapter or config.model or "").resolve()
     for run in map(RunFolder, weights.parents[:2]):
-        if (
-            run.holds_run
-            and config.data
-            and read_toml(run.config).get("data") == config.data.resolve()
-        ):
-            logger.warning(
-                "These weights were trained on %s, so its score flatters them. "
-                "Add --split test to score only the rows that were held out.",
-                config.data,
-            )
+        saved = read_toml(run.config) if run.holds_run else {}
+        trained_on = [saved.get("data"), *saved.get("snapshot", ())]
+        for path in filter(None, [config.data, *config.snapshot]):
+            if path.resolve() in trained_on:
+                logger.warning(
+                    "These weights were trained on %s, so its score flatters them. "
+                    "Add --split test to score only the problems that were held out.",
+                    path,
+                )
 
 
 def build_suite(

@@ -59,7 +59,7 @@ class ModelSetup(Generic[Config]):
             seed=config.seed,
         )
         self.config = config.model_copy(
-            update={name: value.resolve() for name, value in config if isinstance(value, Path)}
+            update=_absolute_paths(config)
             | {
                 "model": model,
                 "backend": settings.device,
@@ -97,6 +97,16 @@ class ModelSetup(Generic[Config]):
             )
         logger.info("Loading %s on %s in %s.", settings.model, settings.device, settings.precision)
         return TorchBackend(settings)
+
+
+def _absolute_paths(config: ModelConfig) -> dict[str, Path | tuple[Path, ...]]:
+    paths: dict[str, Path | tuple[Path, ...]] = {}
+    for name, value in config:
+        if isinstance(value, Path):
+            paths[name] = value.resolve()
+        elif isinstance(value, tuple) and value and isinstance(value[0], Path):
+            paths[name] = tuple(path.resolve() for path in value)
+    return paths
 
 
 def _locate(model: str) -> str:
