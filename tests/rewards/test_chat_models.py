@@ -3,8 +3,11 @@ import json
 import logging
 import math
 import shutil
+import threading
+import time
 import traceback
 import urllib.request
+from itertools import count
 
 import pytest
 
@@ -28,6 +31,12 @@ def environment(monkeypatch):
 
 def scores(model, group=GROUP):
     return asyncio.run(Judge(model, identity="m").score_trajectories(group, "Lose.")).scores
+
+
+async def judge_four_groups(url):
+    judge = Judge(EndpointModel("tiny", url), identity="tiny")
+    groups = [[episode(n)] for n in range(4)]
+    return await asyncio.gather(*(judge.score_trajectories(g, "Lose.") for g in groups))
 
 
 def test_an_endpoint_gets_the_key_the_settings_and_a_schema():
@@ -116,6 +125,25 @@ def test_other_failures_cost_one_group_and_few_requests(status, body, count):
     assert len(requests) == count
 
 
+def test_an_overloaded_server_then_gets_one_request_at_a_time(monkeypatch, caplog):
+    monkeypatch.setattr(chat_models, "RETRIES", 0)
+    crowd, arrivals, busy = threading.Barrier(4, timeout=30), count(), threading.Lock()
+
+    def only_alone(request):
+        if next(arrivals) < crowd.parties:
+            crowd.wait()
+        elif busy.acquire(blocking=False):
+            time.sleep(0.1)  # long enough for another to run into it
+            busy.release()
+            return completion(request)
+        return 500, "the context is full"
+
+    with endpoint(only_alone) as (url, requests):
+        assert len(asyncio.run(judge_four_groups(url))) == 4
+    assert len(requests) == 8
+    assert "one request at a time" in caplog.text
+
+
 def test_a_local_models_score_is_the_mean_of_what_it_would_say():
     from ratoon.tokens import Renderer
     from tests.models import make_tokenizer
@@ -158,15 +186,10 @@ class TestWithLlamaCpp:
         assert len(scores(EndpointModel("tiny", f"{server}/v1"), group)) == 4
         assert "cut to 6000 characters" in caplog.text
 
-    def test_groups_that_overflow_a_shared_context_go_one_by_one(self, tmp_path, caplog):
-        async def judge_all(url):
-            judge = Judge(EndpointModel("tiny", url), identity="tiny")
-            groups = [[episode(n)] for n in range(4)]
-            return await asyncio.gather(*(judge.score_trajectories(g, "Lose.") for g in groups))
-
+    def test_groups_that_together_overflow_a_shared_context_are_all_judged(self, tmp_path):
         with llama_server(tmp_path, "-c", 1536) as address:
-            assert len(asyncio.run(judge_all(f"{address}/v1"))) == 4
-        assert "one request at a time" in caplog.text
+            verdicts = asyncio.run(judge_four_groups(f"{address}/v1"))
+        assert [len(verdict.scores) for verdict in verdicts] == [1] * 4
 
     def test_a_wrong_key_stops_the_work(self, server, monkeypatch):
         monkeypatch.setenv("OPENAI_API_KEY", "sk-wrong")
