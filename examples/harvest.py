@@ -11,12 +11,24 @@ from ratoon import Outcome, Policy, Problem, Task
 CROPS = {"wet": "oats", "dry": "beans"}  # which the model is never told
 GREETINGS = ["Hello", "Good day", "Welcome", "Greetings"]
 TIPS = [10.0, 0.0, 0.2, 0.2]  # the deviation of each turn's luck
+DEFAULTS = {
+    "credit": "return",
+    "max_tokens": 12,
+    "steps": 45,
+    "batch_size": 8,
+    "optimizer": "muon",
+    "lr": 1.2e-3,
+    "kl_weight": 0,
+    "lr_scheduler": "constant",
+    "entropy_bonus": 0.15,
+    "eval_temperature": 1,  # the likeliest crop of two could be right in both weathers by luck
+}
 
 
 class Harvest(Task):
     """The held-out problems have no tips, so their mean reward is the share of right crops."""
 
-    defaults = {"credit": "return", "max_tokens": 12, "steps": 30, "lr": 3e-4}  # noqa: RUF012
+    defaults = DEFAULTS
 
     def problems(self, split):
         size = {"train": 1000, "validation": 0, "test": 40}[split]
