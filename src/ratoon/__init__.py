@@ -22,17 +22,24 @@ from ratoon.rewards import Reward
 if TYPE_CHECKING:
     from ratoon.workflows.bridge import serve_bridge
     from ratoon.workflows.chat import Conversation
+    from ratoon.workflows.compare import CompareResult, compare
     from ratoon.workflows.config import EvalConfig, ModelConfig, TrainConfig
     from ratoon.workflows.dataset import DatasetResult, write_dataset
     from ratoon.workflows.doctor import Check, doctor
     from ratoon.workflows.evaluate import evaluate
+    from ratoon.workflows.export import ExportResult, export_adapter
     from ratoon.workflows.import_logs import ImportResult, import_logs
     from ratoon.workflows.migrate import MigrateResult, migrate
+    from ratoon.workflows.recorder import Recorder
+    from ratoon.workflows.registry import ModelsResult, PromoteResult, models, promote, rollback
     from ratoon.workflows.results import DryRun, EvalResult, TrainResult
     from ratoon.workflows.score import ScoreResult, score
+    from ratoon.workflows.serve import serve_model
     from ratoon.workflows.simulate import SimulateResult, simulate
+    from ratoon.workflows.suites import SuitesResult, suites
     from ratoon.workflows.sweep import SweepResult, sweep
     from ratoon.workflows.train import dry_run, train
+    from ratoon.workflows.watch import WatchResult, watch
     from ratoon.workflows.windows import WindowsResult, windows
 
 __all__ = [
@@ -41,6 +48,7 @@ __all__ = [
     "Chat",
     "Check",
     "Cohort",
+    "CompareResult",
     "ConfigError",
     "Conversation",
     "DataError",
@@ -49,17 +57,21 @@ __all__ = [
     "Episode",
     "EvalConfig",
     "EvalResult",
+    "ExportResult",
     "Group",
     "ImportResult",
     "Message",
     "MigrateResult",
     "ModelConfig",
     "ModelError",
+    "ModelsResult",
     "Outcome",
     "Policy",
     "Problem",
+    "PromoteResult",
     "RatoonError",
     "RecordedCall",
+    "Recorder",
     "Recording",
     "Reply",
     "Reward",
@@ -70,6 +82,7 @@ __all__ = [
     "SimulateResult",
     "Split",
     "Step",
+    "SuitesResult",
     "SweepResult",
     "Task",
     "TaskError",
@@ -79,17 +92,26 @@ __all__ = [
     "TrainResult",
     "Trajectory",
     "Turn",
+    "WatchResult",
     "WindowsResult",
+    "compare",
     "doctor",
     "dry_run",
     "evaluate",
+    "export_adapter",
     "import_logs",
     "migrate",
+    "models",
+    "promote",
+    "rollback",
     "score",
     "serve_bridge",
+    "serve_model",
     "simulate",
+    "suites",
     "sweep",
     "train",
+    "watch",
     "windows",
     "write_dataset",
 ]
@@ -98,17 +120,24 @@ __all__ = [
 _WORKFLOWS = {
     "bridge": ("serve_bridge",),
     "chat": ("Conversation",),
+    "compare": ("CompareResult", "compare"),
     "config": ("EvalConfig", "ModelConfig", "TrainConfig"),
     "dataset": ("DatasetResult", "write_dataset"),
     "doctor": ("Check", "doctor"),
     "evaluate": ("evaluate",),
+    "export": ("ExportResult", "export_adapter"),
     "import_logs": ("ImportResult", "import_logs"),
     "migrate": ("MigrateResult", "migrate"),
+    "recorder": ("Recorder",),
+    "registry": ("ModelsResult", "PromoteResult", "models", "promote", "rollback"),
     "results": ("DryRun", "EvalResult", "TrainResult"),
     "score": ("ScoreResult", "score"),
+    "serve": ("serve_model",),
     "simulate": ("SimulateResult", "simulate"),
+    "suites": ("SuitesResult", "suites"),
     "sweep": ("SweepResult", "sweep"),
     "train": ("dry_run", "train"),
+    "watch": ("WatchResult", "watch"),
     "windows": ("WindowsResult", "windows"),
 }
 

@@ -13,7 +13,21 @@ from cyclopts import App, CycloptsError, Parameter
 from pydantic import ValidationError
 
 import ratoon
-from ratoon.cli import bridge, dataset, score, simulate, store, sweep, tables
+from ratoon.cli import (
+    bridge,
+    compare,
+    dataset,
+    export,
+    registry,
+    score,
+    serve,
+    simulate,
+    store,
+    suites,
+    sweep,
+    tables,
+    watch,
+)
 from ratoon.cli.running import FAILED, USAGE_ERROR, Json, Settings, Switch, run
 from ratoon.cli.terminal import Notices, stderr
 from ratoon.workflows.config import EvalConfig, ModelConfig, TrainConfig
@@ -122,6 +136,14 @@ app.command(dataset.dataset)
 app.command(simulate.simulate)
 app.command(sweep.sweep)
 app.command(bridge.bridge)
+app.command(compare.compare)
+app.command(suites.suites)
+app.command(registry.models)
+app.command(registry.promote)
+app.command(registry.rollback)
+app.command(serve.serve)
+app.command(watch.watch)
+app.command(export.export)
 
 
 def main(arguments: list[str] | None = None) -> NoReturn:

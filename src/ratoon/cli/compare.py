@@ -1,0 +1,5 @@
+"""Placeholder."""
+
+
+def compare() -> int:
+    raise NotImplementedError

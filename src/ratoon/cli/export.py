@@ -1,0 +1,5 @@
+"""Placeholder."""
+
+
+def export() -> int:
+    raise NotImplementedError

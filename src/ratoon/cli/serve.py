@@ -1,0 +1,5 @@
+"""Placeholder."""
+
+
+def serve() -> int:
+    raise NotImplementedError

@@ -1,0 +1,5 @@
+"""Placeholder."""
+
+
+def suites() -> int:
+    raise NotImplementedError

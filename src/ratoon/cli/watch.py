@@ -1,0 +1,5 @@
+"""Placeholder."""
+
+
+def watch() -> int:
+    raise NotImplementedError
