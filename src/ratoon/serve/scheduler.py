@@ -1,0 +1,180 @@
+"""Runs a live sampler in a thread of its own, for callers on an event loop."""
+
+import asyncio
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Self
+
+from ratoon.core.backend import Completion, Request, Sampling
+from ratoon.core.errors import RatoonError, RunError
+from ratoon.core.live import LiveSampler
+
+_Job = Callable[[], None]
+
+
+class QueueFullError(RatoonError):
+    """The scheduler holds as many requests as it may."""
+
+
+class Ticket:
+    """One answer, whose token ids are read with ``async for``. Its failure is raised there.
+
+    Whoever stops reading early must `cancel`, which does nothing to an answer that has ended.
+    """
+
+    def __init__(self, release: Callable[["Ticket"], None]) -> None:
+        self._release = release
+        self._loop = asyncio.get_running_loop()
+        self._tokens: asyncio.Queue[int | None] = asyncio.Queue()
+        self._outcome: Completion | Exception | None = None
+        self._over = False
+
+    @property
+    def completion(self) -> Completion:
+        """The whole answer, once its tokens have been read to the end."""
+        if not isinstance(self._outcome, Completion):
+            raise RunError("The answer was not finished.")
+        return self._outcome
+
+    def cancel(self) -> None:
+        """Give up the answer's place, and end its tokens."""
+        self._release(self)
+        self._post(None)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> int:
+        if not self._over and (token := await self._tokens.get()) is not None:
+            return token
+        self._over = True
+        raise self._outcome if isinstance(self._outcome, Exception) else StopAsyncIteration
+
+    def on_token(self, token: int) -> None:
+        self._post(token)
+
+    def on_end(self, outcome: Completion | Exception) -> None:
+        self._outcome = outcome
+        self.cancel()
+
+    def _post(self, token: int | None) -> None:
+        with suppress(RuntimeError):  # the loop has closed, so nobody is reading
+            self._loop.call_soon_threadsafe(self._tokens.put_nowait, token)
+
+
+class Scheduler:
+    """Steps the sampler while it has answers to draw, and lets requests in between steps.
+
+    Calls take effect in the order in which they are made, so a request that is submitted before
+    its version is unloaded or replaced is answered by that version.
+    """
+
+    def __init__(self, sampler: LiveSampler, max_queue: int) -> None:
+        """``max_queue`` bounds the unfinished requests, whether waiting or under way."""
+        self.context_length = sampler.context_length
+        self._sampler = sampler
+        self._max_queue = max_queue
+        self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
+        self._lock = threading.Lock()
+        self._closed = False
+        self._unfinished: set[Ticket] = set()
+        self._begun: set[Ticket] = set()
+        """Those that the sampler has. Only the worker touches it."""
+        self._worker = threading.Thread(target=self._work, name="sampler", daemon=True)
+        self._worker.start()
+
+    def submit(self, request: Request, sampling: Sampling, version: str) -> Ticket:
+        """Ask for an answer under a loaded version.
+
+        Raises:
+            QueueFullError: There are ``max_queue`` unfinished requests already.
+        """
+        ticket = Ticket(self._release)
+        with self._lock:
+            if len(self._unfinished) >= self._max_queue:
+                raise QueueFullError(
+                    f"The server has {self._max_queue} requests in hand. Try again shortly."
+                )
+            self._send(partial(self._begin, request, sampling, version, ticket))
+            self._unfinished.add(ticket)
+        return ticket
+
+    async def load(self, version: str, adapter: Path | None) -> None:
+        """Give a name to an adapter or, with None, to the base model. See `LiveSampler.load`."""
+        await self._call(partial(self._sampler.load, version, adapter))
+
+    async def unload(self, version: str) -> None:
+        """Forget a name. Requests that were submitted under it still finish."""
+        await self._call(partial(self._sampler.unload, version))
+
+    def close(self) -> None:
+        """Wait for the step in hand, and fail the requests that are left."""
+        with self._lock:
+            self._closed = True
+            self._jobs.put(None)
+        self._worker.join()
+
+    async def _call(self, action: _Job) -> None:
+        done: Future[None] = Future()
+        with self._lock:
+            self._send(partial(_settle, done, action))
+        await asyncio.wrap_future(done)
+
+    def _send(self, job: _Job) -> None:
+        if self._closed:
+            raise _stopping()
+        self._jobs.put(job)
+
+    def _release(self, ticket: Ticket) -> None:
+        with self._lock:
+            if ticket in self._unfinished:
+                self._unfinished.remove(ticket)
+                self._jobs.put(partial(self._drop, ticket))
+
+    def _work(self) -> None:
+        while True:
+            # Jobs that arrive meanwhile wait for the next round, so they cannot hold up a step.
+            for _ in range(max(self._jobs.qsize(), 0 if self._begun else 1)):
+                if (job := self._jobs.get()) is None:
+                    return self._fail_all(_stopping())
+                job()
+            try:
+                self._sampler.step()
+            except Exception as error:
+                self._fail_all(error)
+
+    def _begin(self, request: Request, sampling: Sampling, version: str, ticket: Ticket) -> None:
+        self._begun.add(ticket)
+        try:
+            self._sampler.begin(request, sampling, version, ticket)
+        except Exception as error:
+            ticket.on_end(error)
+
+    def _drop(self, ticket: Ticket) -> None:
+        self._begun.discard(ticket)
+        self._sampler.cancel(ticket)
+
+    def _fail_all(self, error: Exception) -> None:
+        with self._lock:
+            tickets = self._begun & self._unfinished
+        for ticket in tickets:
+            ticket.on_end(error)
+
+
+def _settle(future: Future[None], action: _Job) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            action()
+        except Exception as error:
+            future.set_exception(error)
+        else:
+            future.set_result(None)
+
+
+def _stopping() -> RunError:
+    return RunError("The server is stopping.")
