@@ -10,7 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import uvicorn
 
 from ratoon.serve import bridge_app
-from ratoon.workflows.bridge import listen
+from ratoon.serve.listening import listen
 
 
 class Earlier:

@@ -11,10 +11,10 @@ TOO_LONG = f"the record is longer than {MAX_RECORD_CHARS:,} characters"
 TOO_DEEP = f"the JSON is nested more than {MAX_DEPTH} levels deep"
 
 
-def is_too_deep(value: Any) -> bool:
-    """Whether a value lies inside more than ``MAX_DEPTH`` lists and objects."""
+def is_too_deep(value: Any, depth: int = MAX_DEPTH) -> bool:
+    """Whether a value lies inside more than ``depth`` lists and objects."""
     level = [value]
-    for _ in range(MAX_DEPTH + 1):
+    for _ in range(depth + 1):
         level = [
             child
             for item in level

@@ -5,18 +5,18 @@ from collections.abc import Callable
 from itertools import cycle, islice
 from typing import Annotated, Any, TypeVar
 
-from fastapi import APIRouter, Depends, FastAPI, Query, Request
+from fastapi import FastAPI, Query, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse, StreamingResponse
 from pydantic import Field, ValidationError
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
 
 from ratoon.core.observations import Receipt
 from ratoon.market import scenario_ids
 from ratoon.serve.bridge_records import Records
 from ratoon.serve.bridge_terms import Json, as_decision, as_outcome, as_scenario, market_changes
 from ratoon.serve.bridge_world import EndlessWorld
+from ratoon.serve.guards import Guard, read_body
 from ratoon.services.bridge_messages import SEEDS, Name, Order, Wire
 from ratoon.services.json_server import first_fault
 
@@ -52,29 +52,21 @@ def bridge_app(
     """
     scenario_ids(difficulty, "test")  # an unknown difficulty fails now, and not at /init
 
-    async def authorize(request: Request) -> None:
-        scheme, _, offered = request.headers.get("Authorization", "").partition(" ")
-        right = secrets.compare_digest(offered.strip().encode(), token.encode())
-        if token and not (right and scheme.lower() == "bearer"):
-            raise HTTPException(401, "A bearer token is needed.", {"WWW-Authenticate": "Bearer"})
-
-    routes, guarded = _Routes(difficulty, stopping), APIRouter(dependencies=[Depends(authorize)])
-    guarded.post("/init")(routes.init)
-    guarded.post("/execute")(routes.execute)
-    guarded.post("/tick")(routes.tick)
-    guarded.post("/reset")(routes.reset)
-    guarded.get("/scenario/{npc}")(routes.scenario)
-    guarded.get("/scenarios")(routes.scenarios)
-    guarded.get("/npcs")(routes.npcs)
-    guarded.get("/trajectories")(routes.trajectories)
-    guarded.get("/trajectories/stream")(routes.stream)
-    guarded.get("/trajectories/stats")(routes.stats)
-
-    app = FastAPI(openapi_url=None)
+    routes, app = _Routes(difficulty, stopping), FastAPI(openapi_url=None)
+    app.post("/init")(routes.init)
+    app.post("/execute")(routes.execute)
+    app.post("/tick")(routes.tick)
+    app.post("/reset")(routes.reset)
     app.get("/health")(routes.health)
-    app.include_router(guarded)
-    app.exception_handler(HTTPException)(_explain)
+    app.get("/scenario/{npc}")(routes.scenario)
+    app.get("/scenarios")(routes.scenarios)
+    app.get("/npcs")(routes.npcs)
+    app.get("/trajectories")(routes.trajectories)
+    app.get("/trajectories/stream")(routes.stream)
+    app.get("/trajectories/stats")(routes.stats)
+    app.exception_handler(HTTPException)(lambda _, error: _explain(error))
     app.exception_handler(RequestValidationError)(_explain_query)
+    app.add_middleware(Guard, key=token, refuse=_explain, is_open=lambda path: path == "/health")
     return app
 
 
@@ -182,20 +174,13 @@ class _Routes:
 
 
 async def _read(request: Request, kind: type[Body]) -> Body:
-    content = bytearray()
     try:
-        async for chunk in request.stream():
-            content += chunk
-            if len(content) > MAX_BODY_BYTES:
-                raise HTTPException(413, f"A body may have {MAX_BODY_BYTES:,} bytes.")
-        return kind.model_validate_json(content or b"{}")
+        return kind.model_validate_json(await read_body(request, MAX_BODY_BYTES) or b"{}")
     except ValidationError as error:
         raise HTTPException(400, first_fault(error)) from None
-    except ClientDisconnect:
-        raise HTTPException(400, "The body broke off.") from None
 
 
-async def _explain(_: Request, error: HTTPException) -> JSONResponse:
+def _explain(error: HTTPException) -> JSONResponse:
     return JSONResponse({"error": error.detail}, error.status_code, error.headers)
 
 

@@ -1,5 +1,6 @@
 """A model's chat template and tokenizer."""
 
+import copy
 import json
 import logging
 from collections.abc import Mapping, Sequence
@@ -95,13 +96,26 @@ class Renderer:
 
     def save(self, folder: Path) -> None:
         """Write the tokenizer, the template and its arguments beside trained weights."""
-        self._tokenizer.save_pretrained(folder)
+        self.portable_tokenizer().save_pretrained(folder)
         rendering = {
             "version": 1,
             "template": self.template,
             "template_args": self._template_args,
         }
         (folder / RENDERING_FILE).write_text(json.dumps(rendering, indent=2))
+
+    def portable_tokenizer(self) -> PreTrainedTokenizerBase:
+        """For programs that know nothing of the template's arguments: they are set in its text."""
+        if not self._template_args:
+            return self._tokenizer
+        given = "".join(f"{{% set {k} = {v!r} %}}" for k, v in self._template_args.items())
+        tokenizer = copy.deepcopy(self._tokenizer)
+        tokenizer.chat_template = (
+            {name: given + text for name, text in self.template.items()}
+            if isinstance(self.template, dict)
+            else f"{given}{self.template}"
+        )
+        return tokenizer
 
     @cached_property
     def schemas(self) -> Schemas:
@@ -114,15 +128,19 @@ class Renderer:
             raise ModelError(f"The tokenizer of {name} cannot follow a schema: {error}") from error
 
     def prompt(
-        self, messages: Sequence[Message], tools: Sequence[Tool] = (), after: Exchange | None = None
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool] = (),
+        after: Exchange | None = None,
+        opening: str = "",
     ) -> Prompt:
-        """Render a conversation for the assistant to go on with.
+        """Render a conversation for the assistant to go on with, after the reply's ``opening``.
 
         If it continues ``after``, the tokens are appended to those that were really sampled,
         because encoding their text again can give others. Where the template rewrites earlier
         turns, as by dropping their reasoning, the model gets the rewritten text.
         """
-        text = self._render(messages, tools, generation=True)
+        text = self._render(messages, tools, generation=True) + opening
         if after and text.startswith(after.prompt.text + after.reply.text):
             rest = text.removeprefix(after.prompt.text)
             kept = after.completion.tokens

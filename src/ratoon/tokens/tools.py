@@ -3,10 +3,13 @@
 import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import groupby
 from operator import itemgetter
 
 from ratoon.core.chats import Message, Tool, ToolCall
+
+CALL_START = "<tool_call>"
 
 _CALL = re.compile(r"<tool_call>((?:(?!<tool_call>).)*?)</tool_call>", re.DOTALL)
 
@@ -20,16 +23,22 @@ To use one, write <tool_call>{{"name": ..., "arguments": {{...}}}}</tool_call>."
 
 def parse_tool_calls(text: str) -> tuple[ToolCall, ...]:
     """The well-formed calls in a reply. A malformed one stays mere text."""
-    calls = []
-    for block in _CALL.findall(text):
-        try:
-            call = json.loads(block)
-        except (ValueError, RecursionError):
-            continue
-        match call:
+    return tuple(filter(None, map(read_call, _CALL.findall(text))))
+
+
+def without_tool_calls(text: str) -> str:
+    """What a reply says besides its well-formed calls."""
+    rest = _CALL.sub(lambda block: "" if read_call(block[1]) else block[0], text)
+    return text if rest == text else rest.rstrip()
+
+
+def read_call(text: str) -> ToolCall | None:
+    """The call that the inside of a block spells, if it is well-formed."""
+    with suppress(ValueError, RecursionError):
+        match json.loads(text):
             case {"name": str(name), "arguments": dict(arguments)}:
-                calls.append(ToolCall(name, arguments))
-    return tuple(calls)
+                return ToolCall(name, arguments)
+    return None
 
 
 def spell_out_tools(messages: Sequence[Message], tools: Sequence[Tool]) -> list[Message]:

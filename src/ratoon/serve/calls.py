@@ -1,0 +1,112 @@
+"""What a request says about itself, and what is kept of it."""
+
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, StrictBool, TypeAdapter
+
+from ratoon.core.errors import DataError
+from ratoon.formats.chat_completions import Choice
+from ratoon.formats.chat_requests import Json
+from ratoon.formats.log_schema import LoggedMessage
+from ratoon.formats.validation import validate
+from ratoon.store import BASE, Capture
+from ratoon.store.captures import Arm, check_label
+
+LABELS = ("episode", "scenario", "window", "archetype")
+"""The keys of a request's ``metadata`` that place the call among the others."""
+
+
+class Envelope(BaseModel):
+    """As much of a request as every model needs, here or upstream."""
+
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    model: str | None = None
+    messages: Annotated[list[LoggedMessage], Field(min_length=1)]
+    tools: list[Json] | None = None
+    temperature: float | None = None
+    n: int | None = None
+    stream: StrictBool | None = None
+    stream_options: Json | None = None
+    store: StrictBool | None = None
+    user: str | None = None
+    safety_identifier: str | None = None
+    metadata: Json | None = None
+
+
+_ENVELOPE = TypeAdapter(Envelope)
+
+
+class Call:
+    """One request. Whatever would keep it from being captured is refused before it is answered."""
+
+    def __init__(self, body: Json) -> None:
+        self.body = body
+        self.time = datetime.now(UTC)
+        self.said = said = validate(_ENVELOPE, body)
+        self.user = said.user or said.safety_identifier or None
+        self.labels = {name: (said.metadata or {}).get(name) for name in LABELS}
+        check_label("user", self.user)
+        for name, label in self.labels.items():
+            check_label(f"metadata.{name}", label)
+        if self.labels["episode"] and (said.n or 1) > 1:
+            raise DataError("must be 1 in an episode, which goes on from one answer", field="n")
+
+    def captures(
+        self, head: Json, choices: Sequence[Choice], name: str, arm: Arm, version: int | str
+    ) -> list[Capture]:
+        """One for each choice of the completion whose first fields are ``head``."""
+        extra: dict[str, Any] = {
+            "model": str(head.get("model", name)),
+            "temperature": self.said.temperature,
+            "metadata": self.said.metadata,
+        }
+        return [
+            Capture(
+                id=capture_id(head["id"], index),
+                messages=self.body["messages"],
+                tools=self.said.tools or (),
+                reply=choice.content,
+                tool_calls=choice.tool_calls,
+                time=self.time,
+                name=name,
+                arm=arm,
+                version=version if isinstance(version, int) else BASE,
+                user=self.user,
+                extra=extra | {"finishReason": choice.finish_reason},
+                **self.labels,
+            )
+            for index, choice in enumerate(choices)
+        ]
+
+
+class Reward(BaseModel):
+    """The body of ``POST /v1/rewards``."""
+
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+    reward: float
+    completion_id: str | None = None
+    choice: Annotated[int, Field(ge=0, lt=2**16)] = 0
+    episode: str | None = None
+
+    @property
+    def call(self) -> str | None:
+        return self.completion_id and capture_id(self.completion_id, self.choice)
+
+
+_REWARD = TypeAdapter(Reward)
+
+
+def read_reward(body: Json) -> Reward:
+    reward = validate(_REWARD, body)
+    if (reward.completion_id is None) == (reward.episode is None):
+        raise DataError("A reward needs either a completion_id or an episode.")
+    check_label("completion_id", reward.completion_id)
+    return reward
+
+
+def capture_id(completion: str, choice: int) -> str:
+    return f"{completion}-{choice}" if choice else completion

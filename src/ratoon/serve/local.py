@@ -1,0 +1,131 @@
+"""Answering with the weights in this process."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+
+from ratoon.core.backend import Completion, Constraint, Request, Sampling, Tokens
+from ratoon.core.errors import DataError, ModelError, TaskError
+from ratoon.core.seeds import derive_seed
+from ratoon.formats import chat_completions as wire
+from ratoon.formats.chat_completions import Choice
+from ratoon.formats.chat_requests import ChatRequest, Json, read_request
+from ratoon.serve.api_errors import ApiError
+from ratoon.serve.scheduler import Scheduler, Ticket
+from ratoon.tokens import Renderer
+from ratoon.tokens.streaming import TextStream
+from ratoon.tokens.tools import CALL_START, read_call, without_tool_calls
+
+
+@dataclass(frozen=True)
+class _Job:
+    """A request in tokens."""
+
+    asked: ChatRequest
+    prompt: Tokens
+    sampling: Sampling
+    constraint: Constraint | None
+
+    @property
+    def may_call(self) -> bool:
+        return bool(self.asked.tools)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class LocalModel:
+    """A `Model` that is one version of the scheduler's weights."""
+
+    name: str
+    version: str
+    scheduler: Scheduler
+    renderer: Renderer
+    defaults: Sampling
+    max_length: int
+    seeds: Iterator[int]
+    """For requests that bring none."""
+
+    async def complete(self, body: Json) -> Json:
+        job = await asyncio.to_thread(self._prepare, body)
+        with self._submitted(job) as tickets:
+            for ticket in tickets:
+                async for _ in ticket:
+                    pass
+        choices = [self._choice(job, ticket.completion) for ticket in tickets]
+        return wire.completion(self._heading(), choices, _usage(job, tickets))
+
+    async def stream(self, body: Json) -> AsyncGenerator[Json, None]:
+        """Several choices are drawn together, and sent one after another."""
+        job = await asyncio.to_thread(self._prepare, body)
+        head = self._heading()
+        with self._submitted(job) as tickets:
+            for index, ticket in enumerate(tickets):
+                yield wire.chunk(head, index, {"role": "assistant", "content": ""})
+                text = TextStream(self.renderer, job.sampling.stop, job.may_call)
+                async for token in ticket:
+                    if not job.asked.must_call and (piece := text.add(token)):
+                        yield wire.chunk(head, index, {"content": piece})
+                choice = self._choice(job, ticket.completion)
+                for chunk in wire.last_chunks(head, index, choice, text.sent):
+                    yield chunk
+        if (body.get("stream_options") or {}).get("include_usage"):
+            yield wire.usage_chunk(head, _usage(job, tickets))
+
+    def _prepare(self, body: Json) -> _Job:
+        asked, defaults = read_request(body), self.defaults
+        opening = CALL_START if asked.must_call else ""
+        prompt = self.renderer.prompt(asked.messages, asked.tools, opening=opening).tokens
+        if (room := self.max_length - len(prompt)) < 1:
+            message = (
+                f"This model's maximum context length is {self.max_length} tokens, and the "
+                f"messages have {len(prompt)}, which leaves no room for an answer."
+            )
+            raise ApiError(400, message, code="context_length_exceeded", param="messages")
+        temperature = defaults.temperature if asked.temperature is None else asked.temperature
+        stop = defaults.stop if asked.stop is None else asked.stop
+        sampling = replace(
+            defaults,
+            max_tokens=min(asked.max_tokens or defaults.max_tokens, room),
+            # Below this, dividing the logits by it overflows, and the draw is certain anyway.
+            temperature=0.0 if temperature < 1e-5 or asked.top_p == 0 else temperature,
+            top_p=asked.top_p or defaults.top_p,
+            stop=() if asked.reply_schema else stop,
+        )
+        return _Job(asked, prompt, sampling, self._constraint(asked))
+
+    def _constraint(self, asked: ChatRequest) -> Constraint | None:
+        if asked.reply_schema is None:
+            return None
+        try:
+            return self.renderer.schemas.constraint(asked.reply_schema)
+        except (ModelError, TaskError) as error:
+            field = "tools" if asked.must_call else "response_format"
+            raise DataError(str(error), field=field) from None
+
+    @contextmanager
+    def _submitted(self, job: _Job) -> Iterator[list[Ticket]]:
+        """A ticket for each choice, all given up on leaving."""
+        seed = next(self.seeds) if job.asked.seed is None else job.asked.seed
+        tickets: list[Ticket] = []
+        with ExitStack() as stack:
+            for index in range(job.asked.n):
+                request = Request(job.prompt, derive_seed(seed, index), job.constraint)
+                tickets.append(self.scheduler.submit(request, job.sampling, self.version))
+                stack.callback(tickets[-1].cancel)
+            yield tickets
+
+    def _choice(self, job: _Job, completion: Completion) -> Choice:
+        reply = self.renderer.reply(completion, job.sampling.stop)
+        if job.asked.must_call and (call := read_call(reply.text)):
+            return Choice.of("", [call])
+        if not job.may_call:
+            return Choice.of(reply.text, cut_off=reply.cut_off)
+        calls = reply.tool_calls if job.asked.parallel_tool_calls else reply.tool_calls[:1]
+        return Choice.of(without_tool_calls(reply.text), calls, reply.cut_off)
+
+    def _heading(self) -> Json:
+        return wire.heading(self.name) | {"system_fingerprint": self.version}
+
+
+def _usage(job: _Job, tickets: list[Ticket]) -> Json:
+    return wire.usage(len(job.prompt), sum(len(ticket.completion.tokens) for ticket in tickets))
