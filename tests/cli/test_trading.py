@@ -69,7 +69,7 @@ def test_scoring_the_snapshot_that_was_trained_on_says_so(cli, short, run, tmp_p
 
     cli("eval", *flags, "--adapter", run / "adapter", "--precision", "float32")
 
-    assert "trained on game.json" in caplog.text
+    assert "was trained on 1 of these 1 problems" in caplog.text
     assert str(tmp_path / "game.json") in (run / "config.toml").read_text()
 
 

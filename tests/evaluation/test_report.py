@@ -2,6 +2,7 @@
 
 import html
 import re
+from dataclasses import replace
 
 from ratoon.evaluation import Evaluation, Trial
 from ratoon.evaluation.charts import HEIGHT, WIDTH, charts
@@ -15,7 +16,8 @@ def report(text):
     """A report with this text wherever a model or a user has a say."""
     messages = ({"role": "user", "content": text}, {"role": "assistant", "content": f"said {text}"})
     trial = Trial(text, 1.0, label=text, prediction=f"{text}!", messages=messages)
-    result = Evaluation("balanced accuracy", (trial,) * 3)
+    kinds = [replace(trial, archetype=f"{text} {n}", level=text) for n in range(3)]
+    result = Evaluation("balanced accuracy", tuple(kinds))
     metrics = [{"stage": "grpo", "step": n, "avg_score": n, f"reward/{text}": 0} for n in (1, 2)]
     return render_report(text, Evidence({START: result, "grpo": result}), metrics, [text], text)
 
@@ -25,6 +27,7 @@ def test_markup_from_a_model_or_a_user_is_shown_as_text():
 
     assert "<script" not in page
     assert page.count(f"said {html.escape(MARKUP)}") == 2 * 3
+    assert f"Archetype {html.escape(MARKUP)} 2" in page
 
 
 def test_the_report_has_its_conclusion_and_curves_and_needs_no_other_file():
@@ -43,3 +46,12 @@ def test_curves_fill_their_box_skip_missing_values_and_centre_a_constant():
 
     assert loss.points == [(0, 0), (WIDTH, HEIGHT)]
     assert {y for _, y in kl.points} == {HEIGHT / 2}
+
+
+def test_the_failure_rate_stands_beside_the_score():
+    result = Evaluation("mean reward", (*(Trial(n, 2.0) for n in "abc"), Trial("d", None)))
+
+    page = render_report("run", Evidence({START: result, "grpo": result}), [], [], "")
+
+    assert "25.0% got no score" in page
+    assert page.count("<td>1 (25.0%)</td>") == 2

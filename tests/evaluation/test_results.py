@@ -7,7 +7,7 @@ from ratoon.core.errors import TaskError
 from ratoon.evaluation import Evaluation, Trial, compare
 from ratoon.evaluation.evidence import START, Evidence
 
-LOW, HIGH = [10, 20, 30, 40], [11, 22, 31, 42]
+LOW, HIGH = [10, 20, 30, 40, 20, 30], [11, 22, 31, 42, 21, 32]
 
 
 def evaluation(values, metric="mean reward"):
@@ -27,7 +27,7 @@ def test_pairing_finds_a_gain_that_is_small_beside_the_spread_of_the_problems():
         (LOW, HIGH, "mean reward", "better"),
         (HIGH, LOW, "mean reward", "worse"),
         (HIGH, LOW, "loss per token", "better"),
-        (LOW, [15, 18, 33, 39], "mean reward", "inconclusive"),
+        (LOW, [15, 18, 33, 39, 22, 28], "mean reward", "inconclusive"),
         ([10], [99], "mean reward", "inconclusive"),
     ],
 )
@@ -53,12 +53,12 @@ def test_confusion_shows_unknown_predictions_and_pools_the_rarest():
 
 
 def test_each_stage_is_held_against_the_one_before_and_the_run_against_its_start():
-    stages = {START: LOW, "sft": HIGH, "grpo": [12, 21, 32, 41]}
+    stages = {START: LOW, "sft": HIGH, "grpo": [12, 21, 32, 41, 22, 31]}
 
     evidence = Evidence({name: evaluation(values) for name, values in stages.items()})
 
     assert [row[-1] for row in evidence.table()] == ["Verdict", "", "better", "no measurable gain"]
     assert evidence.conclusion == (
-        "Better: mean reward went from 25 to 26.5 on 4 unseen problems, "
-        "a gain of +1.5 (+0.5813 to +2.419)."
+        "Better: mean reward went from 25 to 26.5 on 6 unseen problems, "
+        "a gain of +1.5 (+0.9252 to +2.075)."
     )

@@ -67,3 +67,22 @@ def test_loss_per_token_weighs_each_answer_by_its_length(loop, tiny_model):
 
     short, long = backend.logprobs([turn for c in chats for turn in player.renderer.turns(c)])
     assert result.score == pytest.approx(-fmean(short + long))
+
+
+def test_a_rollout_that_the_metric_cannot_read_fails_alone(loop):
+    async def play(problem, policy):
+        return Outcome(1.0, profit=None if problem.id == "broken" else 5.0)
+
+    result = evaluate(loop, Played(play, "mean profit"), [Problem("fine"), Problem("broken")])
+
+    assert (result.score, result.failure_rate) == (5, 0.5)
+
+
+def test_more_rollouts_of_the_same_problems_do_not_narrow_the_interval(loop):
+    player = scripted_player(loop, Played(fail_on_request))
+    problems = [Problem(str(n)) for n in range(8)]
+
+    once, often = (Suite(player, problems, 0, samples).evaluate() for samples in (1, 5))
+
+    assert (once.n, often.n) == (8, 40)
+    assert often.interval == pytest.approx(once.interval)

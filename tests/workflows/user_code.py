@@ -82,3 +82,8 @@ class Judged(ratoon.Task):
 
     async def score_group(self, problem, episodes):
         return [letters([], episode.messages[-1]["content"], {}) for episode in episodes]
+
+
+async def counting(problem, policy):
+    messages = [{"role": "user", "content": f"Count to {problem.seed % 10**6}"}]
+    return checksum(messages, (await policy(messages)).text, {})

@@ -80,9 +80,11 @@ def evaluate(
     """Score a model or an adapter, with a 95% interval.
 
     Example: `ratoon eval --task should-respond --adapter runs/first/adapter`
+
+    With --suite, the score is kept, and held against the suite's baseline.
     """
     given = _given(settings, stop)
-    return run(lambda p: ratoon.evaluate(progress=p, **given), tables.show_evaluation, as_json)
+    return run(lambda p: ratoon.evaluate(progress=p, **given), suites.show_evaluation, as_json)
 
 
 @app.command

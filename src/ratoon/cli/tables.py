@@ -1,5 +1,6 @@
 """Results for people, on stdout."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -10,17 +11,19 @@ from rich.table import Table
 from ratoon.workflows.layers import to_toml
 
 if TYPE_CHECKING:
-    from ratoon import Check, DryRun, EvalResult, TrainResult
+    from ratoon import Check, DryRun, TrainResult
     from ratoon.evaluation import Estimate, Evaluation
 
 stdout = Console(markup=False, emoji=False, highlight=False)
 
 _PARTS = {"stake": "Bet size", "trades_per_turn": "Trades a turn"}
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def show_training(result: "TrainResult") -> None:
     show_table(result.evidence.table())
-    _confusion(result.evidence.last)
+    show_table(result.evidence.slice_table())
+    show_confusion(result.evidence.last)
     for sentence in (result.evidence.conclusion, *result.evidence.baselines):
         show_line(sentence)
     show_line(f"Weights: {result.adapter}")
@@ -32,18 +35,6 @@ def show_training(result: "TrainResult") -> None:
 def show_dry_run(result: "DryRun") -> None:
     show_line(to_toml(result.config))
     show_line("# Problems: " + ", ".join(f"{n} {split}" for split, n in result.problems.items()))
-
-
-def show_evaluation(result: "EvalResult") -> None:
-    evaluation = result.evaluation
-    _confusion(evaluation)
-    score = evaluation.describe(evaluation.estimate)
-    show_line(f"{evaluation.metric.capitalize()} (95% interval): {score}")
-    for sentence in result.baselines:
-        show_line(sentence)
-    show_line(f"Problems: {evaluation.n} scored, {evaluation.failed} without a score")
-    if evaluation.valid_format is not None:
-        show_line(f"Valid format: {evaluation.valid_format:.1%}")
 
 
 def show_standings(title: str, results: Mapping[str, "Evaluation"]) -> None:
@@ -69,7 +60,7 @@ def show_checks(checks: Sequence["Check"]) -> None:
     show_table([["Part", "Ready", "Detail"], *rows])
 
 
-def _confusion(evaluation: "Evaluation") -> None:
+def show_confusion(evaluation: "Evaluation") -> None:
     if confusion := evaluation.confusion:
         header = ["Label \\ chosen", *next(iter(confusion.values()))]
         show_table(
@@ -78,11 +69,21 @@ def _confusion(evaluation: "Evaluation") -> None:
 
 
 def show_table(rows: Sequence[Sequence[str]]) -> None:
-    table = Table(*rows[0], box=box.SIMPLE_HEAD, pad_edge=False)
+    """The first row is the header. Without one, nothing is shown."""
+    if not rows:
+        return
+    table = Table(*map(_printable, rows[0]), box=box.SIMPLE_HEAD, pad_edge=False)
+    for column in table.columns:
+        column.overflow = "fold"
     for row in rows[1:]:
-        table.add_row(*row)
+        table.add_row(*map(_printable, row))
     stdout.print(table)
 
 
 def show_line(text: str) -> None:
-    stdout.print(text, soft_wrap=True)
+    stdout.print(_printable(text), soft_wrap=True)
+
+
+def _printable(text: str) -> str:
+    """A name from the user's data or a model's answer must not be able to steer the terminal."""
+    return _CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", text)

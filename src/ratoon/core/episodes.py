@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from ratoon.core.backend import Continuation, Example, Logprobs
-from ratoon.core.chats import Chat, Message
+from ratoon.core.chats import Chat, Message, Tool
 from ratoon.core.rewards import is_tie
 
 
@@ -50,9 +50,11 @@ class Problem:
     """Earlier attempts, for offline training to compare."""
     level: str | None = None
     """Problems of one level are about as hard, so a curriculum judges one by the others."""
+    archetype: str | None = None
+    """The role that it is played in. An evaluation has figures for each, as for each level."""
 
     def __post_init__(self) -> None:
-        for name in ("id", "label", "family", "level"):
+        for name in ("id", "label", "family", "level", "archetype"):
             if not isinstance(value := getattr(self, name), str | None):
                 raise TypeError(f"a problem's {name} must be text, not {value!r}")
 
@@ -105,6 +107,8 @@ class Episode:
     outcome: Outcome = field(default_factory=lambda: Outcome(None))
     error: str | None = None
     """Why the episode failed, if it did."""
+    tools: tuple[Tool, ...] = ()
+    """Those on offer for the last reply."""
 
     @property
     def reward(self) -> float | None:

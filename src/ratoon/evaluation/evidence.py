@@ -5,6 +5,7 @@ from itertools import pairwise
 
 from ratoon.evaluation.baselines import baselines_in_words, standing
 from ratoon.evaluation.results import Comparison, Evaluation, compare
+from ratoon.evaluation.slices import slice_table
 
 START = "start"
 
@@ -43,7 +44,7 @@ class Evidence:
             f"{overall.in_words.capitalize()}: {last.metric} went from "
             f"{last.format(self.first.score)} to {last.format(last.score)} on {overall.n} unseen "
             f"problems, a gain of {last.describe(overall.gain, '+')}."
-        )
+        ) + (f" At the end, {last.failure_rate:.1%} got no score." if last.failed else "")
 
     @property
     def baselines(self) -> list[str]:
@@ -67,8 +68,12 @@ class Evidence:
         if self.last.valid_format is not None:
             _add_column(rows, "Valid format", [f"{r.valid_format or 0:.1%}" for r in results])
         if any(result.failed for result in results):
-            _add_column(rows, "No score", [str(result.failed) for result in results])
+            _add_column(rows, "No score", [f"{r.failed} ({r.failure_rate:.1%})" for r in results])
         return rows
+
+    def slice_table(self) -> list[list[str]]:
+        """The last result for each archetype and difficulty, with its gain over the first."""
+        return slice_table(self.last, self.first)
 
 
 def _add_column(rows: list[list[str]], header: str, cells: list[str]) -> None:

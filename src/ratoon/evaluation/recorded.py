@@ -7,8 +7,9 @@ from statistics import fmean
 from scipy.special import softmax
 
 from ratoon.core.backend import Logprobs, Tokens
-from ratoon.core.episodes import Episode, Group, Turn
+from ratoon.core.episodes import Episode, Group, Problem, Turn
 from ratoon.evaluation.results import Trial
+from ratoon.evaluation.slices import placed
 
 Choice = list[tuple[float, float]]
 """Alternatives, each as its log-probability and its standing."""
@@ -17,7 +18,7 @@ Choice = list[tuple[float, float]]
 def loss_per_token(group: Group, logprobs: Mapping[Turn, Logprobs]) -> Trial:
     """The loss on a demonstration, weighted by its tokens."""
     values = [value for turn in group.episodes[0].turns for value in logprobs[turn]]
-    return Trial(group.problem.id, -fmean(values), len(values), family=group.problem.family)
+    return _trial(group.problem, -fmean(values), len(values))
 
 
 def preference(group: Group, logprobs: Mapping[Turn, Logprobs]) -> Trial:
@@ -36,7 +37,11 @@ def preference(group: Group, logprobs: Mapping[Turn, Logprobs]) -> Trial:
         fmean([standing for _, standing in choice], softmax([logprob for logprob, _ in choice]))
         for choice in choices
     )
-    return Trial(group.problem.id, value, family=group.problem.family)
+    return _trial(group.problem, value)
+
+
+def _trial(problem: Problem, value: float, weight: float = 1.0) -> Trial:
+    return placed(Trial(problem.id, value, weight, family=problem.family), problem)
 
 
 def _among_answers(

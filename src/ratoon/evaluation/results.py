@@ -1,16 +1,16 @@
 """How a policy did on held-out problems, and how two policies compare."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from statistics import fmean
-from typing import Literal
+from typing import Any
 
 from ratoon.core.chats import Message
 from ratoon.core.errors import TaskError
 from ratoon.core.task import Metric
-from ratoon.evaluation.statistics import Estimate, Observation, estimate
+from ratoon.evaluation.statistics import Estimate, Observation, Verdict, estimate
 
 MAX_PREDICTION_COLUMNS = 7
 OTHER_PREDICTIONS = "(other)"
@@ -18,7 +18,7 @@ OTHER_PREDICTIONS = "(other)"
 
 @dataclass(frozen=True)
 class Trial:
-    """One problem's part in an evaluation."""
+    """One problem's part in an evaluation, or that of one of its several rollouts."""
 
     problem: str
     value: float | None
@@ -35,6 +35,8 @@ class Trial:
     """Those of its `Outcome`."""
     baselines: Mapping[str, float] = field(default_factory=dict)
     """What scripted agents scored with the same randomness, where the task has any."""
+    level: str | None = None
+    archetype: str | None = None
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,20 @@ class Evaluation:
     def failed(self) -> int:
         """How many problems have none. They are left out of the score, not counted as zero."""
         return sum(trial.value is None for trial in self.trials)
+
+    @property
+    def failure_rate(self) -> float:
+        return self.failed / len(self.trials)
+
+    @property
+    def by_rollout(self) -> dict[tuple[str, int], Trial]:
+        """Each trial under its problem's name and its place among that problem's trials."""
+        seen: Counter[str] = Counter()
+        rollouts = {}
+        for trial in self.trials:
+            seen[trial.problem] += 1
+            rollouts[trial.problem, seen[trial.problem]] = trial
+        return rollouts
 
     @property
     def valid_format(self) -> float | None:
@@ -123,7 +139,7 @@ class Comparison:
     """The problems on which both have a score."""
 
     @property
-    def verdict(self) -> Literal["better", "worse", "inconclusive"]:
+    def verdict(self) -> Verdict:
         low, high = self.gain.interval or (0, 0)
         return "better" if low > 0 else "worse" if high < 0 else "inconclusive"
 
@@ -131,19 +147,34 @@ class Comparison:
     def in_words(self) -> str:
         return "no measurable gain" if self.verdict == "inconclusive" else self.verdict
 
+    def summary(self) -> dict[str, Any]:
+        gain = self.gain
+        return {"gain": gain.value, "interval": gain.interval, "verdict": self.verdict, "n": self.n}
+
 
 def compare(before: Evaluation, after: Evaluation) -> Comparison:
     """Pair two evaluations of one suite, problem by problem."""
-    gains = [
-        _observe(after.metric, new, direction(after.metric) * (new.value - old.value))
-        for old, new in zip(before.trials, after.trials, strict=True)
-        if old.value is not None and new.value is not None
-    ]
+    return contrast([before, after], [-1, 1])
+
+
+def contrast(evaluations: Sequence[Evaluation], factors: Sequence[float]) -> Comparison:
+    """The mean of a weighted sum of each problem's values, over those that always have one.
+
+    The positive factors must add up to 1 and the negative ones to -1, as those of a difference do.
+    """
+    last, rollouts = evaluations[-1], [evaluation.by_rollout for evaluation in evaluations]
+    gains = []
+    for key, trial in rollouts[-1].items():
+        values = [v for found in rollouts if key in found and (v := found[key].value) is not None]
+        if len(values) == len(factors):
+            # Measured from the first, so that equal values give exactly zero.
+            total = sum(f * (value - values[0]) for f, value in zip(factors, values, strict=True))
+            gains.append(_observe(last.metric, trial, direction(last.metric) * total))
     if not gains:
         raise TaskError("No problem got a score both times, so there is nothing to compare.")
-    right_or_wrong = before.is_right_or_wrong and after.is_right_or_wrong
+    right_or_wrong = all(evaluation.is_right_or_wrong for evaluation in evaluations)
     gain = estimate(gains, (-1.0, 1.0) if right_or_wrong else None)
-    return Comparison(gain.within(-1, 1) if after.metric == "preference" else gain, len(gains))
+    return Comparison(gain.within(-1, 1) if last.metric == "preference" else gain, len(gains))
 
 
 def direction(metric: Metric) -> int:

@@ -1,11 +1,12 @@
 """Scoring a policy on fixed problems."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Protocol, runtime_checkable
 
-from ratoon.core.episodes import Group, Outcome, Problem
+from ratoon.core.episodes import Episode, Group, Outcome, Problem
 from ratoon.core.errors import TaskError
 from ratoon.core.progress import Progress, no_progress
 from ratoon.core.rewards import as_reward
@@ -14,7 +15,8 @@ from ratoon.core.task import Metric
 from ratoon.evaluation.baselines import HasBaselines
 from ratoon.evaluation.recorded import loss_per_token, preference
 from ratoon.evaluation.results import Evaluation, Trial
-from ratoon.rollout import Player, demonstrate, replay
+from ratoon.evaluation.slices import placed
+from ratoon.rollout import BasePlayer, Player, demonstrate, replay
 
 logger = logging.getLogger(__name__)
 
@@ -25,13 +27,25 @@ RECORDED_METRICS = {"loss per token": demonstrate, "preference": replay}
 """The metrics that score recorded answers, and what renders those."""
 
 
+@runtime_checkable
+class HasRoles(Protocol):
+    """A task that draws a problem's archetype each time that it is played."""
+
+    def draw_archetype(self, problem: Problem) -> str | None:
+        """The one that the problem's seed decides."""
+
+
 @dataclass(frozen=True)
 class Suite:
     """Problems that meet the same randomness every time, so that two results can be paired."""
 
-    player: Player
+    player: BasePlayer
     problems: Sequence[Problem]
     seed: int
+    samples: int = 1
+    """Rollouts of each problem. Each is a trial, and together they count as one in an interval."""
+    listener: Callable[[Group], None] = lambda group: None
+    """Hears each problem's rollouts."""
 
     def evaluate(
         self, progress: Progress = no_progress, activity: str = "Evaluating"
@@ -44,9 +58,10 @@ class Suite:
         metric = self.player.task.metric
         trials: list[Trial] = []
         total = len(self._recorded or self.problems)
-        for start in range(0, total, BATCH):
+        size = max(1, BATCH // self.samples)
+        for start in range(0, total, size):
             progress(activity, start, total)
-            trials += self._read(start) if self._recorded else self._play(start)
+            trials += self._read(start, size) if self._recorded else self._play(start, size)
         progress(activity, total, total)
 
         evaluation = Evaluation(metric, tuple(trials))
@@ -55,7 +70,9 @@ class Suite:
             cause = f"{first.problem}: {first.error or 'the reward was None'}"
             if not evaluation.n:
                 raise TaskError(f"None of {total} problems got a score. The first, {cause}")
-            logger.warning("%d of %d got no score. The first, %s", evaluation.failed, total, cause)
+            logger.warning(
+                "%d of %d got no score. The first, %s", evaluation.failed, len(trials), cause
+            )
         return evaluation
 
     def with_sample_answers(self, evaluation: Evaluation) -> Evaluation:
@@ -71,34 +88,49 @@ class Suite:
     @cached_property
     def _recorded(self) -> list[Group]:
         """What is read in place of playing, if the metric is one of those."""
-        render = RECORDED_METRICS.get(self.player.task.metric)
-        return render(self.problems, self.player.renderer, self.player.max_length) if render else []
+        if not (render := RECORDED_METRICS.get(self.player.task.metric)):
+            return []
+        assert isinstance(self.player, Player)
+        return render(self.problems, self.player.renderer, self.player.max_length)
 
-    def _read(self, start: int) -> list[Trial]:
-        groups = self._recorded[start : start + BATCH]
+    def _read(self, start: int, size: int) -> list[Trial]:
+        assert isinstance(self.player, Player)
+        groups = self._recorded[start : start + size]
         turns = [turn for group in groups for episode in group.episodes for turn in episode.turns]
         logprobs = dict(zip(turns, self.player.sampler.logprobs(turns), strict=True))
         trial = preference if self.player.task.metric == "preference" else loss_per_token
         return [trial(group, logprobs) for group in groups]
 
-    def _play(self, start: int) -> list[Trial]:
-        problems = self.problems[start : start + BATCH]
-        return [
-            self._trial(g) for g in self.player.play(problems, 1, derive_seed(self.seed, start))
-        ]
+    def _play(self, start: int, size: int) -> list[Trial]:
+        problems = self.problems[start : start + size]
+        trials = []
+        for group in self.player.play(problems, self.samples, derive_seed(self.seed, start)):
+            problem = self._as_played(group.problem)
+            trials += [placed(self._trial(problem, episode), problem) for episode in group.episodes]
+            self.listener(replace(group, problem=problem))
+        return trials
 
-    def _trial(self, group: Group) -> Trial:
-        task, problem, (episode,) = self.player.task, group.problem, group.episodes
+    def _as_played(self, problem: Problem) -> Problem:
+        if isinstance(task := self.player.task, HasRoles):
+            return replace(problem, archetype=task.draw_archetype(problem))
+        return problem
+
+    def _trial(self, problem: Problem, episode: Episode) -> Trial:
+        task = self.player.task
+        try:
+            value, error = _value(task.metric, problem, episode.outcome), episode.error
+        except TaskError as fault:
+            value, error = None, str(fault)
         return Trial(
             problem.id,
-            _value(task.metric, problem, episode.outcome),
+            value,
             label=problem.label,
-            family=problem.family,
+            family=problem.family or (problem.id if self.samples > 1 else None),
             prediction=episode.outcome.prediction,
             valid=episode.outcome.valid,
             cut_off=any(turn.cut_off for turn in episode.turns),
             messages=episode.messages,
-            error=episode.error,
+            error=error,
             parts=episode.outcome.parts,
             baselines=task.baselines(problem) if isinstance(task, HasBaselines) else {},
         )
@@ -110,12 +142,12 @@ def _value(metric: Metric, problem: Problem, outcome: Outcome) -> float | None:
     if metric == "balanced accuracy":
         if problem.label is None or outcome.prediction is None:
             raise TaskError(
-                f"{problem.id}: balanced accuracy needs a label on each problem, and an "
-                "Outcome with a prediction from each episode."
+                "balanced accuracy needs a label on each problem, and an Outcome with a "
+                "prediction from each episode."
             )
         return float(outcome.prediction == problem.label)
     if metric == "mean profit":
         if outcome.profit is None:
-            raise TaskError(f"{problem.id}: mean profit needs an Outcome with a profit.")
+            raise TaskError("mean profit needs an Outcome with a profit.")
         return as_reward(outcome.profit)
     return outcome.reward

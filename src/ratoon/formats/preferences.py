@@ -19,7 +19,8 @@ def to_preference_row(record: Record) -> PreferenceRow:
     if chosen.messages[-1] == rejected.messages[-1]:
         raise DataError("is the same as 'chosen'", field="rejected")
     *prompt, better = chosen.messages
-    return PreferenceRow(tuple(prompt), better, rejected.messages[-1], chosen.tools, record.origin)
+    worse = rejected.messages[-1]
+    return PreferenceRow(tuple(prompt), better, worse, chosen.tools, record.origin, record.fields)
 
 
 def _chat(record: Record, side: str) -> Chat:

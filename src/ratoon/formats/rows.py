@@ -1,6 +1,6 @@
 """What reading a file gives."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from ratoon.core.chats import Chat, Message, Tool
@@ -36,6 +36,8 @@ class PreferenceRow:
     rejected: Message
     tools: tuple[Tool, ...]
     origin: str
+    fields: dict[str, Any] = field(default_factory=dict, compare=False)
+    """The record as it was read."""
 
 
 @dataclass(frozen=True)

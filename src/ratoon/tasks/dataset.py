@@ -3,11 +3,11 @@
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from ratoon.core.episodes import Problem
 from ratoon.core.errors import DataError
@@ -22,6 +22,9 @@ Row = TypeVar("Row", ChatRow, PreferenceRow, Record)
 TEST_SHARE, MAX_TEST = 0.2, 500
 VALIDATION_SHARE, MAX_VALIDATION = 0.1, 100
 REFUSALS_SHOWN = 10
+
+HELD_OUT = "held_out"
+"""The field by which a dumped row names the held-out problem that it is a rollout of."""
 
 
 @dataclass(frozen=True)
@@ -84,6 +87,19 @@ class Dataset(Generic[Row]):
             logger.warning("%s: rows below --min-score: %d.", path, reading.below_min_score)
         self.refused += refused
         return problems
+
+
+def fields_of(problem: Problem) -> Mapping[str, Any]:
+    """What a problem's data row holds, besides any conversation."""
+    match problem.row:
+        case {"messages": _, "fields": Mapping() as fields} | (Mapping() as fields):
+            return fields
+    return {}
+
+
+def named_in(fields: Mapping[str, Any], key: str) -> str | None:
+    """A field that serves as a name, such as a row's ``difficulty``."""
+    return str(value) if isinstance(value := fields.get(key), str | int) else None
 
 
 def _adopted(problem: Problem, families: set[str | None]) -> Problem:

@@ -8,7 +8,7 @@ from ratoon.core.episodes import Outcome, Problem, RecordedCall, Recording
 from ratoon.core.task import Policy, Split, Task
 from ratoon.formats import PreferenceRow, read_preferences
 from ratoon.tasks.chat import family_of
-from ratoon.tasks.dataset import Dataset, Files
+from ratoon.tasks.dataset import HELD_OUT, Dataset, Files, named_in
 
 
 class PreferenceTask(Task):
@@ -34,9 +34,13 @@ def _pose(row: PreferenceRow) -> Problem:
         call = RecordedCall(Chat((*row.prompt, answer), row.tools))
         return Recording((call,), Outcome(float(chosen)), imitate=chosen)
 
+    # No other field goes into the row, whose fingerprint a resumed run is held to.
+    dumped = {HELD_OUT: row.fields[HELD_OUT]} if HELD_OUT in row.fields else {}
     return Problem(
         id=row.origin,
-        row={"messages": row.prompt, "tools": row.tools},
+        row={"messages": row.prompt, "tools": row.tools, **dumped},
         recordings=(recording(row.chosen, True), recording(row.rejected, False)),
         family=family_of(row.prompt),
+        level=named_in(row.fields, "difficulty"),
+        archetype=named_in(row.fields, "archetype"),
     )

@@ -8,6 +8,7 @@ from ratoon.core.chats import Message
 from ratoon.core.seeds import derive_seed
 from ratoon.rollout.policy import check_length
 from ratoon.tokens import Exchange
+from ratoon.tokens.streaming import TextStream
 from ratoon.workflows.config import ModelConfig
 from ratoon.workflows.layers import overlay, validate
 from ratoon.workflows.model_setup import ModelSetup
@@ -39,29 +40,20 @@ class Conversation:
         messages = [*self.messages, {"role": "user", "content": text}]
         prompt = renderer.prompt(messages, after=self._last)
         check_length(prompt, config.max_length)
-        tokens: list[int] = []
-        shown = ""
+        stream = TextStream(renderer, config.stop)
 
-        def show(settled: str) -> None:
-            nonlocal shown
-            if on_text and len(settled) > len(shown):
-                on_text(settled[len(shown) :])
-                shown = settled
-
-        def hear(_: int, token: int) -> None:
-            if token not in renderer.stop_tokens:
-                tokens.append(token)
-            # Half a character, or the start of a stop string, may yet turn into something else.
-            settled = renderer.decode(tuple(tokens)).rstrip("\N{REPLACEMENT CHARACTER}")
-            if not any(stop in settled for stop in config.stop):
-                show(settled[: max(len(settled) - max(map(len, config.stop), default=0), 0)])
+        def show(piece: str) -> None:
+            if on_text and piece:
+                on_text(piece)
 
         seed = derive_seed(config.seed, len(messages))
         request = Request(prompt.tokens, seed, follow_up=self._last is not None)
         sampling = self._model.sampling(config.temperature)
-        (completion,) = self._backend.sample([request], sampling, on_token=hear)
+        (completion,) = self._backend.sample(
+            [request], sampling, on_token=lambda _, token: show(stream.add(token))
+        )
         reply = renderer.reply(completion, config.stop)
-        show(reply.text)
+        show(reply.text[stream.sent :])
         self._last = Exchange(prompt, completion, reply)
         self.messages = [*messages, reply.message]
         return reply.text

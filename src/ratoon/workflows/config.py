@@ -47,6 +47,10 @@ class LogsConfig(StoreConfig):
     """Use at most this many, from the latest windows."""
     logged_archetype: str | None = None
     """Use only trajectories that were recorded with this archetype."""
+    served_by: str | None = None
+    """Use only the calls that were captured under this name in the registry."""
+    unrewarded: bool = False
+    """Use captured calls that have no reward as well, for a judge or fresh answers to score."""
 
 
 class CallsConfig(Settings):
@@ -145,11 +149,37 @@ class TaskConfig(BridgeConfig, TradingConfig, ScoringConfig, CallsConfig, LogsCo
     """For logs: supervised training imitates this share of each group, from its best."""
 
 
-class EvalConfig(TaskConfig):
+class SuiteConfig(StoreConfig):
+    """Which saved suite is scored, and where it is kept."""
+
+    suite: str | None = None
+    """A saved suite, whose problems, seed and scoring take the place of a task's."""
+
+
+class ExamConfig(SuiteConfig, TaskConfig):
+    """What a policy is scored on: a task with its flags, or a saved suite."""
+
+    split: Literal["all", "test", "validation", "train"] = "all"
+    """Score all of the data, or only one of the parts that training divides it into."""
+    samples: Annotated[int, Field(ge=1, le=64)] = 1
+    """Rollouts of each problem. With several, the temperature is by default 1."""
+
+
+class EvalConfig(ExamConfig):
     """The settings of `evaluate`."""
 
-    split: Literal["all", "test", "validation"] = "all"
-    """Score all of the data, or only a part that training holds out of it."""
+    baseline: bool = False
+    """Make this run the one that the suite's others are held against. By default the first is."""
+    dump: Path | None = None
+    """A new folder for the rollouts, and for supervised and preference data made of them."""
+    dump_share: Annotated[float, Field(ge=0, le=1)] = 0.1
+    """The share of all rollouts that a dump samples."""
+    success_at: float | None = None
+    """The least score of a dump's successful rollouts. By default 0.7, or any profit."""
+    failure_below: float | None = None
+    """A dump's failed rollouts score below this. By default 0.3, or any loss."""
+    pair_gap: Positive = 0.2
+    """The least difference in score between the two sides of a dumped pair."""
 
 
 class GrpoConfig(Settings):

@@ -1,33 +1,36 @@
 """Scoring one policy."""
 
 import logging
-import random
-from collections.abc import Mapping, Sequence
 from contextlib import closing
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
-from ratoon.core.episodes import Problem
+from ratoon.core.episodes import Group
 from ratoon.core.errors import ConfigError
 from ratoon.core.event_loop import EventLoop
 from ratoon.core.progress import Progress, no_progress
-from ratoon.core.seeds import derive_seed
-from ratoon.core.task import Split
-from ratoon.evaluation import Suite
-from ratoon.rollout import Player
-from ratoon.workflows.config import EvalConfig, TaskConfig
-from ratoon.workflows.layers import overlay, read_toml, validate
+from ratoon.evaluation import Evaluation
+from ratoon.workflows.config import EvalConfig
+from ratoon.workflows.dump_setup import DumpSetup
+from ratoon.workflows.exam import prepare_exam
+from ratoon.workflows.layers import flag
 from ratoon.workflows.logs_task import LogsOptions
 from ratoon.workflows.model_setup import ModelSetup
 from ratoon.workflows.results import EvalResult
-from ratoon.workflows.run_folder import RunFolder
-from ratoon.workflows.task_setup import TaskSetup, checked_problems
+from ratoon.workflows.store_setup import open_store
+from ratoon.workflows.suite_history import History, add_run, history
+from ratoon.workflows.task_setup import without_store
+from ratoon.workflows.trained_on import warn_if_trained_on
 
 logger = logging.getLogger(__name__)
+
+_OF_A_DUMP = ("dump_share", "success_at", "failure_below", "pair_gap")
 
 
 def evaluate(*, progress: Progress = no_progress, **settings: Any) -> EvalResult:
     """Score a model, with or without an adapter, and give the score's 95 % interval.
+
+    A score on a saved ``suite`` is kept in the store, and held against that suite's baseline.
 
     Args:
         progress: Hears how far the work has come.
@@ -36,51 +39,45 @@ def evaluate(*, progress: Progress = no_progress, **settings: Any) -> EvalResult
     Example:
         >>> ratoon.evaluate(task="should-respond", adapter="runs/first/adapter").score
     """
-    setup = TaskSetup(overlay(settings))
-    given = validate(EvalConfig, setup.settings)
-    if "profit" in given.model_fields_set and given.profit == "expected":
+    if settings.get("profit") == "expected":
         logger.warning("--profit has no effect on a score, which is always the realised profit.")
-    own_data = given.data or given.snapshot or given.logged_scenarios
-    whole_file = given.split == "all" and own_data and not given.eval_data
-    if whole_file:
-        _warn_if_trained_on(given)
-    split: Split = "validation" if given.split == "validation" else "test"
     with closing(EventLoop()) as loop:
-        task = setup.build(given, LogsOptions(loop, progress), only_test=bool(whole_file))
-        problems = checked_problems(task, loop)
-        if not problems[split]:
-            raise ConfigError(f"The task has no {split} problems.")
-        defaults = {k: v for k, v in task.defaults.items() if k in EvalConfig.model_fields}
-        defaults["temperature"] = task.defaults.get("eval_temperature")
-        model = ModelSetup(validate(EvalConfig, overlay(defaults, setup.settings)))
-        player = model.player(task, model.load(), model.config.temperature, loop)
-        evaluation = build_suite(player, problems, split, model.config).evaluate(progress)
-    for warning in task.warnings:
+        exam = prepare_exam(EvalConfig, settings, LogsOptions(loop, progress))
+        _check_consistent(exam.config)
+        model = ModelSetup(exam.config)
+        config = model.config
+        name = str(config.adapter or config.model)
+        seen = warn_if_trained_on(name, exam.problems, config.adapter, config.model)
+        if seen and config.baseline:
+            raise ConfigError(f"{name} was trained on the suite, so it cannot be its --baseline.")
+        dump = DumpSetup(exam) if config.dump else None
+
+        groups: list[Group] = []
+        suite = exam.suite(model.player(exam.task, model.load(), config.temperature, loop))
+        evaluation = (replace(suite, listener=groups.append) if dump else suite).evaluate(progress)
+    for warning in exam.task.warnings:
         logger.warning("%s", warning)
-    return EvalResult(evaluation, tuple(task.refused))
+    return EvalResult(
+        evaluation,
+        tuple(exam.task.refused),
+        trained_on=seen,
+        dump=dump.write(groups, evaluation) if dump else None,
+        history=_keep(config.suite, config, evaluation, seen) if config.suite else None,
+    )
 
 
-def _warn_if_trained_on(config: EvalConfig) -> None:
-    """Look for the run that the weights lie in, as its result or as a checkpoint."""
-    weights = Path(config.adapter or config.model or "").resolve()
-    for run in map(RunFolder, weights.parents[:2]):
-        saved = read_toml(run.config) if run.holds_run else {}
-        trained_on = [saved.get("data"), *saved.get("snapshot", ())]
-        for path in filter(None, [config.data, *config.snapshot]):
-            if path.resolve() in trained_on:
-                logger.warning(
-                    "These weights were trained on %s, so its score flatters them. "
-                    "Add --split test to score only the problems that were held out.",
-                    path,
-                )
+def _check_consistent(config: EvalConfig) -> None:
+    if not config.dump and (idle := [n for n in _OF_A_DUMP if n in config.model_fields_set]):
+        raise ConfigError(f"{flag(idle[0])} needs --dump.")
+    if config.baseline and not config.suite:
+        raise ConfigError("--baseline needs a --suite to be the baseline of.")
+    if not config.suite and config.database_url != without_store(config).database_url:
+        raise ConfigError("--database-url does not apply here: it is for logs, or for a --suite.")
 
 
-def build_suite(
-    player: Player, problems: Mapping[Split, Sequence[Problem]], split: Split, config: TaskConfig
-) -> Suite:
-    """A split's problems, or a sample of them, as `train` and `evaluate` both score them."""
-    chosen = problems[split]
-    if config.eval_size and config.eval_size < len(chosen):
-        indices = random.Random(config.split_seed).sample(range(len(chosen)), config.eval_size)
-        chosen = [chosen[index] for index in sorted(indices)]
-    return Suite(player, chosen, derive_seed(config.seed, split))
+def _keep(suite: str, config: EvalConfig, evaluation: Evaluation, trained_on: int) -> History:
+    """Store the run, and give the suite's history up to it, whatever others add meanwhile."""
+    with open_store(config) as store:
+        own = add_run(store, suite, config, evaluation, trained_on, baseline=config.baseline)
+        past = history(store, suite)
+    return replace(past, runs=tuple(run for run in past.runs if run.id <= own))

@@ -65,7 +65,7 @@ def explain(error: ValidationError, origin: Path | None = None) -> ConfigError:
     return ConfigError("\n".join(problems))
 
 
-def read_toml(path: Path) -> dict[str, Any]:
+def read_toml(path: Path, kind: type[Settings] = TrainConfig) -> dict[str, Any]:
     """The checked settings of a config file, whose keys may be spelled like flags."""
     try:
         table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
@@ -76,10 +76,10 @@ def read_toml(path: Path) -> dict[str, Any]:
     settings = {name.replace("-", "_"): value for name, value in table.items()}
     if len(settings) < len(table):
         raise ConfigError(f"{path} gives a setting twice, with - and with _ in its name.")
-    return validate(TrainConfig, settings, path).model_dump(exclude_unset=True)
+    return validate(kind, settings, path).model_dump(exclude_unset=True)
 
 
-def saved_settings(config: TrainConfig) -> dict[str, Any]:
+def saved_settings(config: Settings) -> dict[str, Any]:
     """A config as JSON values, with no password left in its URLs."""
     return {
         name: _without_password(value) if name.endswith("_url") else value

@@ -2,15 +2,21 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
+from ratoon.core.episodes import Problem
 from ratoon.core.errors import ConfigError, TaskError, describe
-from ratoon.core.task import Task
+from ratoon.core.task import Policy, Score, Task
 from ratoon.tasks.dataset import Files
 from ratoon.tasks.function import FunctionTask
 
 
 def build_own_task(found: object, name: str, files: Files | None) -> Task:
-    """From an async function, a subclass of `Task`, or an instance of one."""
+    """From a function of a policy or of a client, a subclass of `Task`, or an instance of one."""
+    if inspect.isfunction(found) and list(inspect.signature(found).parameters)[1:2] == ["client"]:
+        check_arguments(found, name, ["problem", "client"])
+        return FunctionTask(partial(_play_agent, found), files)
     if inspect.iscoroutinefunction(found):
         check_arguments(found, name, ["problem", "policy"])
         return FunctionTask(found, files)
@@ -21,11 +27,19 @@ def build_own_task(found: object, name: str, files: Files | None) -> Task:
             raise TaskError(f"Cannot create {name}: {describe(error)}") from error
     if not isinstance(found, Task):
         raise ConfigError(
-            f"{name} is neither a ratoon.Task nor an `async def name(problem, policy)`."
+            f"{name} is neither a ratoon.Task nor an `async def name(problem, policy)`, "
+            "nor a function of `(problem, client)`."
         )
     if files:
         raise ConfigError(f"{name} lists its own problems, so it takes no data files.")
     return found
+
+
+async def _play_agent(agent: Callable[..., Any], problem: Problem, policy: Policy) -> Score:
+    from ratoon.rollout.client import run_agent  # `openai` takes a second to import
+
+    score: Score = await run_agent(partial(agent, problem), policy)
+    return score
 
 
 def check_arguments(function: Callable[..., object], text: str, names: Sequence[str]) -> None:

@@ -20,6 +20,7 @@ from ratoon.workflows.model_setup import ModelSetup
 from ratoon.workflows.run_checks import check_consistent, warn_of_unused
 from ratoon.workflows.run_defaults import STAGE_DEFAULTS, run_defaults
 from ratoon.workflows.task_setup import TaskSetup, checked_problems
+from ratoon.workflows.trained_on import count_trained_on, leaks, marks_of, read_trained_on
 
 DEFAULT_EPOCHS = 3
 
@@ -36,6 +37,8 @@ class Plan:
         logs: The logs that a live task learns from, in offline and hybrid mode.
         problems: In offline mode, those to train on are the logs'.
         recorded: The groups of each stage that replays answers. A hybrid one also plays.
+        trained_on: The marks of all that the weights will have met, in this run or before it.
+        leaks: A warning for each score that the result will not have earned.
     """
 
     def __init__(self, settings: Mapping[str, Any], options: LogsOptions) -> None:
@@ -63,6 +66,7 @@ class Plan:
         self.model = ModelSetup(config)
         self.recorded = self._render(config, options.progress)
         self.config = self._resolve(self.model.config)
+        self.trained_on, self.leaks = self._exposure()
 
     @property
     def fingerprint(self) -> str:
@@ -96,6 +100,20 @@ class Plan:
     def setting(self, stage: str, name: str) -> Any:
         """A stage's ``steps``, ``batch_size`` or ``lr``."""
         return getattr(self.config, f"{stage}_{name}")
+
+    def _exposure(self) -> tuple[set[str], list[str]]:
+        config, test = self.config, self.problems["test"]
+        trained = list(self.problems["train"])
+        if self.logs and config.mode == "hybrid":
+            trained += self.logs.problems("train")
+        start = config.model, None if config.reset_adapter else config.adapter
+        warnings = leaks(trained)
+        if seen := count_trained_on(test, *start):
+            warnings.append(
+                f"The starting weights were trained on {seen} of the {len(test)} test problems, "
+                "so the scores before and after flatter them."
+            )
+        return marks_of(trained) | read_trained_on(*start), warnings
 
     def _check_stages(self, config: TrainConfig) -> None:
         if "grpo" in self.stages and self.task.metric == "loss per token":

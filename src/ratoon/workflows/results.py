@@ -5,11 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from ratoon.core.task import Split
-from ratoon.evaluation import Comparison, Evaluation
+from ratoon.evaluation import Evaluation
 from ratoon.evaluation.baselines import baselines_in_words, standing
+from ratoon.evaluation.dumps import Dump
 from ratoon.evaluation.evidence import Evidence
+from ratoon.evaluation.slices import figures, slice_figures, slice_table
 from ratoon.workflows.config import TrainConfig
 from ratoon.workflows.layers import saved_settings
+from ratoon.workflows.suite_history import History
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,11 @@ class EvalResult:
     evaluation: Evaluation
     refused: tuple[str, ...]
     """A message for each record of the data that could not be used."""
+    trained_on: int = 0
+    """How many of the problems the weights are known to have been trained on."""
+    history: History | None = None
+    """That of the saved suite, if one was scored. This run is its last."""
+    dump: Dump | None = None
 
     @property
     def score(self) -> float:
@@ -33,10 +41,19 @@ class EvalResult:
         """Sentences that hold the score against scripted agents, where the task has any."""
         return baselines_in_words(self.evaluation)
 
+    def slice_table(self) -> list[list[str]]:
+        """The score for each archetype and difficulty, with its gain over a suite's baseline."""
+        past = self.history
+        baseline = past.baseline if past and past.gain(past.runs[-1]) else None
+        return slice_table(self.evaluation, baseline.evaluation if baseline else None)
+
     def summary(self) -> dict[str, Any]:
         return {
             "metric": self.evaluation.metric,
             **_scores(self.evaluation),
+            "trained_on": self.trained_on,
+            "suite": self.history and self.history.summary(),
+            "dump": self.dump and self.dump.summary(),
             "refused": self.refused,
         }
 
@@ -81,14 +98,15 @@ class TrainResult:
             "metric": evidence.last.metric,
             "before": self.before,
             "after": self.after,
-            **_gain(evidence.overall),
+            **evidence.overall.summary(),
             "valid_format": evidence.last.valid_format,
+            **slice_figures(evidence.last),
             **_standing(evidence.last),
             "stages": [
                 {
                     "name": name,
                     **_scores(result),
-                    "paired": _gain(gains[name]) if name in gains else None,
+                    "paired": gains[name].summary() if name in gains else None,
                 }
                 for name, result in evidence.evaluations.items()
             ],
@@ -115,16 +133,10 @@ class DryRun:
 
 
 def _scores(evaluation: Evaluation) -> dict[str, Any]:
-    names = ("score", "interval", "n", "failed", "valid_format", "confusion")
     parts = {name: asdict(part) for name, part in evaluation.parts.items()}
-    scores = {name: getattr(evaluation, name) for name in names}
-    return scores | {"parts": parts} | _standing(evaluation)
+    scores = figures(evaluation) | {"confusion": evaluation.confusion, "parts": parts}
+    return scores | slice_figures(evaluation) | _standing(evaluation)
 
 
 def _standing(evaluation: Evaluation) -> dict[str, Any]:
     return asdict(found) if (found := standing(evaluation)) else {}
-
-
-def _gain(comparison: Comparison) -> dict[str, Any]:
-    gain, verdict = comparison.gain, comparison.verdict
-    return {"gain": gain.value, "interval": gain.interval, "verdict": verdict, "n": comparison.n}

@@ -20,7 +20,7 @@ from ratoon.evaluation.report import render_report
 from ratoon.training.checkpoints import Checkpoints
 from ratoon.training.journal import Journal
 from ratoon.training.loop import RunState, Trainer
-from ratoon.workflows.evaluate import build_suite
+from ratoon.workflows.exam import build_suite
 from ratoon.workflows.layers import overlay, read_toml, to_toml
 from ratoon.workflows.logs_task import LogsOptions
 from ratoon.workflows.plan import Plan
@@ -29,6 +29,7 @@ from ratoon.workflows.resume import check_resumable
 from ratoon.workflows.run_folder import RunFolder
 from ratoon.workflows.stages import build_stages
 from ratoon.workflows.tracking import check_tracking, tracking
+from ratoon.workflows.trained_on import write_trained_on
 
 logger = logging.getLogger(__name__)
 
@@ -62,12 +63,14 @@ class Run:
                 logger.warning("%s holds no run to resume, so a new one begins.", folder.path)
 
         self.plan = plan = Plan(settings, options)
+        for warning in plan.leaks:
+            logger.warning("%s", warning)
         check_tracking(plan.config)
         self._loop, self._progress = options.loop, options.progress
         self._config_text = to_toml(plan.config)
         self._folder = folder or _new_folder(str(plan.config.task), run_id)
         self._checkpoints = Checkpoints(
-            self._folder.checkpoints, plan.config.keep_checkpoints, plan.model.renderer.save
+            self._folder.checkpoints, plan.config.keep_checkpoints, self._annotate
         )
         self._checkpoint = self._checkpoints.latest()
         self._state = RunState(**self._checkpoint.state) if self._checkpoint else RunState(run_id)
@@ -139,16 +142,20 @@ class Run:
         self._folder.save_evaluation(stage, evaluation)
         return evaluation
 
+    def _annotate(self, weights: Path) -> None:
+        self.plan.model.renderer.save(weights)
+        write_trained_on(weights, self.plan.trained_on)
+
     def _publish(self, backend: Backend, evidence: Evidence, journal: Journal) -> TrainResult:
         config, folder, state = self.plan.config, self._folder, self._state
         weights = folder.weights(lora=config.lora)
         with publishing(weights) as draft:
             backend.export(draft)
-            self.plan.model.renderer.save(draft)
+            self._annotate(draft)
         for warning in self.plan.warnings:
             logger.warning("%s", warning)
         title = f"{folder.path.name}: {config.model}"
-        warnings = (*state.warnings.values(), *self.plan.warnings)
+        warnings = (*self.plan.leaks, *state.warnings.values(), *self.plan.warnings)
         page = render_report(title, evidence, journal.lines, warnings, self._config_text)
         write_atomically(folder.report, page)
         return TrainResult(

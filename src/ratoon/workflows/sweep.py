@@ -73,7 +73,7 @@ def sweep(
         RunFolder(output).check_unused()
     jobs: dict[str, dict[str, Any]] = {
         name: settings | {"archetype": name, "output": output / name, "resume": resume}
-        for name in _archetypes(settings)
+        for name in named_archetypes(settings)
     }
     settings["archetype"] = next(iter(jobs))
     dry_run(**settings)  # what would fail every run is a usage error
@@ -96,7 +96,8 @@ def sweep(
     return result
 
 
-def _archetypes(settings: Mapping[str, Any]) -> list[str]:
+def named_archetypes(settings: Mapping[str, Any]) -> list[str]:
+    """Those that ``archetype`` lists with commas between them, or all."""
     given = validate(TrainConfig, {name: settings.get(name) for name in ("archetype", "rubrics")})
     known, text = load_archetypes(given.rubrics), given.archetype or "all"
     if text.strip().lower() == "all":

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, TypeVar, get_args
 
 from ratoon.core.episodes import Problem
 from ratoon.core.errors import ConfigError, DataError, RatoonError, TaskError, describe
@@ -12,7 +12,7 @@ from ratoon.core.task import Metric, Split, Task
 from ratoon.rewards import Reward, RewardFunction
 from ratoon.tasks.chat import ChatTask
 from ratoon.tasks.dataset import Files
-from ratoon.tasks.function import PlayFunction
+from ratoon.tasks.function import AgentFunction, PlayFunction
 from ratoon.tasks.preferences import PreferenceTask
 from ratoon.tasks.should_respond import PromptTemplate, ShouldRespondTask
 from ratoon.workflows.bridge_config import BridgeConfig
@@ -25,8 +25,9 @@ from ratoon.workflows.trading_config import TradingConfig
 from ratoon.workflows.trading_task import build_trading_task
 from ratoon.workflows.user_code import Reference, UserCode, name_of
 
-TaskArgument = str | Task | PlayFunction
+TaskArgument = str | Task | PlayFunction | AgentFunction
 RewardArgument = str | RewardFunction | Reward
+Config = TypeVar("Config", bound=TaskConfig)
 
 _BUILT_IN = ("should-respond", "chat", "trading", "logs")
 _CHOICES = f"{', '.join(_BUILT_IN)} or file.py:name"
@@ -48,11 +49,13 @@ class TaskSetup:
 
     Attributes:
         settings: The given settings, with ``task`` and ``reward`` as text that a config can hold.
+        task: The name of a built-in task, or the user's own object.
+        rewards: The user's functions.
     """
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
         self._code = UserCode()
-        self._rewards: list[Reward] = []
+        self.rewards: list[Reward] = []
         if "task" not in settings:
             raise ConfigError(f"Say what to work on: --task {_CHOICES}.")
         given = settings.get("reward", ())
@@ -101,26 +104,26 @@ class TaskSetup:
         _refuse(given, ["prompt_template", "format_only"], "it is for --task should-respond")
         if config.task == "logs":
             _refuse(given, ["min_score", "split_seed"], "see --top-share and --eval-data")
-            return build_logs_task(config, self._rewards, logs, only_test=only_test)
+            return build_logs_task(config, self.rewards, logs, only_test=only_test)
         if config.task == "chat":
             if files is None:
                 raise ConfigError("--task chat needs --data: a JSONL or CSV file of chats.")
             if "dpo" in str(config.method):
                 _refuse(given, ["reward", "min_score"], "DPO learns from the file's preferences")
                 return PreferenceTask(files)
-            return ChatTask(files, self._rewards, config.min_score)
+            return ChatTask(files, self.rewards, config.min_score)
 
         _refuse(given, ["reward", "min_score"], "your own task does its own scoring")
-        return build_own_task(self._task, str(config.task), files)
+        return build_own_task(self.task, str(config.task), files)
 
     def _find_task(self, task: TaskArgument) -> str:
-        self._task: object = task
+        self.task: object = task
         if not isinstance(task, str):
             return name_of(task)
         if task in _BUILT_IN:
             return task
         reference = Reference.parse(task, f"a task: use {_CHOICES}")
-        self._task = self._code.load(reference)
+        self.task = self._code.load(reference)
         return str(reference)
 
     def _find_reward(self, reward: RewardArgument) -> str:
@@ -134,10 +137,16 @@ class TaskSetup:
                 reward = Reward(getattr(reward, "__name__", type(reward).__name__), reward)
             text = f"{name_of(reward.function)}:{reward.weight}"
         check_arguments(reward.function, text, ["messages", "reply", "row"])
-        if any(other.name == reward.name for other in self._rewards):
+        if any(other.name == reward.name for other in self.rewards):
             raise ConfigError(f"Two rewards are called {reward.name}; each needs its own name.")
-        self._rewards.append(reward)
+        self.rewards.append(reward)
         return text
+
+
+def without_store(config: Config) -> Config:
+    """The settings as a task should see them, where the store is named for evidence as well."""
+    reads_logs = config.task == "logs" or config.logged_scenarios
+    return config if reads_logs else config.model_copy(update={"database_url": None})
 
 
 def checked_problems(task: Task, loop: EventLoop) -> dict[Split, Sequence[Problem]]:

@@ -1,7 +1,7 @@
 """Scored trajectories as problems. A prompt is the recorded one, and so holds no hindsight."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
@@ -71,11 +71,14 @@ class Poser:
         trajectory, examples, _ = found[0]
         recordings = tuple(recording for _, _, recording in found)
         row = _row(trajectory, examples[0])
-        return [Problem(scored.name, row, recordings=recordings, family=scored.name)]
+        role = _shared({trajectory.archetype for trajectory, _, _ in found})
+        name = scored.name
+        return [Problem(name, row, recordings=recordings, family=name, archetype=role)]
 
     def by_prompt(self, scored: ScoredCohort) -> list[Problem]:
         """A problem for each distinct prompt, whose recordings are the answers that it got."""
         problems: dict[str, Problem] = {}
+        roles: dict[str, set[str | None]] = defaultdict(set)
         for trajectory, examples, recording in self._recordings(scored):
             for example in examples:
                 key = prompt_key(example.chat)
@@ -83,7 +86,13 @@ class Poser:
                 problem = problems.get(key) or Problem(name, _row(trajectory, example))
                 answer = replace(recording, calls=(RecordedCall(example.chat),))
                 recordings = (*problem.recordings, answer)
-                problems[key] = replace(problem, recordings=recordings, family=scored.name)
+                roles[key].add(trajectory.archetype)
+                problems[key] = replace(
+                    problem,
+                    recordings=recordings,
+                    family=scored.name,
+                    archetype=_shared(roles[key]),
+                )
         return list(problems.values())
 
     def _recordings(
@@ -108,6 +117,10 @@ class Poser:
 def prompt_key(chat: Chat) -> str:
     """The same for chats that differ only in their last reply."""
     return fingerprint([chat.messages[:-1], chat.tools])
+
+
+def _shared(archetypes: set[str | None]) -> str | None:
+    return next(iter(archetypes)) if len(archetypes) == 1 else "(mixed)"
 
 
 def _credited(trajectory: Trajectory, examples: Sequence[CallExample]) -> tuple[RecordedCall, ...]:

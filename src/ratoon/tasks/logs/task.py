@@ -97,7 +97,7 @@ class LogsTask(Task):
 def _account_for_silence(poser: Poser) -> None:
     silent, total = poser.counts["silent"], poser.counts["trajectories"]
     advice = "Check --purpose and --max-steps; --render-steps makes calls of steps without any."
-    if silent == total:
+    if total and silent == total:
         raise DataError(f"None of {total} trajectories has a model call to learn from. {advice}")
     if silent:
         logger.warning("%d of %d trajectories have no model call. %s", silent, total, advice)

@@ -108,6 +108,14 @@ class TradingTask(Task):
         """Each scripted agent's realised profit, in the world that the problem's seed decides."""
         return {name: self._script(problem, name).profits["realised"][-1] for name in AGENTS}
 
+    def draw_archetype(self, problem: Problem) -> str | None:
+        """The role that the problem's seed decides, if roles are played."""
+        return self._roles.draw(problem.seed).name if self._roles else None
+
+    def scenario(self, problem: Problem) -> Scenario:
+        """The world that a problem begins with."""
+        return self._by_id[problem.id]
+
     def _with_demonstration(self, problem: Problem) -> Problem:
         """By the agent that ignores the news, so that it teaches the format and nothing else."""
         seat = self._script(replace(problem, seed=derive_seed(problem.id, "shown")), "random")
@@ -123,5 +131,5 @@ class TradingTask(Task):
         return seat
 
     def _seat(self, problem: Problem) -> Seat:
-        role = self._roles.draw(problem.seed).name if self._roles and self._roles.named else None
-        return Seat(World(self._by_id[problem.id], problem.seed, [_AGENT]), _AGENT, role)
+        role = self.draw_archetype(problem) if self._roles and self._roles.named else None
+        return Seat(World(self.scenario(problem), problem.seed, [_AGENT]), _AGENT, role)

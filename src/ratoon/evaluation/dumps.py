@@ -1,0 +1,149 @@
+"""An evaluation's rollouts as files to read, and as data that `train` takes."""
+
+import json
+import math
+import random
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from ratoon.core.episodes import Episode, Group, Outcome, Problem
+from ratoon.core.errors import DataError
+from ratoon.core.files import write_atomically
+from ratoon.core.rewards import is_tie
+from ratoon.core.seeds import derive_seed, fingerprint
+from ratoon.evaluation.results import Evaluation, Trial
+from ratoon.formats import Record
+from ratoon.formats.chat_records import to_chat_row
+from ratoon.formats.json_text import parse_json, to_json
+from ratoon.formats.preferences import to_preference_row
+from ratoon.formats.writing import write_rows
+
+FORMAT_VERSION = 1
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Sorting:
+    """Which rollouts go into which file. Scores are the task's headline ones."""
+
+    share: float
+    success_at: float
+    failure_below: float
+    pair_gap: float
+
+
+@dataclass(frozen=True)
+class Dump:
+    """What was written."""
+
+    folder: Path
+    sorting: Sorting
+    rows: dict[str, int]
+    """For each file, by its name less ``.jsonl``."""
+    left_out: dict[str, int]
+    """Of the files to train on: rows that repeat another, or whose answer is cut off or empty."""
+
+    def summary(self) -> dict[str, Any]:
+        return {"version": FORMAT_VERSION, **asdict(self), "folder": str(self.folder)}
+
+
+def write_dump(
+    folder: Path,
+    groups: Sequence[Group],
+    evaluation: Evaluation,
+    sorting: Sorting,
+    origin: Callable[[Problem], Mapping[str, Any]],
+) -> Dump:
+    """Write the groups that a suite played. ``origin`` gives the fields that each row ends with."""
+    trials = iter(evaluation.trials)
+    rollouts, successful, failed, chats, pairs = [], [], [], [], []
+    for group in groups:
+        played = [(episode, next(trials)) for episode in group.episodes]
+        source = _kind(played[0][1]) | dict(origin(group.problem))
+        for episode, trial in played:
+            rollouts.append(row := _rollout(episode, trial) | source)
+            if trial.value is None or trial.value < sorting.failure_below:
+                failed.append(row)
+            elif trial.value >= sorting.success_at:
+                successful.append(row)
+                chats.append(None if episode.cut_off else _chat(episode) | source)
+        for better, worse in _pairs(group.problem, played, sorting.pair_gap):
+            pairs.append((pair := _pair(better, worse)) and pair | source)
+
+    files = {
+        "sampled": _sample(rollouts, sorting.share),
+        "successful": successful,
+        "failed": failed,
+        "supervised": _usable(chats, to_chat_row),
+        "preferences": _usable(pairs, to_preference_row),
+    }
+    for name, rows in files.items():
+        write_rows(folder / f"{name}.jsonl", rows, {}, as_csv=False)
+    sizes = {name: len(rows) for name, rows in files.items()}
+    offered = {"supervised": len(chats), "preferences": len(pairs)}
+    dump = Dump(folder, sorting, sizes, {name: n - sizes[name] for name, n in offered.items()})
+    write_atomically(folder / "dump.json", json.dumps(dump.summary(), indent=2))
+    return dump
+
+
+def _kind(trial: Trial) -> Row:
+    return {"problem": trial.problem, "archetype": trial.archetype, "difficulty": trial.level}
+
+
+def _chat(episode: Episode) -> Row:
+    return {"messages": episode.messages, "tools": episode.tools or None}
+
+
+def _rollout(episode: Episode, trial: Trial) -> Row:
+    names = ("parts", "label", "prediction", "valid", "cut_off", "error")
+    verdict = {name: getattr(trial, name) for name in names}
+    return _chat(episode) | {"score": trial.value, "reward": episode.reward} | verdict
+
+
+def _sample(rows: Sequence[Row], share: float) -> list[Row]:
+    """The same places every time, so that two dumps of a suite can be read side by side."""
+    rng = random.Random(derive_seed("dump", len(rows)))
+    chosen = rng.sample(range(len(rows)), math.ceil(round(share * len(rows), 9)))
+    return [rows[index] for index in sorted(chosen)]
+
+
+def _pairs(
+    problem: Problem, played: Sequence[tuple[Episode, Trial]], gap: float
+) -> Iterator[tuple[Episode, Episode]]:
+    scored = tuple(replace(episode, outcome=Outcome(trial.value)) for episode, trial in played)
+    for better, worse in Group(problem, scored).pairs():
+        found = (better.reward or 0) - (worse.reward or 0)
+        if found >= gap or is_tie([found, gap]):
+            yield better, worse
+
+
+def _pair(better: Episode, worse: Episode) -> Row | None:
+    """The turn at which two rollouts part. The reader refuses it unless both are answers."""
+    turns = enumerate(zip(better.messages, worse.messages, strict=False))
+    index = next((index for index, (one, other) in turns if one != other), None)
+    if not index or better.cut_off:
+        return None
+    return {
+        "prompt": better.messages[:index],
+        "chosen": [better.messages[index]],
+        "rejected": [worse.messages[index]],
+        "tools": better.tools or None,
+        "chosen_score": better.reward,
+        "rejected_score": worse.reward,
+    }
+
+
+def _usable(rows: Sequence[Row | None], read: Callable[[Record], object]) -> list[Row]:
+    """The distinct rows that training's own reader takes."""
+    kept: dict[str, Row] = {}
+    for row in filter(None, rows):
+        try:
+            read(Record(parse_json(to_json(row)), ""))
+        except DataError:
+            continue
+        said = [row.get(name) for name in ("messages", "prompt", "chosen", "rejected", "tools")]
+        kept.setdefault(fingerprint(said), row)
+    return list(kept.values())
