@@ -1,13 +1,19 @@
-"""Laying out a run's curves for the report's SVG."""
+"""Laying out a run's curves for the SVG of the report and the dashboard."""
 
-import math
+import sys
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 WIDTH, HEIGHT = 300, 120
 MAX_POINTS = 400
 
+_Point = tuple[int, float]
+
+_PART = "reward/"
 _TITLES = {
     "validation/score": "Validation score",
     "train/loss": "Loss",
@@ -29,29 +35,75 @@ class Chart:
     points: list[tuple[float, float]]
     steps: tuple[int, int]
     values: tuple[float, float]
+    last: float
+
+
+class Plots:
+    """The curves of a run, in memory that does not grow with its length."""
+
+    def __init__(self) -> None:
+        self._stages: dict[str, dict[str, list[_Point]]] = defaultdict(lambda: defaultdict(list))
+        self._not_finite: Counter[tuple[str, str]] = Counter()
+
+    def add(self, line: Mapping[str, Any]) -> None:
+        """Take the next line of ``metrics.jsonl``."""
+        curves = self._stages[line["stage"]]
+        for key, value in line.items():
+            if value is None or not (key in _TITLES or key.startswith(_PART)):
+                continue
+            if not (isinstance(value, int | float) and abs(value) <= sys.float_info.max):
+                self._not_finite[line["stage"], key] += 1
+                continue
+            curves[key].append((line["step"], value))
+            if len(curves[key]) % (5 * MAX_POINTS) == 0:
+                curves[key] = _thinned(curves[key])
+
+    def charts(self) -> dict[str, list[Chart]]:
+        """Those of each stage."""
+        return {
+            stage: [
+                chart(self._title(stage, key), curves[key])
+                for key in (*_TITLES, *sorted(curves.keys() - _TITLES))
+                if key in curves
+            ]
+            for stage, curves in self._stages.items()
+        }
+
+    def _title(self, stage: str, key: str) -> str:
+        title = _TITLES.get(key, f"Reward: {key.removeprefix(_PART)}")
+        count = self._not_finite[stage, key]
+        return f"{title} ({count} not finite)" if count else title
 
 
 def charts(metrics: Sequence[Mapping[str, Any]]) -> dict[str, list[Chart]]:
     """The curves of each stage, from the lines of ``metrics.jsonl``."""
-    stages: dict[str, list[Chart]] = {line["stage"]: [] for line in metrics}
-    for stage, drawn in stages.items():
-        lines = [line for line in metrics if line["stage"] == stage]
-        parts = sorted({key for line in lines for key in line if key.startswith("reward/")})
-        titles = _TITLES | {key: f"Reward: {key.removeprefix('reward/')}" for key in parts}
-        for key, title in titles.items():
-            if series := [(line["step"], line[key]) for line in lines if line.get(key) is not None]:
-                drawn.append(_chart(title, series))
-    return stages
+    plots = Plots()
+    for line in metrics:
+        plots.add(line)
+    return plots.charts()
 
 
-def _chart(title: str, series: list[tuple[int, float]]) -> Chart:
+def chart(title: str, series: Sequence[_Point]) -> Chart:
+    """The curve through at least one step and its value."""
     steps = series[0][0], series[-1][0]
     values = min(value for _, value in series), max(value for _, value in series)
     points = [
         (round(WIDTH * _share(step, *steps), 1), round(HEIGHT * (1 - _share(value, *values)), 1))
-        for step, value in series[:: math.ceil(len(series) / MAX_POINTS)]
+        for step, value in _thinned(series)
     ]
-    return Chart(title, points, steps, values)
+    return Chart(title, points, steps, values, series[-1][1])
+
+
+def _thinned(series: Sequence[_Point]) -> list[_Point]:
+    """Its ends, and the lowest and the highest point of each span of steps, so no spike is lost."""
+    if len(series) <= MAX_POINTS:
+        return list(series)
+    first, *middle, last = series
+    # A power of two, so that a later and wider span is made of whole earlier ones.
+    width = 1 << ((last[0] - first[0]) // (MAX_POINTS // 2 - 2)).bit_length()
+    spans = (list(span) for _, span in groupby(middle, lambda point: point[0] // width))
+    extremes = {pick(span, key=itemgetter(1)) for span in spans for pick in (min, max)}
+    return [first, *sorted(extremes), last]
 
 
 def _share(value: float, low: float, high: float) -> float:
