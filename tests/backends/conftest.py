@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from ratoon.backends.torch import TorchBackend, TorchSettings
+from ratoon.backends.torch import TorchBackend, TorchLiveSampler, TorchSettings
 
 CUDA = pytest.param(
     "cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -20,5 +20,19 @@ def make_backend(request, tiny_models):
             if "lora_B" in name:
                 parameter.data.copy_(0.05 * torch.randn(parameter.shape, generator=generator))
         return backend
+
+    return make
+
+
+@pytest.fixture(params=["cpu", CUDA])
+def make_sampler(request, tiny_models):
+    """Builds a live sampler that has the base model as "base"."""
+
+    def make(architecture="llama", max_length=512, **options):
+        model = tiny_models(architecture)
+        settings = TorchSettings(model=model, device=request.param, tuning="none", **options)
+        sampler = TorchLiveSampler(settings, max_length)
+        sampler.load("base", None)
+        return sampler
 
     return make

@@ -5,10 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Generic, TypeVar
 
-from ratoon.backends.torch import TorchBackend, TorchSettings, hardware, loading
+from ratoon.backends.torch import TorchBackend, TorchLiveSampler, TorchSettings, hardware, loading
 from ratoon.core.backend import Backend, Sampling
 from ratoon.core.errors import ModelError
 from ratoon.core.event_loop import EventLoop
+from ratoon.core.live import LiveSampler
 from ratoon.core.task import Task
 from ratoon.rollout import Player
 from ratoon.tokens import Renderer
@@ -95,8 +96,17 @@ class ModelSetup(Generic[Config]):
                 optimizer=training.optimizer,
                 reset_adapter=training.reset_adapter,
             )
-        logger.info("Loading %s on %s in %s.", settings.model, settings.device, settings.precision)
+        self._announce()
         return TorchBackend(settings)
+
+    def live(self) -> LiveSampler:
+        """Read the base model's weights for a server, which then loads the versions it needs."""
+        self._announce()
+        return TorchLiveSampler(self._settings, self.config.max_length)
+
+    def _announce(self) -> None:
+        settings = self._settings
+        logger.info("Loading %s on %s in %s.", settings.model, settings.device, settings.precision)
 
 
 def _absolute_paths(config: ModelConfig) -> dict[str, Path | tuple[Path, ...]]:

@@ -1,6 +1,7 @@
 """The PyTorch backend: a stock `transformers` model, run over prefix trees."""
 
 from ratoon.backends.torch.backend import TorchBackend
+from ratoon.backends.torch.live import TorchLiveSampler
 from ratoon.backends.torch.settings import TorchSettings
 
-__all__ = ["TorchBackend", "TorchSettings"]
+__all__ = ["TorchBackend", "TorchLiveSampler", "TorchSettings"]

@@ -3,8 +3,9 @@
 Shapes: H key-value heads, G query heads for each of them, D head size, Q queries, K keys.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any, Protocol
 
 import numpy as np
@@ -85,6 +86,8 @@ class TreeAttention:
     """Given a layer and the nodes' own keys and values, gives them among their ancestors'."""
     places: Nodes
     """For each node of the tree, where ``join`` has it."""
+    sizes: Sequence[int] = ()
+    """How many nodes each block has. By default all but the last are full."""
     _plans: dict[int, tuple[Tensor, list[Tensor]]] = field(default_factory=dict, init=False)
 
     def __call__(self, layer: int, query: Tensor, kv: Tensor, scale: float, window: int) -> Tensor:
@@ -96,7 +99,7 @@ class TreeAttention:
         gathered = self.join(layer, kv).index_select(2, index)
         visible = gathered.split([mask.shape[1] for mask in masks], dim=2)
         outputs = []
-        by_block = query.split(BLOCK[query.device.type], dim=2)
+        by_block = query.split([len(mask) // query.shape[1] for mask in masks], dim=2)
         for queries, block, mask in zip(by_block, visible, masks, strict=True):
             keys, values = block.split(1)
             output = scaled_dot_product_attention(
@@ -109,7 +112,10 @@ class TreeAttention:
         """Where the keys of all blocks are, and each block's (G * Q, K) additive mask."""
         tree, size = self.tree, BLOCK[query.device.type]
         needed, masks = [], []
-        for block in np.split(self.nodes, range(size, len(self.nodes), size)):
+        starts = (
+            [*accumulate(self.sizes[:-1])] if self.sizes else range(size, len(self.nodes), size)
+        )
+        for block in np.split(self.nodes, starts):
             keys = tree.lineage(block)
             if window:
                 # A key is needed if the shallowest query of its subtree still reaches it.

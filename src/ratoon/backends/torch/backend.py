@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,6 @@ from torch import Tensor
 from transformers import AutoTokenizer
 
 from ratoon.backends.torch import loading
-from ratoon.backends.torch.layers import fuse_norms, stripe
 from ratoon.backends.torch.loss import Loss, Scores
 from ratoon.backends.torch.optimizers import make_optimizer
 from ratoon.backends.torch.plain_engine import PlainEngine
@@ -47,18 +47,9 @@ class TorchBackend:
     def __init__(self, settings: TorchSettings) -> None:
         self._settings = settings
         self._device = torch.device(settings.device)
-        # Updates would round away in bfloat16, so trained weights are float32: an adapter's
-        # always are, and a fully tuned model is cast as it computes.
         full = settings.tuning == "full"
         self._autocast = full and settings.precision == "bfloat16"
-        self._model = loading.load_base(
-            settings.model, torch.float32 if full else getattr(torch, settings.precision)
-        )
-        on_mkl = settings.device == "cpu" and torch.backends.mkl.is_available()
-        if on_mkl and settings.precision == "float32":
-            stripe(self._model)
-        if settings.device == "cuda" and not self._autocast:
-            fuse_norms(self._model)
+        self._model = loading.load_model(settings)
         self._adapter = None
         if settings.adapter or settings.tuning == "lora":
             self._adapter = loading.attach_adapter(self._model, settings)
@@ -135,6 +126,16 @@ class TorchBackend:
     def freeze(self, version: str) -> None:
         self._forget()
         self._versions[version] = {n: p.detach().clone() for n, p in self.parameters.items()}
+
+    def swap_adapter(self, adapter: Path | None) -> None:
+        """Put another adapter on the base model, or none. Not for a backend that is trained."""
+        assert self._settings.tuning == "none"
+        self._forget()
+        if self._adapter:
+            self._adapter.unload()
+        self._settings = replace(self._settings, adapter=adapter)
+        self._adapter = loading.attach_adapter(self._model, self._settings) if adapter else None
+        self._model.requires_grad_(False).to(self._device)
 
     def reset_optimizer(self) -> None:
         self._optimizer.state.clear()

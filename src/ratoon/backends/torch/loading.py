@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from ratoon.backends.torch.layers import fused
+from ratoon.backends.torch.layers import fuse_norms, fused, stripe
 from ratoon.backends.torch.settings import TorchSettings
 from ratoon.core.errors import ModelError
 
@@ -88,6 +88,20 @@ def load_base(model: str, dtype: torch.dtype) -> PreTrainedModel:
         )
     loaded.eval()
     return loaded
+
+
+def load_model(settings: TorchSettings) -> PreTrainedModel:
+    """The base model, with the quicker layers that suit the device. It is not moved there yet."""
+    # Updates would round away in bfloat16, so trained weights are float32: an adapter's always
+    # are, and a fully tuned model is cast as it computes.
+    precision = getattr(torch, settings.precision)
+    model = load_base(settings.model, torch.float32 if settings.tuning == "full" else precision)
+    on_mkl = settings.device == "cpu" and torch.backends.mkl.is_available()
+    if on_mkl and precision == torch.float32:
+        stripe(model)
+    if settings.device == "cuda" and model.dtype == precision:
+        fuse_norms(model)
+    return model
 
 
 def attach_adapter(model: PreTrainedModel, settings: TorchSettings) -> PeftModel:

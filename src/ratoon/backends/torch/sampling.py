@@ -1,40 +1,24 @@
 """Drawing answers, on either engine."""
 
-import random
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from ratoon.backends.torch.answers import Answer
 from ratoon.backends.torch.choices import Choices
 from ratoon.backends.torch.engine import Branch, Engine
 from ratoon.backends.torch.tree import common_prefix
-from ratoon.core.backend import Allowed, Completion, Constraint, Request, Sampling, Tokens
+from ratoon.core.backend import Completion, Request, Sampling, Tokens
 from ratoon.core.errors import RunError
 
 MAX_ANSWERS = 256
 """Answers under way at once, which bounds the logits of a decoding step."""
 
-
-@dataclass
-class _Answer:
-    index: int
-    randomness: random.Random
-    limit: int
-    constraint: Constraint | None
-    tokens: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
-    allowed: list[Allowed] = field(default_factory=list)
-    stopped: bool = False
-
-    def completion(self) -> Completion:
-        allowed = tuple(self.allowed) if self.constraint else None
-        return Completion(tuple(self.tokens), tuple(self.logprobs), not self.stopped, allowed)
-
-
-_Wave = list[tuple[Tokens, list[_Answer]]]
+_Wave = list[tuple[Tokens, list[Answer]]]
 
 
 @dataclass(frozen=True)
@@ -52,11 +36,11 @@ class Generation:
     def run(self, requests: Sequence[Request], context: int, cache_tokens: int) -> list[Completion]:
         """Answer the requests, as many at a time as ``cache_tokens`` allows."""
         answers = []
-        free: dict[Tokens, list[_Answer]] = defaultdict(list)
-        constrained: dict[Tokens, list[_Answer]] = defaultdict(list)
+        free: dict[Tokens, list[Answer]] = defaultdict(list)
+        constrained: dict[Tokens, list[Answer]] = defaultdict(list)
         for index, request in enumerate(requests):
-            limit = min(self.sampling.max_tokens, context - len(request.prompt))
-            answers.append(_Answer(index, random.Random(request.seed), limit, request.constraint))
+            on_token = partial(self.on_token, index) if self.on_token else None
+            answers.append(Answer(request, self.sampling, context, self.decode, on_token))
             (constrained if request.constraint else free)[request.prompt].append(answers[-1])
         for wave in self._waves(free, cache_tokens):
             self._write_freely(wave)
@@ -64,7 +48,7 @@ class Generation:
             self._write_by_choices(wave)
         return [answer.completion() for answer in answers]
 
-    def _waves(self, by_prompt: dict[Tokens, list[_Answer]], budget: int) -> Iterator[_Wave]:
+    def _waves(self, by_prompt: dict[Tokens, list[Answer]], budget: int) -> Iterator[_Wave]:
         """Batches of like prompts whose cache fits the budget."""
         max_tokens = self.sampling.max_tokens
         most = max(1, min(MAX_ANSWERS, budget // max_tokens))
@@ -100,7 +84,7 @@ class Generation:
             grown: dict[tuple[int, int], Branch] = {}
             for (row, prompt, member), token, logprob in zip(live, tokens, logprobs, strict=True):
                 answer = groups[prompt][member]
-                if self._extend(answer, token, logprob):
+                if answer.extend(token, logprob):
                     branch = grown.setdefault((row, token), Branch(prompt, [], (*answer.tokens,)))
                     branch.members.append(member)
             branches = list(grown.values())
@@ -109,7 +93,7 @@ class Generation:
     def _write_by_choices(self, wave: _Wave) -> None:
         """One forward pass for each choice, which also reads the forced text before it."""
         live = [(prompt, answer) for prompt, answers in wave for answer in answers]
-        while live := [(prompt, answer) for prompt, answer in live if self._reach_choice(answer)]:
+        while live := [(prompt, answer) for prompt, answer in live if answer.reach_choice()]:
             distinct: dict[Tokens, int] = {}
             rows = [distinct.setdefault((*p, *a.tokens), len(distinct)) for p, a in live]
             choices = Choices([answer.allowed[-1] for _, answer in live], self.device)
@@ -120,30 +104,7 @@ class Generation:
                 self.sampling,
             )
             drawn = zip(live, choices.columns[columns].tolist(), logprobs, strict=True)
-            live = [(p, a) for (p, a), token, logprob in drawn if self._extend(a, token, logprob)]
-
-    def _reach_choice(self, answer: _Answer) -> bool:
-        """Add what is forced, and say whether the answer goes on to a choice."""
-        assert answer.constraint
-        while True:
-            answer.allowed.append(allowed := answer.constraint(tuple(answer.tokens)))
-            if len(allowed) > 1:
-                return True
-            if not self._extend(answer, allowed[0], 0.0):
-                return False
-
-    def _extend(self, answer: _Answer, token: int, logprob: float) -> bool:
-        """Add a token, and say whether the answer goes on."""
-        answer.tokens.append(token)
-        answer.logprobs.append(logprob)
-        if self.on_token:
-            self.on_token(answer.index, token)
-        answer.stopped = token in self.sampling.stop_tokens
-        if (stop := self.sampling.stop) and not answer.constraint:
-            # A token holds at least a byte, so a stop string that ends here lies in this tail.
-            tail = self.decode(answer.tokens[-1 - max(len(text.encode()) for text in stop) :])
-            answer.stopped |= any(text in tail for text in stop)
-        return not answer.stopped and len(answer.tokens) < answer.limit
+            live = [(p, a) for (p, a), token, logprob in drawn if a.extend(token, logprob)]
 
 
 def draw(
