@@ -1,12 +1,22 @@
-"""Small logs in the layout of Babylon's recorder, and an empty table like Babylon's."""
+"""Small logs and captures, an empty table like Babylon's, and ways to work on a store."""
 
 import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 
+from ratoon.store import Capture, Database, Store
 from ratoon.store.records import restore
 from tests.postgres import execute
 
 NOON = datetime(2026, 1, 1, 12, tzinfo=UTC)
+AWKWARD = [
+    "a\0b",
+    "half \ud83d",
+    r"spelled \u0000 \ud83d \x00",
+    "'); DROP TABLE x; -- %s :a ?",
+    "é😀",
+]
 
 _TABLE = """
 CREATE TABLE "User" (id text PRIMARY KEY);
@@ -65,3 +75,30 @@ def write(path, *records):
     lines = [line if isinstance(line, str) else json.dumps(line) for line in records]
     path.write_text("\n".join(lines) + "\n")
     return path
+
+
+def capture(reply="Hello.", **fields):
+    return Capture(**{"messages": [{"role": "user", "content": "Hi"}], "reply": reply} | fields)
+
+
+def run(url, work):
+    """Do ``work`` with a connection, behind the store's back."""
+    database = Database(url)
+    try:
+        return database.transact(work)
+    finally:
+        database.close()
+
+
+def at_once(url, work, count):
+    """What ``work(store, n)`` returns or raises, in threads that share only the database."""
+    start = threading.Barrier(count)
+
+    def one(n):
+        with Store(url) as store:
+            start.wait(60)
+            return work(store, n)
+
+    with ThreadPoolExecutor(count) as pool:
+        futures = [pool.submit(one, n) for n in range(count)]
+    return [future.exception() or future.result() for future in futures]

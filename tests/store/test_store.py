@@ -10,31 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ratoon.core.errors import DataError
-from ratoon.store import Database, Entry, Store, StoreError, schema, tables
+from ratoon.store import Entry, Store, StoreError, schema, tables
 from ratoon.store.store import MAX_ID_CHARS
-from tests.store.samples import logged
-
-AWKWARD = [
-    "a\0b",
-    "half \ud83d",
-    r"spelled \u0000 \ud83d \x00",
-    "'); DROP TABLE x; -- %s :a ?",
-    "é😀",
-]
-
-
-@pytest.fixture
-def store(database_url):
-    with Store(database_url) as store:
-        yield store
-
-
-def run(url, work):
-    database = Database(url)
-    try:
-        return database.transact(work)
-    finally:
-        database.close()
+from tests.store.samples import AWKWARD, logged, run
 
 
 def test_records_come_back_as_they_were_logged(store):

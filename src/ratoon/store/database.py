@@ -44,6 +44,14 @@ class StoreError(RatoonError):
     """The database cannot be reached, or does not hold what it should."""
 
 
+class ConflictError(StoreError):
+    """The store holds something else already, which stays as it is."""
+
+
+class NotFoundError(StoreError):
+    """Nothing in the store has that id, name or number."""
+
+
 class Database:
     """The database at ``url``, else at ``DATABASE_URL``, else the local file."""
 
@@ -55,7 +63,9 @@ class Database:
         # A pooler such as PgBouncer loses prepared statements between transactions.
         arguments = {"timeout": PATIENCE_SECONDS} if self.file else {"prepare_threshold": None}
         try:
-            self._engine = sql.create_engine(parsed, connect_args=arguments, hide_parameters=True)
+            self._engine = sql.create_engine(
+                parsed, connect_args=arguments, hide_parameters=True, pool_timeout=PATIENCE_SECONDS
+            )
         except ImportError:
             raise StoreError("For PostgreSQL, run: pip install 'ratoon[postgres]'") from None
         self._was_reached = False
@@ -73,6 +83,8 @@ class Database:
             return retrying(lambda: self._attempt(work))
         except DBAPIError as error:
             raise StoreError(f"Cannot use the database {self.name}: {reason(error)}") from None
+        except sql.exc.TimeoutError:
+            raise StoreError(f"Cannot use the database {self.name}: it is too busy.") from None
 
     def rows(self, query: sql.Select[Any]) -> Sequence[sql.Row[Any]]:
         return self.transact(lambda connection: connection.execute(query).all())

@@ -17,7 +17,15 @@ class Entry(NamedTuple):
     step_count: int
     is_training_data: bool
     is_evaluation: bool
+    served_by: str | None = None
+    """For captured calls, the name in the registry of the model that answered."""
+    awaits_reward: bool = False
+    """It was captured, and nobody has said yet how good it was."""
 
     @classmethod
     def of(cls, logged: Logged) -> Self:
-        return cls._make(getattr(logged, name) for name in cls._fields)
+        return cls(*(getattr(logged, name) for name in LOGGED_FIELDS))
+
+
+LOGGED_FIELDS = tuple(name for name in Entry._fields if name not in Entry._field_defaults)
+"""The fields that an entry shares with `Logged`, and with the table of trajectories."""

@@ -11,6 +11,9 @@ from ratoon.formats.json_text import parse_json
 from ratoon.formats.logged import to_logged
 from ratoon.store.database import Database
 
+MAX_ID_CHARS = 256
+"""PostgreSQL cannot index a much longer key."""
+
 _PAGE = 50
 
 

@@ -1,10 +1,17 @@
-"""Which version a store's tables have, and bringing them up to date."""
+"""Which version a store's tables have, bringing them up to date, and the way in to them."""
 
+import threading
+import zlib
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from pathlib import Path
+from typing import Any, TypeVar
 
 import sqlalchemy as sql
 
 from ratoon.store.database import Database, StoreError
+
+T = TypeVar("T")
 
 LATEST = 1
 """Migrations are numbered from 1, and 0 is a database without Ratoon's tables."""
@@ -13,6 +20,48 @@ MIGRATIONS = Path(__file__).with_name("migrations")
 VERSION_TABLE = "ratoon_schema"
 
 _LOCK = int.from_bytes(b"ratoon")
+_ALEMBIC = threading.Lock()
+"""Alembic keeps the migration in progress in a global."""
+
+
+class Tables:
+    """Ratoon's tables in one database. They read as empty until the first write creates them."""
+
+    def __init__(self, database: Database) -> None:
+        self.database = database
+        self.version = version(database)
+        # SQLite's own lock is waited for by sleeping, which lets a thread starve.
+        self._turn = threading.Lock() if database.file else nullcontext()
+
+    def exist(self) -> bool:
+        self.version = self.version or version(self.database)
+        if 0 < self.version < LATEST:
+            name = self.database.name
+            raise StoreError(f"An older release wrote the store {name}. Run: ratoon migrate")
+        return self.version > 0
+
+    def migrate(self) -> None:
+        if self.version < LATEST:
+            upgrade(self.database)
+            self.version = LATEST
+
+    def prepare_to_write(self) -> None:
+        if not self.exist():
+            self.migrate()
+
+    def rows(self, query: sql.Select[Any]) -> Sequence[sql.Row[Any]]:
+        return self.database.rows(query) if self.exist() else ()
+
+    def write(self, topic: str, work: Callable[[sql.Connection], T]) -> T:
+        """Commit ``work`` as one transaction, while no other on the same topic runs."""
+
+        def alone(connection: sql.Connection) -> T:
+            _lock(connection, _LOCK ^ zlib.crc32(ascii(topic).encode()))
+            return work(connection)
+
+        self.prepare_to_write()
+        with self._turn:
+            return self.database.transact(alone)
 
 
 def version(database: Database) -> int:
@@ -36,13 +85,20 @@ def upgrade(database: Database) -> None:
     def migrate(connection: sql.Connection) -> None:
         if database.file:
             connection.exec_driver_sql("PRAGMA page_size = 16384")
-            connection.exec_driver_sql("BEGIN IMMEDIATE")
-        else:
-            connection.execute(sql.select(sql.func.pg_advisory_xact_lock(_LOCK)))
+        _lock(connection, _LOCK)
         settings = config.Config(attributes={"connection": connection})
         settings.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))
         command.upgrade(settings, "head")
 
     if database.file:
         database.file.parent.mkdir(parents=True, exist_ok=True)
-    database.transact(migrate)
+    with _ALEMBIC:
+        database.transact(migrate)
+
+
+def _lock(connection: sql.Connection, key: int) -> None:
+    """Wait for a lock that lasts as long as the transaction. SQLite has only one."""
+    if connection.dialect.name == "sqlite":
+        connection.exec_driver_sql("BEGIN IMMEDIATE")
+    else:
+        connection.execute(sql.select(sql.func.pg_advisory_xact_lock(key)))

@@ -8,23 +8,26 @@ import sqlalchemy as sql
 
 from ratoon.core.errors import DataError
 from ratoon.formats import Logged, parse_trajectory
-from ratoon.store import schema
 from ratoon.store.babylon import is_babylon
+from ratoon.store.captured import captured_entries, captured_ids, captured_texts
+from ratoon.store.captures import Captures
 from ratoon.store.database import Database, StoreError
 from ratoon.store.differences import difference
-from ratoon.store.entries import Entry
-from ratoon.store.records import paged, restore
+from ratoon.store.entries import LOGGED_FIELDS, Entry
+from ratoon.store.evidence import Evidence
+from ratoon.store.ledger import Ledger
+from ratoon.store.records import MAX_ID_CHARS, paged, restore
+from ratoon.store.registry import Registry
+from ratoon.store.schema import Tables
 from ratoon.store.tables import trajectories
 from ratoon.store.verdicts import Verdicts
 
-MAX_ID_CHARS = 256
-"""PostgreSQL cannot index a much longer key."""
-
 
 class Store:
-    """Trajectories as they were logged, and the judge's verdicts, in SQLite or PostgreSQL.
+    """Trajectories, models and the evidence on them, in SQLite or PostgreSQL.
 
     The tables, and a SQLite file, are created by the first write. Until then the store is empty.
+    Threads may share one, and processes its database.
 
     Args:
         database: A URL. By default ``DATABASE_URL``, or else a file in ``./.ratoon``.
@@ -43,10 +46,14 @@ class Store:
         try:
             if is_babylon(self._database):
                 raise StoreError(f"{self.name} is Babylon's database, and not a Ratoon store.")
-            self.version = schema.version(self._database)
+            self._tables = Tables(self._database)
         except StoreError:
             self.close()
             raise
+        self.captures = Captures(self._tables)
+        self.registry = Registry(self._tables)
+        self.evidence = Evidence(self._tables)
+        self.ledger = Ledger(self._tables)
 
     def __enter__(self) -> Self:
         return self
@@ -59,14 +66,17 @@ class Store:
 
     def migrate(self) -> None:
         """Create the tables, or bring them up to date."""
-        if self.version < schema.LATEST:
-            schema.upgrade(self._database)
-            self.version = schema.LATEST
+        self._tables.migrate()
+
+    @property
+    def version(self) -> int:
+        """That of the tables, or 0 without any."""
+        return self._tables.version
 
     @property
     def verdicts(self) -> Verdicts:
         """The judge's cache."""
-        self._prepare_to_write()
+        self._tables.prepare_to_write()
         return Verdicts(self._database)
 
     def add(self, batch: Sequence[Logged]) -> dict[str, DataError | None]:
@@ -76,15 +86,16 @@ class Store:
             ``None`` for each id that was inserted, and the reason for each that cannot be.
         """
         refused = self.refusals(batch)
+        captured = captured_ids(self._tables, [logged.id for logged in batch])
         # In one order, so that two imports cannot deadlock.
         rows = [
-            {**Entry.of(logged)._asdict(), "record": logged.text}
+            {name: getattr(logged, name) for name in LOGGED_FIELDS} | {"record": logged.text}
             for logged in sorted(batch, key=lambda logged: logged.id)
-            if logged.id not in refused
+            if logged.id not in refused and logged.id not in captured
         ]
         if not rows:
             return {**refused}
-        self._prepare_to_write()
+        self._tables.prepare_to_write()
         insert = self._database.insert_new(trajectories).returning(trajectories.c.id)
         added = self._database.transact(lambda connection: connection.scalars(insert, rows).all())
         return dict.fromkeys(added) | refused
@@ -105,29 +116,20 @@ class Store:
 
     def entries(self, since: datetime | None = None) -> Iterator[Entry]:
         """A line on each trajectory, however old, since they cost next to nothing."""
-        if self._has_tables():
-            query = sql.select(*(trajectories.c[name] for name in Entry._fields))
-            yield from map(Entry._make, self._database.rows(query))
+        query = sql.select(*(trajectories.c[name] for name in LOGGED_FIELDS))
+        yield from (Entry(*row) for row in self._tables.rows(query))
+        yield from captured_entries(self._tables)
 
     def read(self, ids: Collection[str] | None = None) -> Iterator[Logged | DataError]:
-        """Stream the trajectories with these ids, or all."""
+        """Stream the trajectories with these ids, or all: those imported, then those captured."""
         return (restore(text, f"{self.name}, row {key!r}") for key, text in self._texts(ids))
 
     def _texts(self, ids: Collection[str] | None) -> Iterator[tuple[str, str]]:
-        if self._has_tables():
+        if self._tables.exist():
             query = sql.select(trajectories.c.id, trajectories.c.record)
             for row in paged(self._database, query, trajectories.c.id, ids):
                 yield row.id, row.record
-
-    def _has_tables(self) -> bool:
-        self.version = self.version or schema.version(self._database)
-        if 0 < self.version < schema.LATEST:
-            raise StoreError(f"An older release wrote the store {self.name}. Run: ratoon migrate")
-        return self.version > 0
-
-    def _prepare_to_write(self) -> None:
-        if not self._has_tables():
-            self.migrate()
+            yield from captured_texts(self._tables, ids)
 
 
 def _difference(logged: Logged, stored: str, tolerance: float) -> str | None:

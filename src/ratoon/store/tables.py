@@ -1,8 +1,17 @@
 """Ratoon's tables as the latest migration leaves them."""
 
+import json
+from contextlib import suppress
 from datetime import UTC, datetime
+from typing import Any
 
 import sqlalchemy as sql
+
+from ratoon.formats.json_text import to_json
+from ratoon.store.database import StoreError
+
+FORMAT = 1
+"""The version of the JSON that the tables hold."""
 
 
 class AnyText(sql.TypeDecorator[str]):
@@ -31,6 +40,23 @@ class UtcTime(sql.TypeDecorator[datetime]):
         return value and value.replace(tzinfo=UTC)
 
 
+class Document(sql.TypeDecorator[dict[str, Any]]):
+    """A JSON object, kept as text beside the version of its format."""
+
+    impl = sql.Text
+    cache_ok = True
+
+    def process_bind_param(self, value: dict[str, Any] | None, dialect: sql.Dialect) -> str:
+        return to_json({"format": FORMAT, "content": value})
+
+    def process_result_value(self, value: str | None, dialect: sql.Dialect) -> dict[str, Any]:
+        with suppress(ValueError):
+            match json.loads(value or ""):
+                case {"format": version, "content": dict(content)} if version == FORMAT:
+                    return content
+        raise StoreError("The store holds a record that is damaged, or from a newer release.")
+
+
 metadata = sql.MetaData()
 
 trajectories = sql.Table(
@@ -53,4 +79,100 @@ verdicts = sql.Table(
     metadata,
     sql.Column("key", AnyText, primary_key=True),
     sql.Column("value", AnyText, nullable=False),
+)
+
+episodes = sql.Table(
+    "ratoon_episodes",
+    metadata,
+    sql.Column("id", AnyText, primary_key=True),  # that of its first call
+    sql.Column("episode", AnyText, unique=True),
+    sql.Column("name", AnyText, nullable=False),
+    sql.Column("version", sql.Integer, nullable=False),
+    sql.Column("arm", sql.Text),  # none unless one arm of a server answered all of it
+    sql.Column("user_id", AnyText),
+    sql.Column("window_id", AnyText, nullable=False),
+    sql.Column("scenario_id", AnyText),
+    sql.Column("archetype", AnyText),
+    sql.Column("start", UtcTime, nullable=False),
+    sql.Column("step_count", sql.Integer, nullable=False),
+    sql.Column("size", sql.Integer, nullable=False),
+    sql.Column("reward", sql.Double),
+    sql.Column("rewarded", UtcTime),
+    sql.Index("ratoon_episodes_by_reward", "name", "rewarded"),
+)
+
+calls = sql.Table(
+    "ratoon_calls",
+    metadata,
+    sql.Column("id", AnyText, primary_key=True),
+    sql.Column("trajectory_id", AnyText, nullable=False),
+    sql.Column("step", sql.Integer, nullable=False),
+    sql.Column("record", sql.Text, nullable=False),
+    sql.Index("ratoon_calls_by_trajectory", "trajectory_id", "step"),
+)
+
+versions = sql.Table(
+    "ratoon_versions",
+    metadata,
+    sql.Column("name", AnyText, primary_key=True),
+    sql.Column("number", sql.Integer, primary_key=True),
+    sql.Column("base", AnyText, nullable=False),
+    sql.Column("checksum", sql.Text, nullable=False),
+    sql.Column("time", UtcTime, nullable=False),
+    sql.Column("details", Document, nullable=False),
+)
+
+adapters = sql.Table(
+    "ratoon_adapters",
+    metadata,
+    sql.Column("checksum", sql.Text, primary_key=True),
+    sql.Column("file", sql.Text, primary_key=True),
+    sql.Column("part", sql.Integer, primary_key=True),
+    sql.Column("content", sql.LargeBinary, nullable=False),
+)
+
+changes = sql.Table(
+    "ratoon_changes",
+    metadata,
+    sql.Column("name", AnyText, primary_key=True),
+    sql.Column("number", sql.Integer, primary_key=True),
+    sql.Column("time", UtcTime, nullable=False),
+    sql.Column("action", sql.Text, nullable=False),
+    sql.Column("version", sql.Integer, nullable=False),
+    sql.Column("live", sql.Integer, nullable=False),
+    sql.Column("canary", sql.Integer),
+    sql.Column("share", sql.Double, nullable=False),
+    sql.Column("forced", sql.Boolean, nullable=False),
+    sql.Column("details", Document, nullable=False),
+)
+
+evidence = sql.Table(
+    "ratoon_evidence",
+    metadata,
+    sql.Column("id", sql.Integer, primary_key=True),
+    sql.Column("kind", sql.Text, nullable=False),
+    sql.Column("suite", AnyText),
+    sql.Column("policy", AnyText),
+    sql.Column("is_baseline", sql.Boolean, nullable=False),
+    sql.Column("time", UtcTime, nullable=False),
+    sql.Column("content", Document, nullable=False),
+)
+
+rounds = sql.Table(
+    "ratoon_rounds",
+    metadata,
+    sql.Column("name", AnyText, primary_key=True),
+    sql.Column("number", sql.Integer, primary_key=True),
+    sql.Column("state", sql.Text, nullable=False),
+    sql.Column("started", UtcTime, nullable=False),
+    sql.Column("finished", UtcTime),
+    sql.Column("details", Document, nullable=False),
+)
+
+claims = sql.Table(
+    "ratoon_claims",
+    metadata,
+    sql.Column("name", AnyText, primary_key=True),
+    sql.Column("key", AnyText, primary_key=True),
+    sql.Column("round", sql.Integer, nullable=False),
 )

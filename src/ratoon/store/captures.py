@@ -1,0 +1,200 @@
+"""The calls that a model answered, and the rewards that follow them."""
+
+import math
+import reprlib
+import uuid
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from numbers import Real
+from typing import Any, Literal, NamedTuple
+
+import sqlalchemy as sql
+
+from ratoon.core.errors import DataError
+from ratoon.formats.json_text import parse_json, to_json
+from ratoon.formats.limits import TOO_DEEP
+from ratoon.formats.logged import to_logged
+from ratoon.store.captured import join, trajectory_text
+from ratoon.store.database import ConflictError, NotFoundError
+from ratoon.store.records import MAX_ID_CHARS
+from ratoon.store.schema import Tables
+from ratoon.store.tables import calls, episodes
+
+Arm = Literal["live", "canary"]
+
+WINDOW_SECONDS = 3600.0
+MAX_REWARD = 1e12
+"""Far beyond any real one, and far below where a sum of squares overflows."""
+
+_LABELS = ("id", "name", "user", "episode", "scenario", "window", "archetype")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Capture:
+    """One answered call. Its messages, tools and tool calls are in the OpenAI layout."""
+
+    messages: Sequence[Mapping[str, Any]]
+    reply: str
+    tools: Sequence[Mapping[str, Any]] = ()
+    tool_calls: Sequence[Mapping[str, Any]] = ()
+    id: str = field(default_factory=lambda: f"chatcmpl-{uuid.uuid4().hex}")
+    time: datetime = field(default_factory=lambda: datetime.now(UTC))
+    name: str = "default"
+    """The model's name in the registry."""
+    version: int = 0
+    """0 is the base model, or one that the registry does not know."""
+    arm: Arm | None = "live"
+    """``None`` if no server chose who answers, which keeps it out of a canary's test."""
+    user: str | None = None
+    episode: str | None = None
+    """The calls that share it are one trajectory, whose labels are those of the first."""
+    scenario: str | None = None
+    window: str | None = None
+    """By default, the stretch of time that the call falls in."""
+    archetype: str | None = None
+    extra: Mapping[str, Any] = field(default_factory=dict)
+    """Further fields of the logged call, such as ``model``, ``temperature`` or ``finishReason``."""
+
+
+class Rewarded(NamedTuple):
+    """The reward of one trajectory, and who earned it."""
+
+    trajectory_id: str
+    arm: Arm
+    version: int
+    user: str | None
+    reward: float
+
+
+class Captures:
+    """What `add` or `reward` has returned from is committed, and survives a crash."""
+
+    def __init__(self, tables: Tables) -> None:
+        self._tables = tables
+
+    def add(self, capture: Capture, window_seconds: float = WINDOW_SECONDS) -> str:
+        """Keep a call, and return its id.
+
+        A call whose episode has its reward already, or is full, is a trajectory of its own.
+
+        Raises:
+            DataError: The call is malformed or beyond a limit.
+            ConflictError: Another call has its id.
+        """
+        row, step = _checked(capture, window_seconds)
+
+        def write(connection: sql.Connection) -> None:
+            stored = connection.scalar(sql.select(calls.c.record).where(calls.c.id == capture.id))
+            if stored is None:
+                place = join(connection, row, len(step))
+                connection.execute(calls.insert(), {"id": capture.id, "record": step} | place)
+            elif stored != step:
+                raise ConflictError(f"Another call has the id {capture.id!r}.")
+
+        self._tables.write(capture.episode or capture.id, write)
+        return capture.id
+
+    def reward(self, value: float, *, call: str | None = None, episode: str | None = None) -> bool:
+        """Give a trajectory its one reward, by any of its calls' ids or by its episode.
+
+        Returns:
+            False if it had this very reward already.
+
+        Raises:
+            DataError: The value is no finite number, or not exactly one id is given.
+            NotFoundError: Nothing was captured under the id.
+            ConflictError: It has another reward, which stays.
+        """
+        value = _checked_reward(value)
+        if (call is None) == (episode is None):
+            raise DataError("A reward needs either the id of a call or that of an episode.")
+        kind, key = ("episode", episode) if call is None else ("call", call)
+        check_label(kind, key)
+        of_call = sql.select(calls.c.trajectory_id).where(calls.c.id == key).scalar_subquery()
+        query = episodes.select().where(
+            episodes.c.episode == key if call is None else episodes.c.id == of_call
+        )
+
+        def write(connection: sql.Connection) -> bool:
+            row = connection.execute(query.with_for_update()).first()
+            if row is None:
+                raise NotFoundError(f"No {kind} with the id {key!r} has been captured.")
+            if row.reward is None:
+                update = episodes.update().where(episodes.c.id == row.id)
+                connection.execute(update.values(reward=value, rewarded=datetime.now(UTC)))
+            elif row.reward != value:
+                whose = f"episode {row.episode!r}" if row.episode else f"call {row.id!r}"
+                raise ConflictError(f"The {whose} has the reward {row.reward} already.")
+            return row.reward is None
+
+        return self._tables.write(str(key), write)
+
+    def rewards(
+        self, name: str, since: datetime | None = None, arrived: datetime | None = None
+    ) -> list[Rewarded]:
+        """In the order of their arrival, the rewards of a model's trajectories.
+
+        Not among them are those that began before ``since``, were rewarded before ``arrived``, or
+        were not answered by one arm.
+        """
+        c = episodes.c
+        query = sql.select(c.id, c.arm, c.version, c.user_id, c.reward).order_by(c.rewarded, c.id)
+        query = query.where(c.name == name, c.reward.is_not(None), c.arm.is_not(None))
+        for column, earliest in ((c.start, since), (c.rewarded, arrived)):
+            query = query.where(column >= earliest) if earliest else query
+        return list(map(Rewarded._make, self._tables.rows(query)))
+
+
+def check_label(name: str, value: object) -> None:
+    """Refuse, with a ``DataError``, what cannot be an id, user, scenario or the like."""
+    if value is not None and not (isinstance(value, str) and 0 < len(value) <= MAX_ID_CHARS):
+        raise DataError(f"must be text of 1 to {MAX_ID_CHARS} characters", field=name)
+
+
+def _checked_reward(value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise DataError(f"must be a number, not {reprlib.repr(value)}", field="reward")
+    if not abs(value) <= MAX_REWARD:
+        raise DataError(f"must be finite, and within ±{MAX_REWARD:g}", field="reward")
+    return float(value)
+
+
+def _checked(capture: Capture, window_seconds: float) -> tuple[dict[str, Any], str]:
+    """The row and the step of a trajectory of just this call, which is sure to read back."""
+    for name in _LABELS:
+        check_label(name, getattr(capture, name))
+    if not capture.messages:
+        raise DataError("is empty", field="messages")
+    call = {
+        **capture.extra,
+        "callId": capture.id,
+        "messages": capture.messages,
+        "tools": capture.tools,
+        "response": capture.reply,
+        "toolCalls": capture.tool_calls,
+        "modelVersion": capture.version,
+    }
+    try:
+        step = to_json({"timestamp": capture.time, "llmCalls": [call]})
+    except (RecursionError, ValueError):
+        raise DataError(TOO_DEEP) from None
+    row = {name: getattr(capture, name) for name in ("id", "episode", "name", "version", "arm")} | {
+        "user_id": capture.user,
+        "window_id": capture.window or _time_window(capture, window_seconds),
+        "scenario_id": capture.scenario,
+        "archetype": capture.archetype,
+        "start": capture.time,
+        "reward": None,
+    }
+    text = trajectory_text(row, [step])
+    logged = to_logged(text, parse_json(text, mend=True), "")
+    if logged.id != capture.id:
+        raise DataError("must be plain text, without space around it", field="id")
+    spelled = {name: getattr(logged, name) for name in ("window_id", "scenario_id", "archetype")}
+    return row | spelled | {"step_count": 1, "size": len(text)}, step
+
+
+def _time_window(capture: Capture, seconds: float) -> str:
+    start = datetime.fromtimestamp(math.floor(capture.time.timestamp() / seconds) * seconds, UTC)
+    return f"{capture.name}/{start.replace(tzinfo=None).isoformat()}Z"

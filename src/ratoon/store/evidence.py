@@ -1,0 +1,114 @@
+"""Suites, and what was measured: evaluations and comparisons. Nothing here is ever changed."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any, Literal
+
+import sqlalchemy as sql
+
+from ratoon.formats.json_text import to_json
+from ratoon.store.database import ConflictError, NotFoundError
+from ratoon.store.schema import Tables
+from ratoon.store.tables import evidence
+
+Kind = Literal["suite", "evaluation", "comparison"]
+
+_TOPIC = "evidence"
+
+
+@dataclass(frozen=True)
+class Saved:
+    """A suite, an evaluation or a comparison. Ids rise with time."""
+
+    id: int
+    kind: Kind
+    suite: str | None
+    """The name of the suite that it is, or was measured on."""
+    policy: str | None
+    """What was evaluated."""
+    is_baseline: bool
+    time: datetime
+    content: dict[str, Any]
+
+
+class Evidence:
+    """The content is any JSON object. Lists come oldest first."""
+
+    def __init__(self, tables: Tables) -> None:
+        self._tables = tables
+
+    def add_suite(self, name: str, content: Mapping[str, Any]) -> Saved:
+        """Keep a suite. The same again changes nothing, and another raises `ConflictError`."""
+
+        def write(connection: sql.Connection) -> Saved:
+            row = connection.execute(_select("suite", name)).first()
+            if row is None:
+                return _insert(connection, "suite", content, suite=name)
+            if row.content != json.loads(to_json(dict(content))):
+                raise ConflictError(
+                    f"The suite {name!r} exists with other content, and a suite never changes. "
+                    "Choose another name."
+                )
+            return Saved(*row)
+
+        return self._tables.write(_TOPIC, write)
+
+    def add_evaluation(
+        self, suite: str, policy: str, content: Mapping[str, Any], *, baseline: bool = False
+    ) -> Saved:
+        """Keep how a policy did on a suite, perhaps as the suite's baseline from now on."""
+        labels = {"suite": suite, "policy": policy, "is_baseline": baseline}
+        return self._tables.write(_TOPIC, lambda c: _insert(c, "evaluation", content, **labels))
+
+    def add_comparison(self, content: Mapping[str, Any], suite: str | None = None) -> Saved:
+        return self._tables.write(_TOPIC, lambda c: _insert(c, "comparison", content, suite=suite))
+
+    def ids(self, kind: Kind, suite: str | None = None) -> list[int]:
+        """Reads no content, so that a long list can be paged."""
+        query = _select(kind, suite).with_only_columns(evidence.c.id)
+        return [row.id for row in self._tables.rows(query)]
+
+    def get(self, number: int) -> Saved:
+        """The record with this id, or a `NotFoundError`."""
+        query = evidence.select().where(evidence.c.id == number)
+        if not (found := self._list(query) if 0 < number < 2**31 else []):
+            raise NotFoundError(f"No suite, evaluation or comparison has the id {number}.")
+        return found[0]
+
+    def suite_names(self) -> list[str]:
+        query = _select("suite").with_only_columns(evidence.c.suite)
+        return [row.suite for row in self._tables.rows(query)]
+
+    def suite(self, name: str) -> Saved | None:
+        return next(iter(self._list(_select("suite", name))), None)
+
+    def suites(self) -> list[Saved]:
+        return self._list(_select("suite"))
+
+    def evaluations(self, suite: str | None = None) -> list[Saved]:
+        return self._list(_select("evaluation", suite))
+
+    def baseline(self, suite: str) -> Saved | None:
+        """The evaluation that was last made the suite's baseline."""
+        baselines = self._list(_select("evaluation", suite).where(evidence.c.is_baseline))
+        return baselines[-1] if baselines else None
+
+    def comparisons(self, suite: str | None = None) -> list[Saved]:
+        return self._list(_select("comparison", suite))
+
+    def _list(self, query: sql.Select[Any]) -> list[Saved]:
+        return [Saved(*row) for row in self._tables.rows(query)]
+
+
+def _select(kind: Kind, suite: str | None = None) -> sql.Select[Any]:
+    query = evidence.select().where(evidence.c.kind == kind).order_by(evidence.c.id)
+    return query if suite is None else query.where(evidence.c.suite == suite)
+
+
+def _insert(
+    connection: sql.Connection, kind: Kind, content: Mapping[str, Any], **labels: object
+) -> Saved:
+    row = {"kind": kind, "is_baseline": False, "time": datetime.now(UTC), "content": dict(content)}
+    return Saved(*connection.execute(evidence.insert().returning(evidence), row | labels).one())
