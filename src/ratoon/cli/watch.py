@@ -1,5 +1,52 @@
-"""Placeholder."""
+"""The ``watch`` command."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import ratoon
+from ratoon.cli.running import FAILED, Json, Settings, Switch, run
+from ratoon.cli.tables import show_line
+from ratoon.core.progress import Progress
+from ratoon.workflows.watch_config import WatchConfig
+
+if TYPE_CHECKING:
+    from ratoon import WatchResult
 
 
-def watch() -> int:
-    raise NotImplementedError
+def watch(
+    config: Path | None = None,
+    /,
+    *,
+    once: Switch = False,
+    retry_failed: Switch = False,
+    as_json: Json = False,
+    settings: Annotated[WatchConfig | None, Settings] = None,
+) -> int:
+    """Train on new windows as they close, and promote a result that beats the live version.
+
+    Example: `ratoon watch --min-trajectories 500 --suite nightly --canary 0.1`
+
+    Args:
+        config: A TOML file of settings. Flags override it.
+        once: Look once, make at most one round of each model, and exit.
+        retry_failed: First free the data of the rounds that failed.
+    """
+    given = settings.model_dump(exclude_unset=True) if settings else {}
+    results: list[WatchResult] = []
+
+    def work(progress: Progress) -> "WatchResult":
+        switches = {"once": once, "retry_failed": retry_failed}
+        results.append(ratoon.watch(config, progress=progress, **switches, **given))
+        return results[0]
+
+    code = run(work, _show, as_json)
+    return FAILED if results[0].failed else code
+
+
+def _show(result: "WatchResult") -> None:
+    from ratoon.workflows.watch_result import round_in_words
+
+    for done in result.rounds:
+        show_line(round_in_words(done))
+    for name, reason in result.waiting.items():
+        show_line(f"{name}: {reason}")

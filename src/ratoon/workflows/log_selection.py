@@ -20,11 +20,13 @@ class Window:
     start: datetime | None = None
     """When the first of them began."""
     ready: list[str] = field(default_factory=list)
-    """The ids to train on."""
+    """The ids to train on, in order. Captured calls are in the order of their times."""
     evaluation: list[str] = field(default_factory=list)
     """The ids to score on and never train on."""
     left_out: Counter[str] = field(default_factory=Counter)
     """How many of the rest each reason accounts for."""
+    captured: bool = False
+    """It holds captured calls. They need no peers here, as training groups them anew."""
 
 
 def earliest_start(config: LogsConfig) -> datetime | None:
@@ -38,9 +40,9 @@ def earliest_start(config: LogsConfig) -> datetime | None:
 
 def select(entries: Iterable[Entry], config: LogsConfig, since: datetime | None) -> list[Window]:
     """Sort entries into windows, oldest first. The order of the entries does not matter."""
-    grouped: dict[tuple[str, str | None], list[Entry]] = defaultdict(list)
+    grouped: dict[tuple[str, str | None, bool], list[Entry]] = defaultdict(list)
     for entry in entries:
-        grouped[entry.window_id, entry.scenario_id].append(entry)
+        grouped[entry.window_id, entry.scenario_id, entry.served_by is None].append(entry)
     windows = _by_time([_window(members, config, since) for members in grouped.values()])
     _keep_latest([(window, window.ready) for window in windows], config)
     _keep_latest([(window, window.evaluation) for window in windows], config)
@@ -59,13 +61,14 @@ def describe_reasons(reasons: Counter[str]) -> str:
 
 def _window(entries: list[Entry], config: LogsConfig, since: datetime | None) -> Window:
     start = min((entry.start for entry in entries if entry.start), default=None)
-    window = Window(entries[0].window_id, entries[0].scenario_id, start)
-    for entry in sorted(entries):
+    captured = entries[0].served_by is not None
+    window = Window(entries[0].window_id, entries[0].scenario_id, start, captured=captured)
+    for entry in sorted(entries, key=lambda entry: (captured and entry.start, entry.id)):
         if reason := _objection(entry, config, since):
             window.left_out[reason] += 1
         else:
             (window.evaluation if entry.is_evaluation else window.ready).append(entry.id)
-    if len(window.ready) < config.min_agents:
+    if len(window.ready) < config.min_agents and not captured:
         reason = f"in a group smaller than --min-agents {config.min_agents}"
         _leave_out(window, window.ready, reason)
     return window
@@ -74,6 +77,10 @@ def _window(entries: list[Entry], config: LogsConfig, since: datetime | None) ->
 def _objection(entry: Entry, config: LogsConfig, since: datetime | None) -> str | None:
     if not (entry.is_training_data or entry.is_evaluation):
         return "marked as not training data"
+    if config.served_by is not None and entry.served_by != config.served_by:
+        return f"not --served-by {config.served_by}"
+    if entry.awaits_reward and not config.unrewarded:
+        return "awaiting a reward, or --unrewarded"
     if since and not entry.start:
         return "without a start time for --lookback-hours"
     if since and entry.start and entry.start < since:
@@ -99,19 +106,20 @@ def _by_time(windows: list[Window]) -> list[Window]:
             w.window_id,
             w.start or _UNDATED,
             w.scenario_id or "",
+            w.captured,
         ),
     )
 
 
 def _keep_latest(groups: list[tuple[Window, list[str]]], config: LogsConfig) -> None:
-    """Take whole groups from the latest backwards, until one does not fit."""
-    total = 0
+    """Take groups from the latest backwards, until one does not fit. Only calls may be cut."""
+    total, reason = 0, f"beyond --max-trajectories {config.max_trajectories}"
     for window, ids in reversed(groups):
         total += len(ids)
-        if total > config.max_trajectories:
-            _leave_out(window, ids, f"beyond --max-trajectories {config.max_trajectories}")
+        if (excess := total - config.max_trajectories) > 0:
+            _leave_out(window, ids, reason, excess if window.captured else None)
 
 
-def _leave_out(window: Window, ids: list[str], reason: str) -> None:
-    window.left_out += Counter({reason: len(ids)})
-    ids.clear()
+def _leave_out(window: Window, ids: list[str], reason: str, first: int | None = None) -> None:
+    window.left_out += Counter({reason: len(ids[:first])})
+    del ids[:first]

@@ -5,13 +5,14 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
+from datetime import datetime
 from typing import TypeVar
 
 from ratoon.core.errors import DataError
 from ratoon.core.progress import Progress, no_progress
 from ratoon.core.trajectories import Cohort, Trajectory
 from ratoon.formats import Logged
-from ratoon.store import BabylonTable, Store
+from ratoon.store import BabylonTable, Entry, Store
 from ratoon.workflows.config import LogsConfig
 from ratoon.workflows.log_files import LogFiles
 from ratoon.workflows.log_selection import (
@@ -31,7 +32,7 @@ Source = LogFiles | Store | BabylonTable
 
 @dataclass(frozen=True)
 class LoadedLogs:
-    """The chosen trajectories. A cohort's are in the order of their ids."""
+    """The chosen trajectories. A cohort's are in the order of their ids, or if captured, times."""
 
     cohorts: tuple[Cohort, ...]
     """Ready to train on, oldest first."""
@@ -41,6 +42,8 @@ class LoadedLogs:
     """How many of the other trajectories each reason accounts for."""
     refused: tuple[str, ...]
     """What is wrong with each broken record. These have been logged as warnings."""
+    captured: frozenset[str]
+    """The ids of those that a server or a recorder captured."""
 
 
 def load_cohorts(
@@ -75,6 +78,7 @@ def load_cohorts(
         evaluation=tuple(cohort(w, w.evaluation) for w in windows if w.evaluation),
         left_out=reasons,
         refused=tuple(refused),
+        captured=frozenset(i for window in windows if window.captured for i in window.ready),
     )
 
 
@@ -97,13 +101,21 @@ def survey(
     """The source's windows, oldest first, and what is wrong with each broken record."""
     since = None if only else earliest_start(config)
     entries, refused = [], []
-    for item in _counted(source.entries(since), progress):
+    for item in _counted(_entries(source, since, only), progress):
         if isinstance(item, DataError):
             logger.warning("%s", item)
             refused.append(str(item))
         elif not only or item.id in only:
             entries.append(item)
     return select(entries, config, since), refused
+
+
+def _entries(
+    source: Source, since: datetime | None, only: Collection[str]
+) -> Iterator[Entry | DataError]:
+    if only and isinstance(source, BabylonTable):  # whose entries would read all rows' steps
+        return (row if isinstance(row, DataError) else Entry.of(row) for row in source.read(only))
+    return source.entries(since)
 
 
 def _load(source: Source, ids: set[str], progress: Progress) -> Mapping[str, Trajectory]:

@@ -1,7 +1,7 @@
 """From settings to the task ``logs``."""
 
 import logging
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -10,12 +10,13 @@ from ratoon.core.errors import ConfigError, DataError
 from ratoon.core.event_loop import EventLoop
 from ratoon.core.progress import Progress
 from ratoon.core.task import Split
-from ratoon.core.trajectories import Cohort
-from ratoon.formats import calls_of
+from ratoon.core.trajectories import Cohort, Trajectory
+from ratoon.formats import CallExample, calls_of
 from ratoon.rewards import Reward, Scorer
 from ratoon.tasks.chat import TRIAL_REPLY, try_rewards
 from ratoon.tasks.logs import LogsTask, Poser, ScoredCohort, Use, split_by_time
-from ratoon.workflows.config import TaskConfig
+from ratoon.workflows.call_groups import group_calls, separate_calls, split_calls
+from ratoon.workflows.config import CallsConfig, TaskConfig
 from ratoon.workflows.logs import load_cohorts
 from ratoon.workflows.scoring_setup import build_scorer
 
@@ -36,6 +37,8 @@ class LogsOptions:
     """A dry run does not, and takes it that the judge would tell all trajectories apart."""
     held_out: Collection[str] | None = None
     """Given, a live task tests on these scenarios, and the logs of all others are trained on."""
+    only: Collection[str] = ()
+    """Given, the ids of the trajectories that a new run is to use, whatever their age."""
 
 
 def logs_defaults(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -69,18 +72,22 @@ def build_logs_task(
     }
     _warn_of_unknown_purposes(config.purpose, cohorts)
 
-    calls = partial(
+    task = LogsTask(scored, use, Poser(chosen_calls(config), config.top_share), scorer, rewards)
+    task.refused = refused
+    if options.held_out is not None:  # or else the task's own check does this, on its test
+        options.loop.run(try_rewards(rewards, task.problems("train")[0]))
+    return task
+
+
+def chosen_calls(config: CallsConfig) -> Callable[[Trajectory], Iterable[CallExample]]:
+    """What picks those calls of a trajectory that are trained."""
+    return partial(
         calls_of,
         purposes=config.purpose,
         max_steps=config.max_steps,
         render_steps=config.render_steps,
         think=config.think,
     )
-    task = LogsTask(scored, use, Poser(calls, config.top_share), scorer, rewards)
-    task.refused = refused
-    if options.held_out is not None:  # or else the task's own check does this, on its test
-        options.loop.run(try_rewards(rewards, task.problems("train")[0]))
-    return task
 
 
 def _score(
@@ -114,7 +121,8 @@ def _use(config: TaskConfig) -> Use:
 def _read(
     config: TaskConfig, options: LogsOptions, only_test: bool
 ) -> tuple[dict[Split, list[Cohort]], tuple[str, ...]]:
-    logs = load_cohorts(config, options.progress, only=options.pinned, to_test=only_test)
+    only = options.pinned or options.only
+    logs = load_cohorts(config, options.progress, only=only, to_test=only_test)
     if only_test:
         everything = [*logs.cohorts, *logs.evaluation]
         return {"train": [], "validation": [], "test": everything}, logs.refused
@@ -134,11 +142,15 @@ def _read(
     if options.held_out is not None:
         if test:
             logger.warning("Logged groups left out for being marked for evaluation: %d.", len(test))
-        return {"train": _unseen(cohorts, options.held_out), "validation": [], "test": []}, refused
+        cohorts, calls = separate_calls(_unseen(cohorts, options.held_out), logs.captured)
+        return {"train": cohorts + group_calls(calls), "validation": [], "test": []}, refused
     if not (config.eval_data or any(t.start for cohort in cohorts for t in cohort.trajectories)):
         logger.warning("The logs have no times, so the last groups by name are held out.")
+    cohorts, calls = separate_calls(cohorts, logs.captured)
     splits = split_by_time(cohorts, test=not config.eval_data)
-    splits["test"] += test
+    earlier, latest = (calls, []) if config.eval_data else split_calls(calls)
+    splits["train"] += group_calls(earlier)
+    splits["test"] += group_calls(latest) + test
     if not splits["train"]:
         raise DataError(
             "No window is left to train on after holding the latest out for the test. The logs "
