@@ -107,6 +107,33 @@ def test_a_family_that_spans_labels_still_counts_as_one():
     assert coverage(estimates, 0.6) >= 0.92
 
 
+def test_three_windows_that_agree_are_no_verdict_however_many_problems_they_hold():
+    def windows(values):
+        trials = (Trial("", value, family=str(n % 3)) for n, value in enumerate(values))
+        return Evaluation("preference", tuple(trials))
+
+    before, after = windows([0.5, 0.5, 0.5] * 20), windows([0.61, 0.62, 0.63] * 20)
+
+    assert after.interval is None
+    assert compare(before, after).verdict == "inconclusive"
+
+
+def test_four_wins_of_four_are_no_verdict():
+    before, after = (Evaluation("mean reward", (Trial("", value),) * 4) for value in (0.0, 1.0))
+
+    assert compare(before, after).verdict == "inconclusive"
+    assert after.interval[0] < 0.6
+
+
+def test_one_heavy_cluster_does_not_hide_its_own_spread():
+    weights = [50, *[2] * 7]
+    runs = np.random.default_rng(0).normal(size=(RUNS, 8))
+
+    estimates = [estimate(list(map(Observation, run, weights))) for run in runs]
+
+    assert coverage(estimates, 0) >= 0.95
+
+
 def test_a_few_equal_values_are_not_taken_for_certainty():
     assert estimate([Observation(0.5)] * 5).interval is None
     assert estimate([Observation(0.5)] * 6).interval == (0.5, 0.5)

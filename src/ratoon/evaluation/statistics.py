@@ -5,14 +5,17 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
+from typing import Literal
 
 import numpy as np
 from scipy.special import ndtri, stdtrit
 
+Verdict = Literal["better", "worse", "inconclusive"]
+
 QUANTILE = 0.975
 
-MIN_UNANIMOUS = 6
-"""The fewest equal values that pass a sign test, and so may stand without any spread."""
+MIN_CLUSTERS = 6
+"""The fewest that can pass a sign test. Five all fall on one side by chance once in 16 times."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,9 @@ def estimate(
 ) -> Estimate:
     """The mean over strata of their weighted means, with Welch's t interval.
 
+    With fewer than `MIN_CLUSTERS` there is no interval, except for a share of right answers: it
+    would rest on the values being normal, which so few cannot show.
+
     Args:
         observations: At least one.
         extremes: For right-or-wrong data, (0, 1), and for differences of such data, (-1, 1).
@@ -53,6 +59,10 @@ def estimate(
     """
     strata = _stratify(observations)
     value = fmean(stratum.mean for stratum in strata)
+    clusters = {cluster for stratum in strata for cluster in stratum.clusters}
+    if len(clusters) < MIN_CLUSTERS and extremes != (0, 1):
+        return Estimate(value, None)
+
     covariance = _covariance_between(strata)
     if extremes:
         low, high = extremes
@@ -62,13 +72,13 @@ def estimate(
         lower, upper = float(means.mean() - margin), float(means.mean() + margin)
         return Estimate(value, (max(low, min(lower, value)), min(high, max(upper, value))))
 
-    sizes = np.array([len(stratum.clusters) for stratum in strata])
-    if sizes.min() < 2:
+    if any(len(stratum.clusters) < 2 for stratum in strata):
         return Estimate(value, None)
-    if not any(np.ptp(stratum.values) for stratum in strata):
-        return Estimate(value, (value, value) if sizes.sum() >= MIN_UNANIMOUS else None)
-    variances = sizes / (sizes - 1) * [(stratum.residuals**2).sum() for stratum in strata]
-    degrees = 1 / ((variances / variances.sum()) ** 2 / (sizes - 1)).sum()
+    variances = np.array([stratum.variance for stratum in strata])
+    if not any(np.ptp(stratum.values) for stratum in strata) or not variances.any():
+        return Estimate(value, (value, value))
+    freedom = [max(1.0, stratum.effective_size - 1) for stratum in strata]
+    degrees = 1 / ((variances / variances.sum()) ** 2 / freedom).sum()
     error = math.sqrt(variances.sum() + covariance) / len(strata)
     margin = float(stdtrit(degrees, QUANTILE) * error)
     return Estimate(value, (value - margin, value + margin))
@@ -107,20 +117,36 @@ class _Stratum:
         """How far each cluster pulls the mean."""
         return np.asarray(self.weights / self.weights.sum() * (self.values - self.mean))
 
+    @property
+    def effective_size(self) -> float:
+        """The number of equally heavy clusters that would tell as much."""
+        return float(self.weights.sum() ** 2 / (self.weights**2).sum())
+
+    @property
+    def variance(self) -> float:
+        """That of the mean.
+
+        A heavy cluster draws the mean towards itself and so hides its own spread, which is made
+        up for as Bell and McCaffrey do. With equal weights, that is Bessel's correction.
+        """
+        shares = self.weights / self.weights.sum()
+        others = (shares**2).sum() - shares**2
+        return float((self.residuals**2 / ((1 - shares) ** 2 + others)).sum())
+
     def padded_moments(self, extremes: tuple[float, float], made_up: float) -> tuple[float, float]:
         """The mean and its variance, with ``made_up`` observations added at each extreme."""
-        # Scaled like this, the weights add up to the effective number of clusters.
-        counts = self.weights * self.weights.sum() / (self.weights**2).sum()
+        counts = self.weights / self.weights.sum() * self.effective_size
         values, counts = np.append(self.values, extremes), np.append(counts, [made_up, made_up])
         mean = np.average(values, weights=counts)
         return float(mean), float(np.average((values - mean) ** 2, weights=counts) / counts.sum())
 
 
 def _stratify(observations: Sequence[Observation]) -> list[_Stratum]:
-    sums: dict[str | None, dict[str | int, np.ndarray]] = defaultdict(dict)
+    sums: dict[str | None, dict[str | int, list[float]]] = defaultdict(dict)
     for index, seen in enumerate(observations):
-        total = sums[seen.stratum].setdefault(seen.cluster or index, np.zeros(2))
-        total += seen.weight * seen.value, seen.weight
+        total = sums[seen.stratum].setdefault(seen.cluster or index, [0.0, 0.0])
+        total[0] += seen.weight * seen.value
+        total[1] += seen.weight
     strata = []
     for clusters in sums.values():
         weighted, weights = np.array(list(clusters.values())).T
@@ -130,6 +156,8 @@ def _stratify(observations: Sequence[Observation]) -> list[_Stratum]:
 
 def _covariance_between(strata: Sequence[_Stratum]) -> float:
     """What clusters that span strata add to the variance. They may never narrow an interval."""
+    if len(strata) == 1:
+        return 0.0
     pulls = defaultdict(list)
     for stratum in strata:
         for cluster, residual in zip(stratum.clusters, stratum.residuals, strict=True):
