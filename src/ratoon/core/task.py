@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any, Literal, Protocol
 
@@ -24,6 +24,9 @@ class Reply:
     tool_calls: tuple[ToolCall, ...] = ()
     """The well-formed ``<tool_call>`` blocks of the text."""
     cut_off: bool = False
+    prompt_tokens: int = field(default=0, compare=False)
+    completion_tokens: int = field(default=0, compare=False)
+    """Both counts are 0 where they are not known."""
 
     @property
     def message(self) -> Message:
@@ -40,10 +43,13 @@ class Policy(Protocol):
         tools: Sequence[Tool] = (),
         *,
         schema: Mapping[str, Any] | None = None,
+        stop: Sequence[str] = (),
+        max_tokens: int | None = None,
     ) -> Reply:
         """Reply to a conversation.
 
         Given a JSON ``schema``, the reply is compact JSON that fits it, unless it is cut off.
+        ``stop`` and ``max_tokens`` can end it sooner than the run's settings do, but not later.
         """
 
 

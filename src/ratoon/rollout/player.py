@@ -1,7 +1,8 @@
 """Playing a task's problems against a sampler."""
 
 import asyncio
-from collections.abc import Coroutine, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -13,22 +14,17 @@ from ratoon.core.rewards import as_reward
 from ratoon.core.seeds import derive_seed
 from ratoon.core.task import Score, Task
 from ratoon.rollout.batcher import Batcher
-from ratoon.rollout.policy import RecordingPolicy
+from ratoon.rollout.policy import EpisodePolicy, RecordingPolicy
 from ratoon.tokens import Renderer
 
 
-@dataclass(frozen=True)
-class Player:
+class BasePlayer(ABC):
     """Plays many episodes at once. One that fails is kept, with its error and no reward.
 
     A `ServiceError` is not the episode's failure, and ends the play.
     """
 
     task: Task
-    sampler: Sampler
-    renderer: Renderer
-    sampling: Sampling
-    max_length: int
     loop: EventLoop
 
     def play(self, problems: Sequence[Problem], group_size: int, seed: int) -> list[Group]:
@@ -36,32 +32,26 @@ class Player:
         seeded = [replace(problem, seed=derive_seed(seed, i)) for i, problem in enumerate(problems)]
         return self.loop.run(self._play(seeded, group_size))
 
+    @abstractmethod
+    async def _attempt_all(self, attempts: Sequence[tuple[Problem, int]]) -> list[Episode]:
+        """An episode of each problem, whose policy draws from the seed beside it."""
+
     async def _play(self, problems: list[Problem], size: int) -> list[Group]:
-        batcher = Batcher(partial(self.sampler.sample, sampling=self.sampling))
-        attempts: list[Coroutine[None, None, Episode]] = []
-        for problem in problems:
-            for member in range(size):
-                policy = RecordingPolicy(
-                    partial(batcher.complete, len(attempts)),
-                    self.renderer,
-                    stop=self.sampling.stop,
-                    max_length=self.max_length,
-                    seed=derive_seed(problem.seed, member),
-                )
-                attempts.append(self._attempt(problem, policy))
-        episodes = await batcher.run(attempts)
+        episodes = await self._attempt_all(
+            [(p, derive_seed(p.seed, member)) for p in problems for member in range(size)]
+        )
         return await asyncio.gather(
             *(self._judge(p, episodes[i * size : (i + 1) * size]) for i, p in enumerate(problems))
         )
 
-    async def _attempt(self, problem: Problem, policy: RecordingPolicy) -> Episode:
+    async def _attempt(self, problem: Problem, policy: EpisodePolicy) -> Episode:
         try:
             outcome = _as_outcome(await self.task.play(problem, policy), len(policy.turns))
         except ServiceError:
             raise
         except Exception as error:
             return Episode(tuple(policy.turns), policy.messages, error=describe(error))
-        return Episode(tuple(policy.turns), policy.messages, outcome)
+        return Episode(tuple(policy.turns), policy.messages, outcome, tools=policy.tools)
 
     async def _judge(self, problem: Problem, episodes: list[Episode]) -> Group:
         failed = [episode for episode in episodes if episode.error]
@@ -79,6 +69,32 @@ class Player:
         except Exception as error:
             finished = [Episode(e.turns, e.messages, error=describe(error)) for e in finished]
         return Group(problem, (*finished, *failed))
+
+
+@dataclass(frozen=True)
+class Player(BasePlayer):
+    """Plays against a sampler, in batches, and keeps the tokens."""
+
+    task: Task
+    sampler: Sampler
+    renderer: Renderer
+    sampling: Sampling
+    max_length: int
+    loop: EventLoop
+
+    async def _attempt_all(self, attempts: Sequence[tuple[Problem, int]]) -> list[Episode]:
+        batcher = Batcher(partial(self.sampler.sample, sampling=self.sampling))
+        episodes = []
+        for index, (problem, seed) in enumerate(attempts):
+            policy = RecordingPolicy(
+                partial(batcher.complete, index),
+                self.renderer,
+                stop=self.sampling.stop,
+                max_length=self.max_length,
+                seed=seed,
+            )
+            episodes.append(self._attempt(problem, policy))
+        return await batcher.run(episodes)
 
 
 def _as_outcome(score: Score, turns: int) -> Outcome:

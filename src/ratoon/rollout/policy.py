@@ -1,26 +1,45 @@
 """The policy that a task talks to."""
 
 import copy
+from bisect import bisect_left
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from itertools import count
-from typing import Any
+from typing import Any, Protocol
 
 from ratoon.core.backend import Completion, Request
 from ratoon.core.chats import Message, Tool
 from ratoon.core.episodes import Turn
 from ratoon.core.errors import DataError
 from ratoon.core.seeds import derive_seed
-from ratoon.core.task import Reply
+from ratoon.core.task import Policy, Reply
 from ratoon.tokens import Exchange, Prompt, Renderer
+from ratoon.tokens.tools import CALL_START, parse_tool_calls
+
+_Said = list[tuple[object, object]]
+"""The role and the content of each message."""
+
+
+class ForcedCall(dict[str, Any]):
+    """The schema of a tool call. A reply that is given it is that call, in its tags."""
+
+    def __init__(self, schema: Mapping[str, Any], tool_choice: object) -> None:
+        super().__init__(schema)
+        self.tool_choice = tool_choice
+
+
+class EpisodePolicy(Policy, Protocol):
+    """Serves one episode, and keeps what was said."""
+
+    turns: list[Turn]
+    """The replies so far."""
+    messages: tuple[Message, ...]
+    """The conversation as of the last reply."""
+    tools: tuple[Tool, ...]
+    """Those on offer for the last reply."""
 
 
 class RecordingPolicy:
-    """Serves one episode, and keeps the tokens of its every turn.
-
-    Attributes:
-        turns: The replies so far.
-        messages: The conversation as of the last reply.
-    """
+    """An `EpisodePolicy` that keeps the tokens of its every turn."""
 
     def __init__(
         self,
@@ -33,12 +52,13 @@ class RecordingPolicy:
     ) -> None:
         self.turns: list[Turn] = []
         self.messages: tuple[Message, ...] = ()
+        self.tools: tuple[Tool, ...] = ()
         self._complete = complete
         self._renderer = renderer
         self._stop = stop
         self._max_length = max_length
         self._seeds = (derive_seed(seed, call) for call in count())
-        self._last: Exchange | None = None
+        self._exchanges: list[tuple[_Said, Exchange]] = []
 
     async def __call__(
         self,
@@ -46,18 +66,23 @@ class RecordingPolicy:
         tools: Sequence[Tool] = (),
         *,
         schema: Mapping[str, Any] | None = None,
+        stop: Sequence[str] = (),
+        max_tokens: int | None = None,
     ) -> Reply:
-        if isinstance(messages, str) or not messages:
-            raise TypeError('a policy takes messages, like [{"role": "user", "content": "Hi"}]')
+        check_call(messages, stop, max_tokens)
         messages = copy.deepcopy(messages)
-        prompt = self._renderer.prompt(messages, tools, after=self._last)
+        opening = CALL_START if isinstance(schema, ForcedCall) else ""  # as `serve` prompts it
+        prompt = self._renderer.prompt(messages, tools, self._continued(messages), opening)
         check_length(prompt, self._max_length)
         constraint = None if schema is None else self._renderer.schemas.constraint(schema)
         completion = await self._complete(
             Request(prompt.tokens, next(self._seeds), constraint, follow_up=bool(self.turns))
         )
-        reply = self._renderer.reply(completion, () if constraint else self._stop)
-        self._last = Exchange(prompt, completion, reply)
+        completion = self._shortened(completion, () if constraint else stop, max_tokens)
+        drawn = self._renderer.reply(completion, () if constraint else (*self._stop, *stop))
+        text = opening + drawn.text + ("</tool_call>" if opening and not drawn.cut_off else "")
+        counts = len(prompt.tokens), len(completion.tokens)
+        reply = Reply(text, parse_tool_calls(text), drawn.cut_off, *counts)
         self.turns.append(
             Turn(
                 prompt.tokens,
@@ -67,8 +92,42 @@ class RecordingPolicy:
                 allowed=completion.allowed,
             )
         )
-        self.messages = (*messages, reply.message)
+        self.messages, self.tools = (*messages, reply.message), tuple(tools)
+        self._exchanges.append((_said(self.messages), Exchange(prompt, completion, drawn)))
         return reply
+
+    def _continued(self, messages: Sequence[Message]) -> Exchange | None:
+        """The exchange that these messages go on from. An agent may hold several conversations."""
+        said = _said(messages)
+        begun = [(before, e) for before, e in self._exchanges if said[: len(before)] == before]
+        if begun:
+            return max(reversed(begun), key=lambda pair: len(pair[0]))[1]
+        return self._exchanges[-1][1] if self._exchanges else None
+
+    def _shortened(self, drawn: Completion, stop: Sequence[str], limit: int | None) -> Completion:
+        """What would have been drawn under these ends, which a batch's requests do not share."""
+
+        def stopped(length: int) -> bool:
+            return any(end in self._renderer.decode(drawn.tokens[:length]) for end in stop)
+
+        length = min(len(drawn.tokens), limit or len(drawn.tokens))
+        cut_off = drawn.cut_off or length < len(drawn.tokens)
+        if stopped(length):
+            length, cut_off = bisect_left(range(length), True, key=stopped), False
+        allowed = drawn.allowed and drawn.allowed[:length]
+        return Completion(drawn.tokens[:length], drawn.logprobs[:length], cut_off, allowed)
+
+
+def _said(messages: Sequence[Message]) -> _Said:
+    return [(message.get("role"), message.get("content")) for message in messages]
+
+
+def check_call(messages: Sequence[Message], stop: Sequence[str], max_tokens: int | None) -> None:
+    """Refuse arguments that a task should not have given its policy."""
+    if isinstance(messages, str) or not messages:
+        raise TypeError('a policy takes messages, like [{"role": "user", "content": "Hi"}]')
+    if isinstance(stop, str) or not all(stop) or (max_tokens is not None and max_tokens < 1):
+        raise ValueError("stop must be a list of texts, and max_tokens at least 1")
 
 
 def check_length(prompt: Prompt, max_length: int) -> None:

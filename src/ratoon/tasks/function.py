@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 from ratoon.core.episodes import Problem
 from ratoon.core.seeds import fingerprint
@@ -11,6 +12,8 @@ from ratoon.formats import Record, read_records
 from ratoon.tasks.dataset import Dataset, Files
 
 PlayFunction = Callable[[Problem, Policy], Awaitable[Score]]
+AgentFunction = Callable[[Problem, Any], Score | Awaitable[Score]]
+"""Its second parameter is called ``client``, and gets an OpenAI client in place of a policy."""
 
 SEEDED_PROBLEMS: dict[Split, int] = {"train": 10_000, "validation": 50, "test": 200}
 
