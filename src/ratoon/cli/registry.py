@@ -1,13 +1,109 @@
-"""Placeholder."""
+"""The commands that list the registry, and change which version is live."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Annotated, Any
+
+import ratoon
+from ratoon.cli.running import FAILED, Json, Settings, Stop, Switch, run
+from ratoon.cli.tables import show_line, show_table
+from ratoon.core.progress import Progress
+from ratoon.workflows.registry_config import ModelsConfig, PromoteConfig, RegistryConfig
+
+if TYPE_CHECKING:
+    from ratoon.store import Version
+    from ratoon.workflows.registry_results import Model, ModelsResult, PromoteResult
 
 
-def models() -> int:
-    raise NotImplementedError
+def models(
+    *, as_json: Json = False, settings: Annotated[ModelsConfig | None, Settings] = None
+) -> int:
+    """List each model's versions, with their data and evidence, and its history.
+
+    Example: `ratoon models --name default`
+    """
+    return run(lambda _: ratoon.models(**dict(settings or {})), _show_models, as_json)
 
 
-def promote() -> int:
-    raise NotImplementedError
+def promote(
+    candidate: str,
+    /,
+    *,
+    force: Switch = False,
+    as_json: Json = False,
+    stop: Stop = None,
+    settings: Annotated[PromoteConfig | None, Settings] = None,
+) -> int:
+    """Make an adapter live, if it is measurably better than the live one and breaks no guard.
+
+    Example: `ratoon promote runs/first --suite nightly --guard safety`
+
+    Args:
+        candidate: A run's folder, a PEFT folder, or a version's number.
+        force: Go ahead whatever the evidence. The history says so.
+    """
+    given = {**(settings.model_dump(exclude_unset=True) if settings else {}), "stop": stop}
+    results: list[PromoteResult] = []
+
+    def work(progress: Progress) -> "PromoteResult":
+        results.append(ratoon.promote(candidate, force=force, progress=progress, **given))
+        return results[0]
+
+    return run(work, _show_decision, as_json) or (0 if results[0].passed else FAILED)
 
 
-def rollback() -> int:
-    raise NotImplementedError
+def rollback(
+    *, as_json: Json = False, settings: Annotated[RegistryConfig | None, Settings] = None
+) -> int:
+    """End the canary, or without one go back to the previous live version.
+
+    Example: `ratoon rollback --name default`
+    """
+    return run(lambda _: ratoon.rollback(**dict(settings or {})), _show_decision, as_json)
+
+
+def _show_decision(result: "PromoteResult") -> None:
+    rows = [
+        [found["suite"] or "(the task)", found["role"], str(found["n"]), _gain(found)]
+        for found in result.evidence
+    ]
+    if rows:
+        show_table([["Suite", "Role", "Problems", "Gain (95% interval)"], *rows])
+    for sentence in (*result.reasons, result.in_words):
+        show_line(sentence)
+
+
+def _show_models(result: "ModelsResult") -> None:
+    if not result.models:
+        show_line(f"There are no models in {result.store}. `ratoon promote RUN` adds one.")
+    for model in result.models:
+        _show_model(model)
+
+
+def _show_model(model: "Model") -> None:
+    show_line(f"Model {model.name}, on {model.versions[-1].base}")
+    rows = []
+    for version in model.versions:
+        judged = [found for found in model.evidence(version.number) if found["role"] != "guard"]
+        latest = f"{_gain(judged[-1])} against {judged[-1]['against']}" if judged else "none"
+        rows.append([str(version.number), model.status(version.number), _data(version), latest])
+    show_table([["Version", "Status", "Trained on", "Latest evidence"], *rows])
+    for change in model.history:
+        decision = ratoon.PromoteResult.of(change)
+        show_line(f"{change.time:%Y-%m-%d %H:%M} UTC  {decision.in_words}")
+        for reason in decision.reasons:
+            show_line(f"    {reason}")
+
+
+def _data(version: "Version") -> str:
+    if not (data := version.details.get("data")):
+        return "unknown"
+    logs = data["trajectories"] and f"{data['trajectories']} trajectories"
+    return ", ".join(filter(None, [data["task"], logs or data["path"]]))
+
+
+def _gain(found: Mapping[str, Any]) -> str:
+    """A canary's test has no interval."""
+    difference, interval = found.get("difference"), found.get("interval")
+    figure = "" if difference is None else f" {difference:+.3g}"
+    ends = " ({:+.3g} to {:+.3g})".format(*interval) if interval else ""
+    return f"{found['verdict']}{figure}{ends}"

@@ -1,0 +1,131 @@
+"""Holding a candidate against the live version, and recording what follows."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from ratoon.core.errors import ConfigError, TaskError
+from ratoon.store import Store, Version
+from ratoon.workflows.compare import CompareResult, compare_on
+from ratoon.workflows.compare_sides import Weights
+from ratoon.workflows.config import ExamConfig
+from ratoon.workflows.exam import Exam, prepare_exam
+from ratoon.workflows.logs_task import LogsOptions
+from ratoon.workflows.promotion_candidate import Candidate
+from ratoon.workflows.registry_config import GateConfig
+from ratoon.workflows.registry_results import PromoteResult
+from ratoon.workflows.store_setup import open_store
+from ratoon.workflows.suite_task import OF_THE_POLICY
+from ratoon.workflows.trained_on import count_trained_on
+
+_ROUNDING = 1e-9
+
+
+def promote_on(
+    candidate: Candidate,
+    gate: GateConfig,
+    exam: Exam[Any] | None,
+    options: LogsOptions,
+    *,
+    force: bool = False,
+) -> PromoteResult:
+    """Register the candidate, judge it on the exam and the guards, and record the decision.
+
+    Both sides are measured as the store keeps them, so the evidence is about the very weights that
+    will be served, whatever becomes of the candidate's folder.
+
+    Raises:
+        ConflictError: Another version became the live one meanwhile.
+    """
+    exams = [("main", exam)] if exam else []
+    exams += [("guard", guard) for guard in _guards(gate, options)]
+    with open_store(gate) as store:
+        registry = store.registry
+        version, state = _register(store, gate.name, candidate), registry.state(gate.name)
+        if version.number == state.live:
+            return PromoteResult(
+                gate.name, "none", state.live, state.live, state.canary, state.share
+            )
+        if not candidate.is_finite:  # which no force could make fit to serve
+            reasons = ["Its weights hold NaN or infinity."]
+            return PromoteResult.of(registry.decline(version, {"reasons": reasons, "evidence": []}))
+        live, new = (
+            Weights(f"{gate.name}@{number}", version.base, registry.adapter(gate.name, number))
+            for number in (state.live, version.number)
+        )
+        reasons = list(_unfit(exam, new))
+        evidence = []
+        for role, one in exams:
+            place = f"the suite {one.config.suite}" if one.config.suite else "the task"
+            try:
+                found = compare_on(one, live, new, store, options.loop, options.progress)
+            except TaskError as error:
+                reasons.append(f"On {place}, it could not be compared: {error}")
+                continue
+            faults = _objections(found, gate.max_format_drop, must_win=role == "main")
+            reasons += [f"On {place}, {fault}." for fault in faults]
+            labels = {"role": role, "suite": one.config.suite, "against": state.live}
+            evidence.append(labels | _figures(found))
+
+        details = {"reasons": reasons, "evidence": evidence}
+        if reasons and not force:
+            change = registry.decline(version, details)
+        else:
+            change = registry.promote(
+                version,
+                against=state.live,
+                share=gate.canary,
+                forced=bool(reasons),
+                details=details,
+            )
+    return PromoteResult.of(change, tuple(exam.task.refused) if exam else ())
+
+
+def _objections(found: CompareResult, max_format_drop: float, *, must_win: bool) -> Iterator[str]:
+    """What one comparison, of the live version with a candidate, holds against the candidate."""
+    before, after = found.a.evaluation, found.b.evaluation
+    if found.interval is None:
+        yield f"{found.n} problems are too few, or too much alike, to tell it from {found.a.name}"
+    elif found.verdict == "worse" or (must_win and found.verdict != "better"):
+        standing = "worse" if found.verdict == "worse" else "not measurably better"
+        gain = after.describe(found.match.difference, "+")
+        yield f"it is {standing} than {found.a.name}: the gain in {found.metric} is {gain}"
+    shares = {
+        "replies in a valid format": (before.valid_format or 0.0, after.valid_format or 0.0),
+        "rollouts with a score": (1 - before.failure_rate, 1 - after.failure_rate),
+    }
+    for what, (was, now) in shares.items():
+        if was - now > max_format_drop + _ROUNDING:
+            yield f"the share of {what} fell from {was:.1%} to {now:.1%}"
+
+
+def _guards(gate: GateConfig, options: LogsOptions) -> list[Exam[Any]]:
+    """The saved suites, to be run with the command's settings of the hardware and the template."""
+    settings = gate.model_dump(include={*OF_THE_POLICY, "database_url"}, exclude_unset=True)
+    plain = LogsOptions(options.loop, options.progress)
+    return [
+        prepare_exam(ExamConfig, settings | {"suite": name}, plain)
+        for name in dict.fromkeys(gate.guard)
+    ]
+
+
+def _register(store: Store, name: str, candidate: Candidate) -> Version:
+    base = store.registry.base(name)
+    if base not in (None, candidate.base):
+        raise ConfigError(
+            f"The versions of {name} adapt {base}, and this one adapts {candidate.base}. Choose "
+            f"another --name or, if the two are the same model, add --model {base}."
+        )
+    return store.registry.register(name, candidate.adapter, candidate.base, candidate.details)
+
+
+def _unfit(exam: Exam[Any] | None, candidate: Weights) -> Iterator[str]:
+    """Why the main exam could show nothing, however it turned out."""
+    if exam is None:
+        yield "It was not compared with the live version."
+    elif seen := count_trained_on(exam.problems, candidate.adapter, candidate.model):
+        yield f"It was trained on {seen} of the {len(exam.problems)} problems that it is judged on."
+
+
+def _figures(found: CompareResult) -> dict[str, Any]:
+    names = ("metric", "difference", "interval", "verdict", "n")
+    return {name: getattr(found, name) for name in names} | {"comparison": found.id}

@@ -1,0 +1,41 @@
+import json
+
+from tests.workflows.support import write_jsonl
+
+
+def test_promote_list_and_roll_back(cli, sft_run):
+    assert "no models" in cli("models").out
+    started = cli("promote", sft_run.output, "--canary", "0.25")
+    assert started.code == 0
+    assert "Version 1 of default is the canary, with 25% of the users." in started.out
+    promoted = cli("promote", "1", "--json")
+    assert (promoted.code, json.loads(promoted.out)["live"]) == (0, 1)
+
+    listed = cli("models").out
+    assert all(text in listed for text in ("live", "chat", "better", "is the canary"))
+    assert cli("rollback").out == "Version 1 of default is rolled back. The base model is live.\n"
+    [model] = json.loads(cli("models", "--json").out)["models"]
+    assert [change["action"] for change in model["history"]] == ["canary", "promote", "rollback"]
+    again = cli("rollback")
+    assert (again.code, "Nothing to roll back" in again.err) == (1, True)
+
+
+def test_a_decline_exits_with_1_and_force_shows_in_the_history(cli, sft_run, tmp_path):
+    few = write_jsonl(tmp_path / "few.jsonl", [{"prompt": "Hi", "response": "yes"}])
+    promote = ["promote", sft_run.output, "--task", "chat", "--data", few, "--name", "[red]x"]
+    declined = cli(*promote)
+    assert (declined.code, "too few" in declined.out) == (1, True)
+    assert cli(*promote, "--force").code == 0
+    assert "Version 1 of [red]x is live, by force." in cli("models", "--name", "[red]x").out
+
+
+def test_mistakes_are_named(cli, sft_run):
+    mistakes = [
+        (["rollback", "--name", "absent"], 1, "no model 'absent'"),
+        (["models", "--name", "absent"], 1, "no model 'absent'"),
+        (["promote", sft_run.output, "--canary", "10"], 2, "--canary"),
+        (["promote"], 2, "CANDIDATE"),
+    ]
+    for arguments, code, message in mistakes:
+        finished = cli(*arguments)
+        assert (finished.code, finished.out, message in finished.err) == (code, "", True)
