@@ -28,7 +28,7 @@ from ratoon.cli import (
     tables,
     watch,
 )
-from ratoon.cli.running import FAILED, USAGE_ERROR, Json, Settings, Switch, run
+from ratoon.cli.running import FAILED, USAGE_ERROR, Json, Settings, Stop, Switch, run
 from ratoon.cli.terminal import Notices, stderr
 from ratoon.workflows.config import EvalConfig, ModelConfig, TrainConfig
 from ratoon.workflows.layers import explain
@@ -39,9 +39,6 @@ app = App(
     default_parameter=Parameter(negative_iterable=(), negative_none=()),
     result_action="return_value",
 )
-
-# Takes --stop ahead of the settings, where a text like "[1]" would be read as JSON.
-Stop = Annotated[list[str] | None, Parameter(show=False, allow_leading_hyphen=True)]
 
 
 @app.command

@@ -16,6 +16,8 @@ Json = Annotated[
     bool, Parameter(name="--json", negative=(), help="Print the result as one JSON object.")
 ]
 Switch = Annotated[bool, Parameter(negative=())]
+# Takes --stop ahead of the settings, where a text like "[1]" would be read as JSON.
+Stop = Annotated[list[str] | None, Parameter(show=False, allow_leading_hyphen=True)]
 
 
 class Result(Protocol):

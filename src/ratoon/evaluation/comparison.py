@@ -1,7 +1,6 @@
 """A match between two policies, either of which may have failed on some problems."""
 
 import math
-from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -42,7 +41,7 @@ class Match:
 
         A loss is spread over A's tokens on both sides, so that two tokenizers compare.
         """
-        ours, theirs = _by_rollout(a), _by_rollout(b)
+        ours, theirs = a.by_rollout, b.by_rollout
         lined_a, lined_b = [], []
         for key, either in (ours | theirs).items():
             missing = replace(either, value=None, valid=None, error="it could not read the problem")
@@ -134,12 +133,3 @@ class Match:
         worst = min(seen) if direction(side.metric) > 0 else max(seen)
         trials = (replace(t, value=worst) if t.value is None else t for t in side.trials)
         return replace(side, trials=tuple(trials))
-
-
-def _by_rollout(evaluation: Evaluation) -> dict[tuple[str, int], Trial]:
-    seen: Counter[str] = Counter()
-    rollouts = {}
-    for trial in evaluation.trials:
-        seen[trial.problem] += 1
-        rollouts[trial.problem, seen[trial.problem]] = trial
-    return rollouts
