@@ -15,9 +15,9 @@ _Point = tuple[int, float]
 
 _PART = "reward/"
 _TITLES = {
+    "avg_score": "Mean reward",
     "validation/score": "Validation score",
     "train/loss": "Loss",
-    "avg_score": "Mean reward",
     "margin": "Margin of the better answers",
     "kl": "KL from the stage's start",
     "entropy": "Entropy",

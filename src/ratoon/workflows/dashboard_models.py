@@ -68,7 +68,7 @@ class ModelPages:
             versions=Paged(model.versions[::-1], versions),
             history=Paged(model.history[::-1], history),
             rounds=Paged(self.store.ledger.rounds(name)[::-1], rounds),
-            run_keys=self.runs.keys(),
+            run_at=self.runs.locator(),
         )
 
     def _names(self) -> list[str]:

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import lru_cache
@@ -85,9 +85,15 @@ class RunPages:
         found = surroundings(folder / "rollouts.jsonl", Place(step, group))
         return Page("rollouts", key=key, name=self._name(folder), found=found)
 
-    def keys(self) -> dict[str, str]:
-        """By the absolute path of a run's folder, its key."""
-        return {str(path.resolve()): fingerprint(self._name(path)) for path in _folders(self._root)}
+    def locator(self) -> Callable[[str], tuple[str, str] | None]:
+        """Gives the key and the name of the run that an absolute path lies in, if one is found."""
+        names = {path.resolve(): self._name(path) for path in _folders(self._root)}
+
+        def locate(path: str) -> tuple[str, str] | None:
+            found = (names[each] for each in (Path(path), *Path(path).parents) if each in names)
+            return next(((fingerprint(name), name) for name in found), None)
+
+        return locate
 
     def _name(self, folder: Path) -> str:
         return "/".join(folder.relative_to(self._root).parts) or folder.resolve().name
