@@ -1,0 +1,130 @@
+"""A whole model in llama.cpp's GGUF format, with a Modelfile for Ollama."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import gguf
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+
+from ratoon.core.errors import ModelError
+from ratoon.export.gguf_vocabulary import OTHER_WAY, Vocabulary
+from ratoon.export.modelfile import Modelfile
+from ratoon.export.trained import Trained
+
+MODELFILE = "Modelfile"
+
+_ARCHITECTURES = {
+    "llama": gguf.MODEL_ARCH.LLAMA,
+    "qwen2": gguf.MODEL_ARCH.QWEN2,
+    "qwen3": gguf.MODEL_ARCH.QWEN3,
+}
+_TYPES = {
+    "float32": (gguf.LlamaFileType.ALL_F32, gguf.GGMLQuantizationType.F32),
+    "float16": (gguf.LlamaFileType.MOSTLY_F16, gguf.GGMLQuantizationType.F16),
+    "bfloat16": (gguf.LlamaFileType.MOSTLY_BF16, gguf.GGMLQuantizationType.BF16),
+}
+
+
+class GgufFormat:
+    """Written with the `gguf` package, and read back by the reader of `transformers`."""
+
+    dtypes = ("float16", "float32")
+
+    def __init__(self, trained: Trained, name: str) -> None:
+        self._trained, self._name = trained, name
+        self._config = trained.shape()
+        if obstacle := _obstacle(self._config):
+            raise ModelError(f"Cannot write {trained.model} as GGUF: {obstacle}. {OTHER_WAY}")
+        self._vocabulary = Vocabulary(trained.renderer, self._config.vocab_size)
+        self._modelfile = Modelfile(trained.renderer, trained.stop)
+
+    def write(self, folder: Path, dtype: str) -> None:
+        write_gguf(self._trained.merged(), self._vocabulary, folder / self._name, dtype)
+        (folder / MODELFILE).write_text(self._modelfile.text(self._name), encoding="utf-8")
+
+    def read(self, folder: Path) -> torch.nn.Module:
+        # That reader knows too few of a file's settings, so it is given the model's own.
+        model: PreTrainedModel = AutoModelForCausalLM.from_pretrained(
+            folder, gguf_file=self._name, config=self._config, dtype=torch.float32
+        )
+        return model
+
+
+def write_gguf(model: PreTrainedModel, vocabulary: Vocabulary, path: Path, dtype: str) -> None:
+    """Write a float32 model's matrices in ``dtype``. llama.cpp wants its vectors in float32."""
+    file_type, matrix_type = _TYPES[dtype]
+    with closing(gguf.GGUFWriter(path, model.config.model_type)) as writer:
+        writer.add_file_type(file_type)
+        _describe(writer, model.config)
+        vocabulary.add_to(writer)
+        for name, tensor in _tensors(model):
+            if tensor.ndim == 1:
+                writer.add_tensor(name, tensor.numpy())
+            else:
+                rows = tensor.to(getattr(torch, dtype)).view(torch.uint8)
+                writer.add_tensor(name, rows.numpy(), raw_dtype=matrix_type)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+
+
+def _obstacle(config: PreTrainedConfig) -> str | None:
+    """What llama.cpp would compute otherwise than `transformers` does."""
+    kind = config.model_type
+    if kind not in _ARCHITECTURES:
+        return f"its architecture is {kind}, and Ratoon writes {', '.join(_ARCHITECTURES)}"
+    rope = _rope(config)["rope_type"]
+    if rope != "default" and (kind, rope) != ("llama", "llama3"):
+        return f"it scales positions by {rope}"
+    if config.hidden_act != "silu":
+        return f"its activation is {config.hidden_act}"
+    if "sliding_attention" in getattr(config, "layer_types", ()):
+        return "it attends through a sliding window"
+    if getattr(config, "attention_bias", False) or getattr(config, "mlp_bias", False):
+        return f"it has biases that {kind} models usually lack"
+    return None
+
+
+def _describe(writer: gguf.GGUFWriter, config: PreTrainedConfig) -> None:
+    writer.add_name(Path(config.name_or_path).name)
+    writer.add_vocab_size(config.vocab_size)
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_key_length(_head_width(config))
+    writer.add_value_length(_head_width(config))
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_rope_dimension_count(_head_width(config))
+    writer.add_rope_freq_base(_rope(config)["rope_theta"])
+
+
+def _tensors(model: PreTrainedModel) -> Iterator[tuple[str, Tensor]]:
+    """Under llama.cpp's names. An output layer that is the embedding is left out."""
+    config, width = model.config, _head_width(model.config)
+    names = gguf.get_tensor_name_map(_ARCHITECTURES[config.model_type], config.num_hidden_layers)
+    for own, parameter in model.named_parameters():
+        name, tensor = names.get_name(own, (".weight", ".bias")), parameter.detach()
+        if name is None:
+            raise ModelError(f"GGUF has no place for the tensor {own}. {OTHER_WAY}")
+        if config.model_type == "llama" and name.endswith(("attn_q.weight", "attn_k.weight")):
+            # llama.cpp rotates a Llama head's neighbouring rows, and `transformers` its halves.
+            tensor = tensor.unflatten(0, (-1, 2, width // 2)).transpose(1, 2).flatten(0, 2)
+        yield name, tensor
+    if _rope(config)["rope_type"] == "llama3":
+        unscaled = _rope(config)["rope_theta"] ** -(torch.arange(0, width, 2) / width)
+        yield "rope_freqs.weight", unscaled / model.get_buffer("model.rotary_emb.inv_freq")
+
+
+def _head_width(config: PreTrainedConfig) -> int:
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+
+
+def _rope(config: PreTrainedConfig) -> dict[str, Any]:
+    return dict(config.rope_parameters)

@@ -1,0 +1,63 @@
+"""From what the user names to the weights that are meant."""
+
+from pathlib import Path
+
+from ratoon.core.errors import ConfigError, ModelError
+from ratoon.export import Trained
+from ratoon.workflows.config import ModelConfig
+from ratoon.workflows.export_config import ExportConfig
+from ratoon.workflows.layers import read_toml
+from ratoon.workflows.model_setup import ModelSetup
+from ratoon.workflows.registry_names import Registered, find_registered
+from ratoon.workflows.run_folder import RunFolder
+from ratoon.workflows.store_setup import open_store
+
+
+def find_trained(source: str | Path | int, config: ExportConfig) -> Trained:
+    """A version of the registry, or a run's, an adapter's or a whole model's folder."""
+    folder = Path(str(source)).expanduser().resolve()
+    numbered = isinstance(source, int) or (str(source).isdecimal() and not folder.exists())
+    if registered := find_registered(
+        f"{config.name}@{source}" if numbered else str(source), config
+    ):
+        return _version(registered, config)
+    run = RunFolder(folder)
+    if run.holds_run:
+        if not run.finished:
+            raise ModelError(
+                f"The run in {source} has not finished. Go on with it with "
+                "`ratoon train --resume`, or export a folder in its checkpoints/."
+            )
+        folder = run.weights(lora=run.weights(lora=True).exists())
+    runs = (RunFolder(parent) for parent in folder.parents[:2])
+    settings = next((read_toml(run.config) for run in runs if run.holds_run), {})
+    stop = tuple(settings.get("stop", ()))
+    if (folder / "adapter_config.json").is_file():
+        return _adapted(folder, config.model, stop)
+    if (folder / "config.json").is_file():
+        setup = ModelSetup(ModelConfig(model=str(folder), backend="cpu"))
+        untrained = config.model or settings.get("model")
+        return Trained(str(folder), None, setup.renderer, untrained, stop)
+    problem = "holds no run, adapter or model" if folder.exists() else "does not exist"
+    raise ModelError(
+        f"{source} {problem}. Give a run's folder, a PEFT folder, a whole model's folder, "
+        "or a version in the registry, such as default@live."
+    )
+
+
+def _version(registered: Registered, config: ExportConfig) -> Trained:
+    if registered.adapter is None:
+        raise ConfigError(
+            f"{registered.label} is the base model, {registered.base}, and has no adapter. "
+            "`ratoon models` lists the other versions."
+        )
+    with open_store(config) as store:
+        settings = store.registry.version(registered.name, registered.number).details.get("config")
+    stop = tuple((settings or {}).get("stop", ()))
+    return _adapted(registered.adapter, config.model or registered.base, stop)
+
+
+def _adapted(adapter: Path, model: str | None, stop: tuple[str, ...]) -> Trained:
+    setup = ModelSetup(ModelConfig(model=model, adapter=adapter, backend="cpu"))
+    base = str(setup.config.model)
+    return Trained(base, adapter, setup.renderer, base, stop)
