@@ -72,7 +72,7 @@ class Inbox:
             if entry.served_by is None and _group(entry) in used:
                 others["of a window that a round has used"] += 1
             elif entry.window_id in still_open:
-                others["in a window that is still open"] += 1
+                others[still_open[entry.window_id]] += 1
             else:
                 new.append(entry)
         windows = select(new, config.model_copy(update={"max_trajectories": sys.maxsize}), since)
@@ -104,11 +104,16 @@ class Inbox:
             elif entry.served_by in (None, name):
                 yield entry
 
-    def _open_windows(self, entries: Sequence[Entry]) -> set[str]:
-        quiet_since = datetime.now(UTC) - timedelta(minutes=self._config.quiet_minutes)
+    def _open_windows(self, entries: Sequence[Entry]) -> dict[str, str]:
+        """Each with what keeps it open."""
+        config = self._config
+        quiet_since = datetime.now(UTC) - timedelta(minutes=config.quiet_minutes)
         busy = {entry.window_id for entry in entries if entry.start and entry.start > quiet_since}
         before, self._sizes = self._sizes, Counter(entry.window_id for entry in entries)
-        return busy.union(self._sizes - before) if self._polled else busy
+        grown = self._sizes - before if self._polled else ()
+        growing = f"in a window that must not grow for --poll-seconds {config.poll_seconds:g}"
+        active = f"in a window that was active within --quiet-minutes {config.quiet_minutes:g}"
+        return dict.fromkeys(grown, growing) | dict.fromkeys(busy, active)
 
     def _refuse(self, error: DataError) -> None:
         if str(error) not in self.refused:
