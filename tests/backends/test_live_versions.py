@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from ratoon.backends.torch.loading import ADAPTER_WEIGHTS
+from ratoon.core.backend import Sampling
 from ratoon.core.errors import ModelError
 from ratoon.workflows.config import ModelConfig
 from ratoon.workflows.model_setup import ModelSetup
@@ -78,6 +79,35 @@ def test_other_kinds_of_lora_work_and_leave_the_base_alone(
 
     assert_stock(stock_model(tiny_model, adapter), live)
     assert_stock(stock_model(tiny_model), base)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "options"),
+    [
+        ("llama", {}),
+        ("qwen3", {"use_dora": True}),
+        ("llama", {"modules_to_save": ["lm_head"]}),
+        ("recurrent", {"target_modules": ["in_proj"]}),
+    ],
+    ids=str,
+)
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_bfloat16_differs_only_by_its_rounding(
+    make_sampler, tiny_models, tmp_path, architecture, options
+):
+    """On a CPU its weights are packed, and those that an adapter replaces must not be used."""
+    model = tiny_models(architecture)
+    adapter = make_adapter(model, tmp_path, **options)
+    sampler = make_sampler(architecture, precision="bfloat16")
+    sampler.load("live", adapter)
+    finish(sampler, heard := begin(sampler, SYSTEM, Sampling(12), "live"))
+
+    def error(stock):
+        logits = stock(torch.tensor([[*SYSTEM, *heard.tokens]])).logits[0, len(SYSTEM) - 1 :]
+        expected = logits.log_softmax(-1)[range(12), heard.tokens]
+        return (expected - torch.tensor(heard.outcome.logprobs)).abs().mean()
+
+    assert error(stock_model(model, adapter)) < error(stock_model(model)) / 5
 
 
 def rewrite(change):

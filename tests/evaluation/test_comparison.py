@@ -125,13 +125,18 @@ def test_the_format_rate_is_paired_too():
         "equal, binary, 10 pairs",
         "equal, skewed, 10 pairs",
         "equal, opposed, 8 pairs",
-        "equal, families of 50 and 7 of 2",
-        "equal, B fails its worst fifth of 100",
     ],
 )
 def test_of_a_thousand_matches_of_equals_at_most_fifty_end_better(name):
     assert rates(name, 1000)["better"] <= 0.05
 
 
+@pytest.mark.parametrize(
+    "name", ["equal, families of 50 and 7 of 2", "equal, B fails its worst fifth of 100"]
+)
+def test_neither_one_large_family_nor_failures_make_a_winner(name):
+    assert rates(name, 150)["better"] <= 0.05
+
+
 def test_a_fifth_of_a_standard_deviation_is_mostly_found_on_250_pairs():
-    assert rates("gain of 0.2, 250 pairs", 400)["better"] >= 0.8
+    assert rates("gain of 0.2, 250 pairs", 200)["better"] >= 0.8

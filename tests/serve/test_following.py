@@ -4,12 +4,13 @@ import json
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import pytest
 
 import ratoon
 from ratoon.serve.routing import Contender, Lineup
-from ratoon.store import Store
+from ratoon.store import Registry, Store
 from ratoon.tokens.renderer import RENDERING_FILE
 from tests.backends.live import make_adapter
 from tests.models import CHATML
@@ -97,7 +98,7 @@ def test_a_version_that_cannot_be_loaded_leaves_the_last_one_answering(
     (damaged / "adapter_model.safetensors").write_bytes(b"\0" * 64)
     with serving(model=tiny_model, database_url=store_url, **FAST) as served:
         for adapter, base, problem in [
-            (damaged, tiny_model, ""),
+            (damaged, tiny_model, "Version 1 of 'default' cannot be loaded"),
             (adapters[0], "a/b", "adapts a/b"),
         ]:
             registry.promote(registry.register("default", adapter, base), against=0)
@@ -105,6 +106,19 @@ def test_a_version_that_cannot_be_loaded_leaves_the_last_one_answering(
             assert ask(served).system_fingerprint == "v0"
             registry.rollback("default")
             eventually(lambda: not served.status()["problem"])
+
+
+def test_a_version_that_failed_to_load_is_not_tried_at_each_poll(
+    tiny_model, registry, versions, store_url, monkeypatch
+):
+    with parroting(tiny_model, database_url=store_url) as (served, parrot):
+        monkeypatch.setattr(parrot, "load", load := Mock(side_effect=MemoryError))
+        monkeypatch.setattr(Registry, "state", state := Mock(wraps=registry.state))
+        registry.promote(versions[0], against=0)
+        assert "MemoryError" in eventually(lambda: served.status()["problem"])
+        polls = state.call_count
+        eventually(lambda: state.call_count > polls + 2)
+        assert load.call_count == 1
 
 
 def test_a_live_version_of_another_base_stops_the_start(tiny_model, registry, adapters, store_url):
@@ -147,6 +161,27 @@ def test_a_user_keeps_their_version_across_a_restart(tiny_model, registry, versi
         assert [answered_by(safety_identifier=f"u{n}") for n in range(30)] == first
         assert len({answered_by(metadata={"episode": "e"}) for _ in range(12)}) == 1
     assert set(first) == {"v0", "v1"}
+
+
+def test_a_trial_counts_each_draw_once_and_goes_on_after_a_restart(
+    tiny_model, registry, versions, store_url
+):
+    def counts():
+        evidence = served.status()["evidence"]
+        arms = [evidence["live"], evidence["canary"]] if evidence else []
+        return [sum(arm[name] for arm in arms) for name in ("users", "rewards")]
+
+    with parroting(tiny_model, database_url=store_url) as (served, _):
+        earlier = ask(served, user="before the trial")
+        registry.promote(versions[0], against=0, share=0.5)
+        eventually(lambda: served.status()["canary"])
+        served.reward(1, completion_id=earlier.id)
+        for answer in (ask(served, n=3), ask(served, n=3, user="ada")):
+            for choice in (2, 1, 0):
+                served.reward(1, completion_id=answer.id, choice=choice)
+        eventually(lambda: counts() == [2, 4])
+    with parroting(tiny_model, database_url=store_url) as (served, _):
+        assert counts() == [2, 4]
 
 
 @pytest.mark.parametrize(("winner", "action"), [("v1", "promote"), ("v0", "decline")])

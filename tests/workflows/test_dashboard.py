@@ -79,7 +79,8 @@ def test_with_nothing_to_show_each_page_gives_a_command_and_nothing_is_created(r
 def test_a_real_run_is_shown_with_its_promotion_and_left_as_it_is(grpo, runs, local, reader):
     result = ratoon.train(**grpo, output=runs / "first")
     url = f"sqlite:///{local.name}"
-    ratoon.promote(runs / "first", force=True, database_url=url)
+    exam = {name: grpo[name] for name in ("task", "data", "reward", "max_tokens")}
+    ratoon.promote(runs / "first", force=True, database_url=url, **exam)
     before = contents(runs)
 
     assert "finished 2 of 2" in reader.read("/")

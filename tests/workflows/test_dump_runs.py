@@ -7,6 +7,8 @@ import pytest
 import ratoon
 from tests.workflows.support import code, read_jsonl, write_jsonl
 
+TASK = {"task": code("counting"), "eval_size": 12, "samples": 6, "max_tokens": 4}
+
 
 @pytest.fixture(scope="module")
 def model(tiny_model):
@@ -17,8 +19,7 @@ def model(tiny_model):
 def suite(tmp_path_factory):
     """Of problems that are only a seed, so that nothing but a dumped row's mark can name them."""
     where = {"database_url": f"sqlite:///{tmp_path_factory.mktemp('store') / 'store.sqlite'}"}
-    task = {"task": code("counting"), "eval_size": 12, "samples": 6, "max_tokens": 2}
-    ratoon.suites("nightly", save=True, **task, **where)
+    ratoon.suites("nightly", save=True, **TASK, **where)
     return {"suite": "nightly", **where}
 
 
@@ -70,8 +71,7 @@ def test_weights_trained_further_remember_and_reset_ones_do_not(dump, suite, mod
 
 
 def test_a_dump_of_the_training_problems_leaves_the_suite_unseen(suite, model, train, tmp_path):
-    task = {"task": code("counting"), "eval_size": 12, "samples": 6, "max_tokens": 2}
-    ratoon.evaluate(**task, **model, split="train", dump=tmp_path / "dump")
+    ratoon.evaluate(**TASK, **model, split="train", dump=tmp_path / "dump")
 
     run = train("run", data=tmp_path / "dump" / "supervised.jsonl")
 
@@ -85,3 +85,11 @@ def test_a_damaged_record_of_training_is_an_error_and_not_a_clean_slate(sft_run,
 
     with pytest.raises(ratoon.ModelError, match=r"trained_on\.json is damaged"):
         ratoon.evaluate(**suite, adapter=adapter)
+
+
+def test_a_run_says_so_if_its_starting_weights_were_trained_on_its_test(sft_run, train, chats):
+    same = train("same", data=chats, adapter=sft_run.adapter)
+    other = train("other", data=chats, adapter=sft_run.adapter, split_seed=1)
+
+    assert not any("flatter" in warning for warning in same.warnings)
+    assert "starting weights were trained on" in other.warnings[0]

@@ -141,6 +141,14 @@ def test_a_guard_allows_a_tie_but_no_loss_and_no_lack_of_proof(sft_run, settings
     assert all("the suite safety" in reason and fault in reason for reason in result.reasons)
 
 
+def test_leaving_out_a_guard_that_it_broke_draws_a_warning(sft_run, caplog):
+    ratoon.suites("safety", save=True, **task("contrary"))
+    assert not ratoon.promote(sft_run.output, guard="safety").passed
+    assert "not checked now" not in caplog.text
+    assert ratoon.promote(1).passed
+    assert "did worse on the guard safety, which is not checked now" in caplog.text
+
+
 def test_problems_that_it_was_trained_on_prove_nothing(sft_run, chats):
     ratoon.suites("all", save=True, task="chat", data=chats)
     result = ratoon.promote(sft_run.output, suite="all")

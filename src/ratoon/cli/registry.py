@@ -63,11 +63,17 @@ def rollback(
 
 def _show_decision(result: "PromoteResult") -> None:
     rows = [
-        [found["suite"] or "(the task)", found["role"], str(found["n"]), _gain(found)]
+        [
+            found["suite"] or "(the task)",
+            found["role"],
+            str(found["n"]),
+            found["metric"],
+            _gain(found),
+        ]
         for found in result.evidence
     ]
     if rows:
-        show_table([["Suite", "Role", "Problems", "Gain (95% interval)"], *rows])
+        show_table([["Suite", "Role", "Problems", "Score", "Gain (95% interval)"], *rows])
     for sentence in (*result.reasons, result.in_words):
         show_line(sentence)
 

@@ -111,6 +111,11 @@ class Episode:
     """Those on offer for the last reply."""
 
     @property
+    def cut_off(self) -> bool:
+        """Whether any reply ran into the limit on its length."""
+        return any(turn.cut_off for turn in self.turns)
+
+    @property
     def reward(self) -> float | None:
         return self.outcome.reward
 

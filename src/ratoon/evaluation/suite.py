@@ -128,7 +128,7 @@ class Suite:
             family=problem.family or (problem.id if self.samples > 1 else None),
             prediction=episode.outcome.prediction,
             valid=episode.outcome.valid,
-            cut_off=any(turn.cut_off for turn in episode.turns),
+            cut_off=episode.cut_off,
             messages=episode.messages,
             error=error,
             parts=episode.outcome.parts,

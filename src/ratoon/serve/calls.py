@@ -55,9 +55,12 @@ class Call:
             raise DataError("must be 1 in an episode, which goes on from one answer", field="n")
 
     def captures(
-        self, head: Json, choices: Sequence[Choice], name: str, arm: Arm, version: int | str
+        self, head: Json, choices: Sequence[Choice], name: str, arm: Arm | None, version: int | str
     ) -> list[Capture]:
-        """One for each choice of the completion whose first fields are ``head``."""
+        """One for each choice of the completion whose first fields are ``head``.
+
+        They share one draw. With no user to say so, a canary's test may count only the first.
+        """
         extra: dict[str, Any] = {
             "model": str(head.get("model", name)),
             "temperature": self.said.temperature,
@@ -72,7 +75,7 @@ class Call:
                 tool_calls=choice.tool_calls,
                 time=self.time,
                 name=name,
-                arm=arm,
+                arm=arm if self.user or index == 0 else None,
                 version=version if isinstance(version, int) else BASE,
                 user=self.user,
                 extra=extra | {"finishReason": choice.finish_reason},

@@ -41,9 +41,11 @@ class Lineup:
     trial: str = ""
     """Names this canary's trial. Each trial draws its users anew."""
 
-    def assign(self, user: str) -> tuple[Arm, Contender]:
-        """The same in every process, for as long as the trial lasts."""
-        if self.canary and derive_seed(self.trial, user) < self.share * 2**63:
+    def assign(self, user: str) -> tuple[Arm | None, Contender]:
+        """The same in every process, for as long as the trial lasts. Without one, no arm."""
+        if self.canary is None:
+            return None, self.live
+        if derive_seed(self.trial, user) < self.share * 2**63:
             return "canary", self.canary
         return "live", self.live
 
@@ -67,7 +69,7 @@ class Router:
         return self._answering.total()
 
     @contextmanager
-    def route(self, user: str | None) -> Iterator[tuple[Arm, Contender]]:
+    def route(self, user: str | None) -> Iterator[tuple[Arm | None, Contender]]:
         """Who answers a request, to its end. Nobody in particular gets a draw of their own."""
         arm, contender = self.lineup.assign(user or uuid.uuid4().hex)
         self._answering[contender.version] += 1

@@ -26,6 +26,8 @@ MAX_DEPTH = 3
 IDLE_SECONDS = 600
 """A run's lock would say whether it is alive, but to try it could turn away a resume."""
 
+Status = Literal["training", "idle", "finished", "damaged"]
+
 _DAMAGE = (RatoonError, OSError, ValueError, LookupError, TypeError)
 
 
@@ -47,7 +49,7 @@ class Run:
     key: str
     name: str
     written: datetime
-    status: Literal["training", "idle", "finished", "damaged"] = "damaged"
+    status: Status = "damaged"
     config: TrainConfig | None = None
     step: int = 0
     steps: int = 0
@@ -115,7 +117,7 @@ class RunPages:
             last = SortedLines(path / "metrics.jsonl").before(END) or {}
             run.step = last.get("step", 0)
             patience = max(IDLE_SECONDS, 3 * last.get("seconds/step", 0))
-            status = "training" if time.time() - written < patience else "idle"
+            status: Status = "training" if time.time() - written < patience else "idle"
             is_extended = run.step < run.steps and _time(folder.config) > _time(folder.report)
             tested = [(s, _time(path / "evaluations" / f"{s}.json")) for s in (START, *stages)]
             run.finding = _finding(folder, tuple(pair for pair in tested if pair[1]))

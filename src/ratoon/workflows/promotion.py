@@ -1,5 +1,6 @@
 """Holding a candidate against the live version, and recording what follows."""
 
+import logging
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,6 +17,8 @@ from ratoon.workflows.registry_results import PromoteResult
 from ratoon.workflows.store_setup import open_store
 from ratoon.workflows.suite_task import OF_THE_POLICY
 from ratoon.workflows.trained_on import count_trained_on
+
+logger = logging.getLogger(__name__)
 
 _ROUNDING = 1e-9
 
@@ -52,10 +55,12 @@ def promote_on(
             Weights(f"{gate.name}@{number}", version.base, registry.adapter(gate.name, number))
             for number in (state.live, version.number)
         )
+        _warn_of_dropped_guards(store, version, gate)
         reasons = list(_unfit(exam, new))
         evidence = []
         for role, one in exams:
             place = f"the suite {one.config.suite}" if one.config.suite else "the task"
+            logger.info("Comparing %s (A) with %s (B) on %s.", live.name, new.name, place)
             try:
                 found = compare_on(one, live, new, store, options.loop, options.progress)
             except TaskError as error:
@@ -106,6 +111,24 @@ def _guards(gate: GateConfig, options: LogsOptions) -> list[Exam[Any]]:
         prepare_exam(ExamConfig, settings | {"suite": name}, plain)
         for name in dict.fromkeys(gate.guard)
     ]
+
+
+def _warn_of_dropped_guards(store: Store, version: Version, gate: GateConfig) -> None:
+    changes = store.registry.history(version.name)
+    verdicts = {
+        found["suite"]: found["verdict"]
+        for change in changes
+        if change.version == version.number
+        for found in change.details.get("evidence", ())
+        if found["role"] == "guard"
+    }
+    for suite, verdict in verdicts.items():
+        if verdict == "worse" and suite not in gate.guard:
+            logger.warning(
+                "Version %d did worse on the guard %s, which is not checked now. To check it, add "
+                "--guard.",
+                *(version.number, suite),
+            )
 
 
 def _register(store: Store, name: str, candidate: Candidate) -> Version:

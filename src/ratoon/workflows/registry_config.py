@@ -41,5 +41,5 @@ class GateConfig(RegistryConfig):
     """Start a canary with this share of the users, in place of going live at once."""
 
 
-class PromoteConfig(GateConfig, ExamConfig):
+class PromoteConfig(ExamConfig, GateConfig):
     """The settings of `promote`."""

@@ -96,7 +96,8 @@ async def _serve(
             await _attempt(refresh, service.router)
             polling = asyncio.create_task(_poll(refresh, service.router, config.poll_seconds))
             stack.callback(polling.cancel)
-        app = api_app(settings, service, store.captures, dashboard(store, config.runs))
+        pages = dashboard(store, config.runs, config.name, service.router)
+        app = api_app(settings, service, store.captures, pages)
         listening(url_of(listener))
         await Server(app, GRACE_SECONDS, until).serve([listener])
 

@@ -2,10 +2,13 @@
 
 import asyncio
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import UTC, datetime, timedelta
 
 from ratoon.evaluation.sequential import CanaryTest
 from ratoon.store import BASE, Captures
+
+OVERLAP = timedelta(minutes=5)
+"""Each look reaches back behind the last, for slow commits and for other servers' clocks."""
 
 
 @dataclass
@@ -19,6 +22,7 @@ class Trial:
     live: int = BASE
     canary: int = BASE
     _counted: set[str] = field(default_factory=set)
+    _read_up_to: datetime | None = None
 
     async def update(self) -> None:
         await asyncio.to_thread(self._count)
@@ -34,8 +38,10 @@ class Trial:
 
     def _count(self) -> None:
         versions = {"live": self.live, "canary": self.canary}
-        for found in self.captures.rewards(self.name, self.since):
-            # Another server may not yet have heard that this trial began.
+        now = datetime.now(UTC)
+        for found in self.captures.rewards(self.name, self.since, self._read_up_to):
+            # Another server may still be in the trial before this one.
             if found.trajectory_id not in self._counted and found.version == versions[found.arm]:
                 self._counted.add(found.trajectory_id)
                 self.test.add(found.user, found.reward, canary=found.arm == "canary")
+        self._read_up_to = now - OVERLAP

@@ -2,12 +2,12 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing, suppress
-from datetime import UTC, datetime
 from pathlib import Path
 
-from ratoon.core.errors import ModelError
+from ratoon.core.errors import ModelError, describe
 from ratoon.evaluation.sequential import CanaryTest
 from ratoon.serve.routing import Contender, Lineup, Router, Service
 from ratoon.store import BASE, ConflictError, State, Store
@@ -16,6 +16,9 @@ from ratoon.workflows.serve_config import ServeConfig
 from ratoon.workflows.serve_weights import Weights
 
 logger = logging.getLogger(__name__)
+
+RETRY_SECONDS = 60
+"""How long a version that failed to load is left alone, since each attempt holds up the answers."""
 
 
 @asynccontextmanager
@@ -44,6 +47,8 @@ class _Follower:
         self._loaded: dict[int, Contender] = {}
         self._state: State | None = None
         self._trial: Trial | None = None
+        self._failures: dict[int, tuple[float, str]] = {}
+        """Of each version that failed to load, when to try again and what went wrong."""
 
     async def start(self) -> Router:
         """Load the live version, or raise."""
@@ -66,23 +71,29 @@ class _Follower:
                     await asyncio.to_thread(self._conclude, trial, state)
 
     async def _adopt(self, state: State) -> None:
-        self._trial = None
+        self._state = self._trial = None  # so that a failure below is not taken for this state
         live = await self._load(state.live)
         self._router.lineup = Lineup(live)  # whether or not the canary can be loaded
         if state.canary and state.since:
             canary = await self._load(state.canary)
             self._router.lineup = Lineup(live, canary, state.share, state.since.isoformat())
-            # Until now this server drew nobody, unless it has just been restarted.
-            since = datetime.now(UTC) if self._state else state.since
             captures, test = self._store.captures, CanaryTest(state.share)
-            self._trial = Trial(captures, self._name, since, test, state.live, state.canary)
+            self._trial = Trial(captures, self._name, state.since, test, state.live, state.canary)
         self._state = state
-        logger.info("Serving %s.", _describe(self._name, state))
+        logger.info("Serving %s.", _in_words(self._name, state))
 
     async def _load(self, number: int) -> Contender:
         if number not in self._loaded:
+            retry_at, problem = self._failures.get(number, (0.0, ""))
+            if problem and time.monotonic() < retry_at:
+                raise ModelError(problem)
             adapter = await asyncio.to_thread(self._adapter, number)
-            self._loaded[number] = await self._weights.load(number, adapter)
+            try:
+                self._loaded[number] = await self._weights.load(number, adapter)
+            except Exception as error:
+                problem = f"Version {number} of {self._name!r} cannot be loaded: {describe(error)}"
+                self._failures[number] = time.monotonic() + RETRY_SECONDS, problem
+                raise ModelError(problem) from error
         return self._loaded[number]
 
     def _adapter(self, number: int) -> Path | None:
@@ -110,7 +121,7 @@ class _Follower:
         logger.info("%s", trial.in_words)
 
 
-def _describe(name: str, state: State) -> str:
+def _in_words(name: str, state: State) -> str:
     live = "the base model" if state.live == BASE else f"version {state.live}"
     canary = f", and version {state.canary} to {100 * state.share:g}% of the users"
     return f"{live} of {name!r}{canary if state.canary else ''}"

@@ -1,6 +1,7 @@
 """Quicker layers, with the weights and files of the stock ones."""
 
-from typing import Any, cast
+from dataclasses import dataclass
+from typing import Any, Self, cast
 
 import torch
 from peft import LoraConfig
@@ -58,6 +59,44 @@ def stripe(model: torch.nn.Module) -> None:
             striped = StripedLinear(layer.in_features, layer.out_features, device="meta")
             striped.weight, striped.bias = layer.weight, layer.bias
             model.set_submodule(name, striped.eval())
+
+
+@dataclass(frozen=True)
+class _Packing:
+    """Weights in oneDNN's layout. Copies of a model share it."""
+
+    source: Tensor
+    packed: Tensor
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
+
+
+class PackedLinear(torch.nn.Linear):
+    """Keeps frozen weights in oneDNN's layout too, which the stock layer makes for each product.
+
+    With few rows, as in a decoding step, that takes about as long as the product itself.
+    """
+
+    def __init__(self, layer: torch.nn.Linear) -> None:
+        super().__init__(layer.in_features, layer.out_features, device="meta")
+        self.weight, self.bias = layer.weight, layer.bias
+        packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight, FEW_ROWS)
+        self._packing = _Packing(layer.weight, packed)
+
+    def forward(self, input: Tensor) -> Tensor:
+        if self.weight is not self._packing.source:  # an adapter has brought its own
+            return super().forward(input)
+        product = torch.ops.mkldnn._linear_pointwise
+        return cast(Tensor, product(input, self._packing.packed, self.bias, "none", [], ""))
+
+
+def pack(model: torch.nn.Module) -> None:
+    """Put a `PackedLinear` in the place of each bfloat16 linear layer, on a CPU that suits it."""
+    if torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        for name, layer in list(model.named_modules()):
+            if type(layer) is torch.nn.Linear and layer.weight.dtype == torch.bfloat16:
+                model.set_submodule(name, PackedLinear(layer).eval())
 
 
 def fuse_norms(model: torch.nn.Module) -> None:

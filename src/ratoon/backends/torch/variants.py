@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from transformers import PreTrainedModel
 
 from ratoon.backends.torch import loading
+from ratoon.backends.torch.layers import FusedLora
 from ratoon.backends.torch.settings import TorchSettings
 from ratoon.core.errors import ModelError
 
@@ -42,4 +43,8 @@ def adapted(base: PreTrainedModel, adapter: Path, settings: TorchSettings) -> Pr
         raise ModelError(f"The adapter {adapter} is damaged: it lacks {missing[0]}.")
     if not all(torch.isfinite(weight).all() for weight in saved.values()):
         raise ModelError(f"The adapter {adapter} is damaged: some weights are not numbers.")
+    for layer in model.modules():
+        if isinstance(layer, FusedLora) and not layer.lora_variant:  # or it casts at every step
+            layer.lora_A.to(base.dtype)
+            layer.lora_B.to(base.dtype)
     return model

@@ -15,6 +15,10 @@ class Curves:
         self._lock = threading.Lock()
         self._begin()
 
+    def _begin(self) -> None:
+        self._offset, self._last_text, self._damaged = 0, b"", 0
+        self._plots = Plots()
+
     def read(self) -> tuple[dict[str, list[Chart]], int]:
         """The curves of each stage, and the number of damaged lines."""
         with self._lock, opened(self._path) as file:
@@ -28,7 +32,3 @@ class Curves:
                 else:
                     self._damaged += 1
             return self._plots.charts(), self._damaged
-
-    def _begin(self) -> None:
-        self._offset, self._last_text, self._damaged = 0, b"", 0
-        self._plots = Plots()
