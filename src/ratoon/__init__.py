@@ -39,7 +39,8 @@ if TYPE_CHECKING:
     from ratoon.workflows.suites import SuitesResult, suites
     from ratoon.workflows.sweep import SweepResult, sweep
     from ratoon.workflows.train import dry_run, train
-    from ratoon.workflows.watch import WatchResult, watch
+    from ratoon.workflows.watch import watch
+    from ratoon.workflows.watch_result import WatchResult
     from ratoon.workflows.windows import WindowsResult, windows
 
 __all__ = [
@@ -137,7 +138,8 @@ _WORKFLOWS = {
     "suites": ("SuitesResult", "suites"),
     "sweep": ("SweepResult", "sweep"),
     "train": ("dry_run", "train"),
-    "watch": ("WatchResult", "watch"),
+    "watch": ("watch",),
+    "watch_result": ("WatchResult",),
     "windows": ("WindowsResult", "windows"),
 }
 

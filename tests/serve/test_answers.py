@@ -25,8 +25,10 @@ def test_it_answers_as_the_model_does_in_a_chat(served, tiny_model):
     alone = ratoon.Conversation(model=tiny_model, precision="float32", max_tokens=12)
     assert text_of(answer) == alone.say("Hello")
     assert (answer.model, answer.system_fingerprint) == ("default", "v0")
-    assert answer.choices[0].finish_reason == "length"
-    assert (answer.usage.prompt_tokens, answer.usage.completion_tokens) == (24, 12)
+    assert (answer.choices[0].finish_reason, answer.usage.prompt_tokens) == ("stop", 24)
+
+    cut = ask(served, "Hello", temperature=0, max_tokens=1)
+    assert (cut.choices[0].finish_reason, cut.usage.completion_tokens) == ("length", 1)
 
 
 def test_a_seed_decides_the_answer_streamed_or_not_and_whatever_else_is_asked(served):

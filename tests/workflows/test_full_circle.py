@@ -87,16 +87,14 @@ def test_the_same_client_gets_better_answers_and_never_those_of_a_damaged_model(
 
         after, versions = customer.session()
         assert versions == {"v1"}
-        print(before, after)
         assert after > before + 0.3
 
         # Rewards that are the wrong way round damage the next candidate.
-        print(customer.session(reward=lambda good: 1.0 - good, temperature=2))
+        customer.session(reward=lambda good: 1.0 - good, temperature=2)
         with customer.asking() as versions:
             damaged = one_round(settings)
         assert (damaged.state, damaged.details["verdict"]) == ("declined", "worse")
         assert {*versions, customer.ask().system_fingerprint} == {"v1"}
-        print(damaged.details)
 
     with Store(settings["database_url"]) as kept:
         history = [(change.action, change.version) for change in kept.registry.history("default")]

@@ -196,6 +196,7 @@ def test_babylons_table_is_only_read_and_a_broken_row_is_passed_over(
     monkeypatch.chdir(tmp_path)
     url = babylon_database(postgres, archetypes=True)
     rows = [row | {"totalReward": row["finalPnL"]} for hour in range(3) for row in window(hour)]
+    execute(url, """INSERT INTO "User" VALUES ('a'), ('b'), ('c')""")
     import_rows(settings | {"database_url": url}, rows, babylon=True)
     execute(url, """UPDATE trajectories SET "stepsJson" = '[{' WHERE "trajectoryId" = 'c-0'""")
     database = url.rpartition("/")[2]

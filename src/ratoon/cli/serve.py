@@ -26,5 +26,6 @@ def serve(
         print(json.dumps({"url": url}) if as_json else words, flush=True)
 
     given = settings.model_dump(exclude_unset=True) if settings else {}
-    serve_model(listening=show, **given | {"stop": stop})
+    given["stop"] = stop
+    serve_model(listening=show, **given)
     return 0

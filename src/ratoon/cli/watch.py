@@ -35,8 +35,9 @@ def watch(
     results: list[WatchResult] = []
 
     def work(progress: Progress) -> "WatchResult":
-        switches = {"once": once, "retry_failed": retry_failed}
-        results.append(ratoon.watch(config, progress=progress, **switches, **given))
+        results.append(
+            ratoon.watch(config, once=once, retry_failed=retry_failed, progress=progress, **given)
+        )
         return results[0]
 
     code = run(work, _show, as_json)

@@ -1,7 +1,9 @@
 """Scores that read recorded answers, and draw none."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from statistics import fmean
 
 from scipy.special import softmax
@@ -41,7 +43,10 @@ def preference(group: Group, logprobs: Mapping[Turn, Logprobs]) -> Trial:
 
 
 def _trial(problem: Problem, value: float, weight: float = 1.0) -> Trial:
-    return placed(Trial(problem.id, value, weight, family=problem.family), problem)
+    trial = Trial(problem.id, value, weight, family=problem.family)
+    if not math.isfinite(value):
+        trial = replace(trial, value=None, error="the model's probabilities are not numbers")
+    return placed(trial, problem)
 
 
 def _among_answers(

@@ -90,7 +90,7 @@ def _obstacle(config: PreTrainedConfig) -> str | None:
 
 
 def _describe(writer: gguf.GGUFWriter, config: PreTrainedConfig) -> None:
-    writer.add_name(Path(config.name_or_path).name)
+    writer.add_name(Path(str(config.name_or_path)).name)
     writer.add_vocab_size(config.vocab_size)
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
@@ -123,7 +123,8 @@ def _tensors(model: PreTrainedModel) -> Iterator[tuple[str, Tensor]]:
 
 
 def _head_width(config: PreTrainedConfig) -> int:
-    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    usual = config.hidden_size // config.num_attention_heads
+    return int(getattr(config, "head_dim", None) or usual)
 
 
 def _rope(config: PreTrainedConfig) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from peft import PeftModel, set_peft_model_state_dict
@@ -53,7 +54,7 @@ def _adapted(model: PreTrainedModel, adapter: Path) -> PeftModel:
         reason = str(error).strip().partition("\n")[0]
         raise ModelError(f"PEFT cannot load the adapter {adapter}: {reason}") from error
     # PEFT passes over tensors that the adapter's config has no place for.
-    placed = set_peft_model_state_dict(adapted, load_file(adapter / ADAPTER_WEIGHTS))
+    placed: Any = set_peft_model_state_dict(adapted, load_file(adapter / ADAPTER_WEIGHTS))
     if lost := placed.unexpected_keys:
         raise ModelError(
             f"PEFT would leave out {len(lost)} tensors of {adapter}, such as {lost[0]}. "

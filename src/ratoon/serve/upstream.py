@@ -4,6 +4,7 @@ import textwrap
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass
+from urllib.parse import urlsplit
 
 import httpx
 
@@ -158,10 +159,10 @@ async def _bounded(response: httpx.Response, limit: int) -> AsyncIterator[bytes]
 
 
 def _checked(url: str) -> httpx.URL:
-    with suppress(httpx.InvalidURL):
+    with suppress(httpx.InvalidURL, ValueError):
         parsed = httpx.URL(url)
         is_plain = not (parsed.userinfo or parsed.query) and 0 < (parsed.port or 80) < 2**16
-        if is_plain and parsed.host and parsed.scheme in ("http", "https"):
+        if is_plain and urlsplit(url).hostname and parsed.scheme in ("http", "https"):
             return parsed
     raise ConfigError(
         "--upstream must be like http://localhost:8080/v1, with no password or query. "

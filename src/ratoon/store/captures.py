@@ -155,7 +155,7 @@ def check_label(name: str, value: object) -> None:
 def _checked_reward(value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, Real):
         raise DataError(f"must be a number, not {reprlib.repr(value)}", field="reward")
-    if not abs(value) <= MAX_REWARD:
+    if value < -MAX_REWARD or not value <= MAX_REWARD:
         raise DataError(f"must be finite, and within ±{MAX_REWARD:g}", field="reward")
     return float(value)
 

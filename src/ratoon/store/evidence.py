@@ -51,7 +51,7 @@ class Evidence:
                     f"The suite {name!r} exists with other content, and a suite never changes. "
                     "Choose another name."
                 )
-            return Saved(*row)
+            return Saved(**row._asdict())
 
         return self._tables.write(_TOPIC, write)
 
@@ -99,7 +99,7 @@ class Evidence:
         return self._list(_select("comparison", suite))
 
     def _list(self, query: sql.Select[Any]) -> list[Saved]:
-        return [Saved(*row) for row in self._tables.rows(query)]
+        return [Saved(**row._asdict()) for row in self._tables.rows(query)]
 
 
 def _select(kind: Kind, suite: str | None = None) -> sql.Select[Any]:
@@ -111,4 +111,5 @@ def _insert(
     connection: sql.Connection, kind: Kind, content: Mapping[str, Any], **labels: object
 ) -> Saved:
     row = {"kind": kind, "is_baseline": False, "time": datetime.now(UTC), "content": dict(content)}
-    return Saved(*connection.execute(evidence.insert().returning(evidence), row | labels).one())
+    saved = connection.execute(evidence.insert().returning(evidence), row | labels).one()
+    return Saved(**saved._asdict())

@@ -34,7 +34,7 @@ class Ledger:
 
     def rounds(self, name: str | None = None) -> list[Round]:
         """Those of one name, or of all, oldest first."""
-        return [Round(*row) for row in self._tables.rows(_rounds(name))]
+        return [Round(**row._asdict()) for row in self._tables.rows(_rounds(name))]
 
     def claimed(self, name: str, number: int | None = None) -> set[str]:
         """The keys that one of a name's rounds holds, or that any does."""

@@ -28,7 +28,7 @@ class Registry:
 
     def versions(self, name: str) -> list[Version]:
         """Oldest first."""
-        return [Version(*row) for row in self._tables.rows(_of(versions, name))]
+        return [Version(**row._asdict()) for row in self._tables.rows(_of(versions, name))]
 
     def version(self, name: str, number: int) -> Version:
         """One version, or a `NotFoundError`."""
@@ -41,7 +41,7 @@ class Registry:
 
     def history(self, name: str) -> list[Change]:
         """Oldest first."""
-        return [Change(*row) for row in self._tables.rows(_of(changes, name))]
+        return [Change(**row._asdict()) for row in self._tables.rows(_of(changes, name))]
 
     def state(self, name: str) -> State:
         """What a server polls."""
@@ -68,7 +68,7 @@ class Registry:
 
         def write(connection: sql.Connection) -> Version:
             adapters.keep(connection, checksum, files)
-            known = [Version(*row) for row in connection.execute(_of(versions, name))]
+            known = [Version(**row._asdict()) for row in connection.execute(_of(versions, name))]
             if same := [v for v in known if (v.checksum, v.base) == (checksum, base)]:
                 return same[0]
             now = datetime.now(UTC)
@@ -151,7 +151,7 @@ class Registry:
         attempted: list[Change] = []
 
         def write(connection: sql.Connection) -> Change:
-            history = [Change(*row) for row in connection.execute(_of(changes, name))]
+            history = [Change(**row._asdict()) for row in connection.execute(_of(changes, name))]
             # A commit whose answer was lost is tried again, and must not roll back twice.
             written = {(change.number, change.time) for change in history}
             if done := [change for change in attempted if (change.number, change.time) in written]:

@@ -117,7 +117,7 @@ class Store:
     def entries(self, since: datetime | None = None) -> Iterator[Entry]:
         """A line on each trajectory, however old, since they cost next to nothing."""
         query = sql.select(*(trajectories.c[name] for name in LOGGED_FIELDS))
-        yield from (Entry(*row) for row in self._tables.rows(query))
+        yield from (Entry(**row._asdict()) for row in self._tables.rows(query))
         yield from captured_entries(self._tables)
 
     def read(self, ids: Collection[str] | None = None) -> Iterator[Logged | DataError]:

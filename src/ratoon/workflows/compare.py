@@ -92,6 +92,7 @@ def _with_base(side: Side, other: Side) -> Side:
     """A side that names nothing is the base model of the other."""
     if isinstance(side, Weights) and not (side.model or side.adapter):
         assert isinstance(other, Weights)
-        named = other.adapter and loading.read_adapter(other.adapter).base_model_name_or_path
-        return replace(side, model=other.model or named)
+        if other.adapter and not other.model:
+            return replace(side, model=loading.read_adapter(other.adapter).base_model_name_or_path)
+        return replace(side, model=other.model)
     return side
