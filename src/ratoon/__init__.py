@@ -20,6 +20,7 @@ from ratoon.core.trajectories import Action, Call, Cohort, Step, Trajectory
 from ratoon.rewards import Reward
 
 if TYPE_CHECKING:
+    from ratoon.workflows.atropos import OfferResult, offer_task
     from ratoon.workflows.bridge import serve_bridge
     from ratoon.workflows.chat import Conversation
     from ratoon.workflows.compare import CompareResult, compare
@@ -66,6 +67,7 @@ __all__ = [
     "ModelConfig",
     "ModelError",
     "ModelsResult",
+    "OfferResult",
     "Outcome",
     "Policy",
     "Problem",
@@ -103,6 +105,7 @@ __all__ = [
     "import_logs",
     "migrate",
     "models",
+    "offer_task",
     "promote",
     "rollback",
     "score",
@@ -119,6 +122,7 @@ __all__ = [
 
 # Most workflows load torch, which takes seconds, so each is imported on first use.
 _WORKFLOWS = {
+    "atropos": ("OfferResult", "offer_task"),
     "bridge": ("serve_bridge",),
     "chat": ("Conversation",),
     "compare": ("CompareResult", "compare"),

@@ -10,10 +10,12 @@ from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
 from cyclopts import App, CycloptsError, Parameter
+from dotenv import load_dotenv
 from pydantic import ValidationError
 
 import ratoon
 from ratoon.cli import (
+    atropos,
     bridge,
     compare,
     dataset,
@@ -28,6 +30,7 @@ from ratoon.cli import (
     tables,
     watch,
 )
+from ratoon.cli.old_flags import translate
 from ratoon.cli.running import FAILED, USAGE_ERROR, Json, Settings, Stop, Switch, run
 from ratoon.cli.terminal import Notices, stderr
 from ratoon.workflows.config import EvalConfig, ModelConfig, TrainConfig
@@ -135,6 +138,7 @@ app.command(dataset.dataset)
 app.command(simulate.simulate)
 app.command(sweep.sweep)
 app.command(bridge.bridge)
+app.command(atropos.atropos)
 app.command(compare.compare)
 app.command(suites.suites)
 app.command(registry.models)
@@ -155,7 +159,10 @@ def main(arguments: list[str] | None = None) -> NoReturn:
     logger.setLevel(logging.INFO)
     logger.addHandler(notices)
     try:
-        sys.exit(app(arguments, exit_on_error=False, print_error=False))
+        for file in (".env.local", ".env"):  # what is already set stays
+            load_dotenv(file, encoding="utf-8-sig")
+        words = translate(sys.argv[1:] if arguments is None else arguments)
+        sys.exit(app(words, exit_on_error=False, print_error=False))
     except CycloptsError as error:
         cause = error.__cause__
         _fail(explain(cause) if isinstance(cause, ValidationError) else error, USAGE_ERROR)

@@ -35,6 +35,9 @@ def show_training(result: "TrainResult") -> None:
 def show_dry_run(result: "DryRun") -> None:
     show_line(to_toml(result.config))
     show_line("# Problems: " + ", ".join(f"{n} {split}" for split, n in result.problems.items()))
+    if result.tokens:
+        counts = (f"{count:,} to {name}" for name, count in vars(result.tokens).items())
+        show_line(f"# Tokens, for one turn and the longest answers: about {', '.join(counts)}")
 
 
 def show_standings(title: str, results: Mapping[str, "Evaluation"]) -> None:

@@ -116,7 +116,8 @@ class StepResult:
     """What the model looked like just before an update."""
 
     loss: float
-    grad_norm: float
+    grad_norm: float | None
+    """``None`` where a server does not tell."""
     logprobs: list[Logprobs]
 
 

@@ -16,7 +16,7 @@ from ratoon.evaluation.baselines import HasBaselines
 from ratoon.evaluation.recorded import loss_per_token, preference
 from ratoon.evaluation.results import Evaluation, Trial
 from ratoon.evaluation.slices import placed
-from ratoon.rollout import BasePlayer, Player, demonstrate, replay
+from ratoon.rollout import Player, Plays, demonstrate, replay
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ class HasRoles(Protocol):
 class Suite:
     """Problems that meet the same randomness every time, so that two results can be paired."""
 
-    player: BasePlayer
+    player: Plays
     problems: Sequence[Problem]
     seed: int
     samples: int = 1

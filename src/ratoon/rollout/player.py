@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Protocol
 
 from ratoon.core.backend import Sampler, Sampling
 from ratoon.core.episodes import Episode, Group, Outcome, Problem
@@ -16,6 +17,15 @@ from ratoon.core.task import Score, Task
 from ratoon.rollout.batcher import Batcher
 from ratoon.rollout.policy import EpisodePolicy, RecordingPolicy
 from ratoon.tokens import Renderer
+
+
+class Plays(Protocol):
+    """Whatever turns a task's problems into groups."""
+
+    @property
+    def task(self) -> Task: ...
+
+    def play(self, problems: Sequence[Problem], group_size: int, seed: int) -> list[Group]: ...
 
 
 class BasePlayer(ABC):

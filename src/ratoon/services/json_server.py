@@ -9,14 +9,12 @@ from typing import Any, TypeVar
 
 import httpx
 from pydantic import BaseModel, ValidationError
-from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_attempt, wait_incrementing
 
 from ratoon.core.errors import ConfigError, ServiceError
+from ratoon.services.retries import patiently
 
 Answer = TypeVar("Answer", bound=BaseModel)
 
-ATTEMPTS = 3
-PAUSE_SECONDS = 0.5
 MAX_ANSWER_BYTES = 4_000_000
 
 _NEVER_ARRIVED = (httpx.ConnectError, httpx.ConnectTimeout)
@@ -28,56 +26,65 @@ class StatusError(ServiceError):
     """The server is up, and answered with an error."""
 
 
+class _BusyError(StatusError):
+    """It may do better later."""
+
+
 class JsonServer:
     """A server, whose every failure is a `ServiceError`.
 
-    A POST is sent again only if no connection was made. Each request therefore opens its own:
-    on one that was kept, a server that had closed it would look like one that died at work.
+    A POST that changes something is sent again only if no connection was made. Each request
+    therefore opens its own: on one that was kept, a server that had closed it would look like one
+    that died at work.
 
     Args:
         name: What messages call it.
         url: Where its routes begin.
         token_variable: The environment variable that may hold its bearer token.
         timeout: Seconds for a request, with all its attempts and its whole answer.
+        max_bytes: The longest answer.
     """
 
-    def __init__(self, name: str, url: str, token_variable: str, timeout: float) -> None:
+    def __init__(
+        self,
+        name: str,
+        url: str,
+        token_variable: str,
+        timeout: float,
+        max_bytes: int = MAX_ANSWER_BYTES,
+    ) -> None:
         self._name = name
         self._url = url
         self._token_variable = token_variable
         self._token = read_token(token_variable)
         self._timeout = timeout
+        self._max_bytes = max_bytes
 
-    async def ask(self, kind: type[Answer], path: str, body: Any = None) -> Answer:
-        """GET a path, or POST a body to it."""
-        method = "GET" if body is None else "POST"
-        route = f"{method} {path}"
-        send = AsyncRetrying(
-            retry=retry_if_exception_type(httpx.TransportError if body is None else _NEVER_ARRIVED),
-            stop=stop_after_attempt(ATTEMPTS),
-            wait=wait_incrementing(PAUSE_SECONDS, PAUSE_SECONDS),
-            reraise=True,
-        ).wraps(self._send)
+    async def ask(
+        self, kind: type[Answer], path: str, body: Any = None, *, repeatable: bool = False
+    ) -> Answer:
+        """GET a path, or POST a body to it. If ``repeatable``, a busy server is asked again."""
+        content = await self.tell(path, body, repeatable=repeatable)
+        try:
+            return kind.model_validate_json(content)
+        except ValidationError as error:
+            said = self._quote(first_fault(error))
+            raise self.error(f"answered {_method(body)} {path} with nonsense: {said}") from None
+
+    async def tell(self, path: str, body: Any = None, *, repeatable: bool = False) -> bytes:
+        """Like `ask`, for a route whose answer need not be JSON."""
+        route = f"{_method(body)} {path}"
+        passing = (httpx.TransportError,) if body is None else _NEVER_ARRIVED
+        send = patiently((httpx.TransportError, _BusyError) if repeatable else passing)(self._send)
         try:
             async with asyncio.timeout(self._timeout):
-                status, content = await send(method, path, body)
+                return await send(path, body)
         except TimeoutError:
             raise self.error(f"did not answer {route} within {self._timeout:g} s") from None
         except _NEVER_ARRIVED as error:
             raise self.error(f"cannot be reached: {self._quote(error)}") from None
         except httpx.TransportError as error:
             raise self.error(f"broke off {route}: {self._quote(error)}") from None
-        if status != httpx.codes.OK:
-            said = self._quote(content.decode(errors="replace"))
-            problem = f"answered {route} with status {status}: {said}"
-            if status == httpx.codes.UNAUTHORIZED:
-                problem += f". Check {self._token_variable}"
-            raise StatusError(*self.error(problem).args)
-        try:
-            return kind.model_validate_json(content)
-        except ValidationError as error:
-            said = self._quote(first_fault(error))
-            raise self.error(f"answered {route} with nonsense: {said}") from None
 
     def error(self, problem: str) -> ServiceError:
         """Name this server as the cause of a problem."""
@@ -90,7 +97,8 @@ class JsonServer:
     def _quote(self, said: object) -> str:
         return repr(textwrap.shorten(self.redact(str(said) or repr(said))[:1000], 300))
 
-    async def _send(self, method: str, path: str, body: Any) -> tuple[int, bytes]:
+    async def _send(self, path: str, body: Any) -> bytes:
+        method = _method(body)
         headers = {"Accept-Encoding": "identity", "Content-Type": "application/json"}
         if self._token:
             headers["Authorization"] = f"Bearer {self._token}"
@@ -104,11 +112,22 @@ class JsonServer:
         ):
             async for chunk in response.aiter_raw():
                 content += chunk
-                if len(content) > MAX_ANSWER_BYTES:
+                if len(content) > self._max_bytes:
                     raise self.error(
-                        f"answered {method} {path} with over {MAX_ANSWER_BYTES:,} bytes"
+                        f"answered {method} {path} with over {self._max_bytes:,} bytes"
                     )
-        return response.status_code, bytes(content)
+        if (status := response.status_code) == httpx.codes.OK:
+            return bytes(content)
+        said = self._quote(content.decode(errors="replace"))
+        problem = f"answered {method} {path} with status {status}: {said}"
+        if status == httpx.codes.UNAUTHORIZED:
+            problem += f". Check {self._token_variable}"
+        is_busy = response.is_server_error or status == httpx.codes.TOO_MANY_REQUESTS
+        raise (_BusyError if is_busy else StatusError)(*self.error(problem).args)
+
+
+def _method(body: Any) -> str:
+    return "GET" if body is None else "POST"
 
 
 def read_token(variable: str) -> str:

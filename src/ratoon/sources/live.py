@@ -6,7 +6,7 @@ from typing import Any
 from ratoon.core.episodes import Group, Problem
 from ratoon.core.errors import TaskError
 from ratoon.core.seeds import derive_seed
-from ratoon.rollout import Player
+from ratoon.rollout import Plays
 from ratoon.sources.curriculum import Curriculum
 from ratoon.sources.deck import Deck
 
@@ -18,7 +18,7 @@ class LiveSource:
 
     def __init__(
         self,
-        player: Player,
+        player: Plays,
         problems: Sequence[Problem],
         group_size: int,
         seed: int,

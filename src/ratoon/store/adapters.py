@@ -12,7 +12,7 @@ from ratoon.store.database import Database, StoreError
 from ratoon.store.tables import adapters
 
 REQUIRED = ("adapter_config.json", "adapter_model.safetensors")
-FILES = (*REQUIRED, "ratoon-rendering.json", "trained_on.json")
+FILES = (*REQUIRED, "ratoon-rendering.json", "trained_on.json", "tinker.json")
 """A run adds the chat template that it trained with, and a record of its problems."""
 
 MAX_BYTES = 2 * 2**30

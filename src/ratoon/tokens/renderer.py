@@ -180,7 +180,7 @@ class Renderer:
         ends = [at + 1 for at, token in enumerate(tokens) if token in self.stop_tokens]
         return Turn(prompt.tokens, tokens[: ends[-1]] if ends else tokens + self.stop_tokens[:1])
 
-    def decode(self, tokens: Tokens) -> str:
+    def decode(self, tokens: Sequence[int]) -> str:
         """The exact text of these tokens."""
         return str(self._tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False))
 

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
 from typing import Any
@@ -81,7 +82,7 @@ class Trainer:
 
         Raises:
             RunInterruptedError: A signal came, and a checkpoint was written.
-            ServiceError: A server failed. The last whole step has a checkpoint.
+            ServiceError: A server failed. The last whole step has a checkpoint, if it could get one.
         """
         self._enter(stage)
         try:
@@ -91,7 +92,8 @@ class Trainer:
             self._train(stage)
         except ServiceError:
             if self.state.stage_step:  # or else the stage before left the last whole step
-                self._save()
+                with suppress(ServiceError):  # the server that failed may hold the weights
+                    self._save()
             raise
 
     def _train(self, stage: Stage) -> None:

@@ -82,7 +82,7 @@ def update_metrics(
     loss = fmean(result.loss for result in results)
     return {
         "train/loss": loss,
-        "train/grad_norm": fmean(result.grad_norm for result in results),
+        "train/grad_norm": _mean(result.grad_norm for result in results),
         "train/pos_logp": _mean(v for e, logprobs in fresh if e.advantage > 0 for v in logprobs),
         "train/neg_logp": _mean(v for e, logprobs in fresh if e.advantage < 0 for v in logprobs),
         "loss": loss,

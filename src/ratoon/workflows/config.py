@@ -7,6 +7,7 @@ from pydantic import AfterValidator, Field
 
 from ratoon.workflows.bridge_config import BridgeConfig
 from ratoon.workflows.online_config import OnlineConfig
+from ratoon.workflows.service_config import ServiceConfig
 from ratoon.workflows.settings import Count, CountOrZero, NonNegative, Positive, Settings
 from ratoon.workflows.trading_config import TradingConfig
 
@@ -92,8 +93,10 @@ class ModelConfig(Settings):
     """A hub name or a folder. By default the adapter's base, or one that suits the hardware."""
     adapter: Path | None = None
     """A PEFT folder to put on the model."""
-    backend: Literal["cpu", "cuda"] | None = None
-    """Where it runs. Found automatically."""
+    backend: Literal["cpu", "cuda", "mlx", "tinker"] | None = None
+    """Where it runs. By default a CUDA GPU if there is one, and else the CPU."""
+    remote_timeout: Positive = 600.0
+    """Seconds to wait for Tinker, vLLM or Atropos."""
     precision: Literal["float32", "bfloat16"] | None = None
     """By default bfloat16 where the hardware has it."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
@@ -126,7 +129,7 @@ class TaskConfig(BridgeConfig, TradingConfig, ScoringConfig, CallsConfig, LogsCo
     """Which problems there are, and how they are scored."""
 
     task: str | None = None
-    """should-respond, chat, trading, logs, or file.py:name."""
+    """should-respond, chat, trading, logs, atropos, or file.py:name."""
     data: Path | None = None
     """The task's rows as JSONL or CSV, or a file or folder of logs in place of the store."""
     method: Literal["sft", "grpo", "dpo", "sft+grpo", "sft+dpo"] | None = None
@@ -209,11 +212,13 @@ class GrpoConfig(Settings):
     """Draw new problems in place of tied groups, up to this many times a step."""
 
 
-class TrainConfig(OnlineConfig, GrpoConfig, TaskConfig):
+class TrainConfig(ServiceConfig, OnlineConfig, GrpoConfig, TaskConfig):
     """The settings of `train`."""
 
     output: Path | None = None
     """The run's folder. By default a new one in ./runs."""
+    profile: Path | None = None
+    """A GPU profile of @elizaos/training: its file, or its name in ./config/profiles."""
 
     steps: Count | None = None
     """Steps in each stage."""

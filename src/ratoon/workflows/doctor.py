@@ -1,16 +1,20 @@
 """What this machine can run."""
 
+import os
 import platform
 import shutil
 from dataclasses import dataclass
 from importlib.metadata import version
-from importlib.util import find_spec
 from pathlib import Path
 
 from huggingface_hub import try_to_load_from_cache
 
 from ratoon.backends.torch import hardware
-from ratoon.core.errors import ConfigError
+from ratoon.core.errors import ConfigError, RatoonError
+from ratoon.workflows.config import StoreConfig
+from ratoon.workflows.extras import has_extra, how_to_get
+from ratoon.workflows.run_services import HOW_TO_GET
+from ratoon.workflows.store_setup import open_store
 
 MIN_FREE_GIB = 2
 
@@ -25,14 +29,16 @@ class Check:
 
 
 def doctor() -> list[Check]:
-    """Look at the packages, the hardware and the disk. It uses no network."""
+    """Look at the packages, the hardware, the disk, the database and the keys.
+
+    Only a database that is named is contacted. No key is shown or tried.
+    """
     machine = hardware.detect()
     packages = ", ".join(
         f"{name} {version(name)}" for name in ("ratoon", "torch", "transformers", "peft")
     )
     cached = isinstance(try_to_load_from_cache(machine.model, "config.json"), str)
     free = shutil.disk_usage(Path.cwd()).free / 2**30
-    has_wandb = find_spec("wandb") is not None
     return [
         Check(
             "python",
@@ -42,6 +48,10 @@ def doctor() -> list[Check]:
         Check("packages", True, packages),
         Check("cpu", True, _describe(hardware.detect("cpu"))),
         _cuda(),
+        _mlx(),
+        _tinker(),
+        _program("atropos", "run-api"),
+        _program("vllm", "vllm"),
         Check(
             "default model",
             True,
@@ -50,9 +60,10 @@ def doctor() -> list[Check]:
         Check(
             "disk", free >= MIN_FREE_GIB, f"{free:.1f} GiB free here; a run wants {MIN_FREE_GIB}"
         ),
-        Check(
-            "wandb", has_wandb, version("wandb") if has_wandb else "optional: uv sync --extra wandb"
-        ),
+        _database(),
+        *map(_extra, ("gguf", "wandb")),
+        _key("OPENAI_API_KEY", "a judge at OpenAI"),
+        _key("WANDB_API_KEY", "sending metrics, which otherwise stay offline"),
     ]
 
 
@@ -61,6 +72,47 @@ def _cuda() -> Check:
         return Check("cuda", True, _describe(hardware.detect("cuda")))
     except ConfigError:
         return Check("cuda", False, "optional: needs an NVIDIA GPU and a CUDA build of torch")
+
+
+def _mlx() -> Check:
+    if not has_extra("mlx"):
+        return _extra("mlx")
+    from ratoon.backends.mlx import detect
+
+    return Check("mlx", True, f"{version('mlx')} on {_describe(detect())}")
+
+
+def _tinker() -> Check:
+    if not (found := _extra("tinker")).ok:
+        return found
+    key = _key("TINKER_API_KEY", "--backend tinker")
+    return Check("tinker", key.ok, f"SDK {found.detail}; {key.name} {key.detail}")
+
+
+def _program(name: str, program: str) -> Check:
+    path = shutil.which(program)
+    return Check(name, bool(path), path or f"optional: {HOW_TO_GET[program]}")
+
+
+def _database() -> Check:
+    try:
+        with open_store(StoreConfig()) as store:
+            count = sum(1 for _ in store.entries())
+            return Check("database", True, f"{store.name} has {count} trajectories")
+    except RatoonError as error:
+        return Check("database", False, str(error))
+
+
+def _extra(name: str) -> Check:
+    found = has_extra(name)
+    return Check(name, found, version(name) if found else f"optional: {how_to_get(name)}")
+
+
+def _key(variable: str, purpose: str) -> Check:
+    found = bool(os.environ.get(variable, "").strip())
+    return Check(
+        variable, found, "is set" if found else f"is not set: put it in .env for {purpose}"
+    )
 
 
 def _describe(machine: hardware.Hardware) -> str:

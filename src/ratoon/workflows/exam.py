@@ -10,7 +10,7 @@ from ratoon.core.errors import ConfigError
 from ratoon.core.seeds import derive_seed
 from ratoon.core.task import Split, Task
 from ratoon.evaluation.suite import RECORDED_METRICS, Suite
-from ratoon.rollout import BasePlayer
+from ratoon.rollout import Plays
 from ratoon.workflows.config import ExamConfig, StoreConfig, TaskConfig
 from ratoon.workflows.layers import overlay, validate
 from ratoon.workflows.logs_task import LogsOptions
@@ -33,7 +33,7 @@ class Exam(Generic[Config]):
     problems: Sequence[Problem]
     seed: int
 
-    def suite(self, player: BasePlayer) -> Suite:
+    def suite(self, player: Plays) -> Suite:
         """Ready to score a player of the task."""
         return Suite(player, self.problems, self.seed, self.config.samples)
 
@@ -68,7 +68,7 @@ def reopen_exam(
 
 
 def build_suite(
-    player: BasePlayer,
+    player: Plays,
     problems: Mapping[Split, Sequence[Problem]],
     split: Split,
     config: TaskConfig,

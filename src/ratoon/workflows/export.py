@@ -1,8 +1,8 @@
 """Writing a trained model for other runtimes."""
 
 import shutil
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
-from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -12,10 +12,14 @@ from ratoon.core.files import sync
 from ratoon.core.progress import Progress, no_progress
 from ratoon.export import Agreement, Format, Trained, export
 from ratoon.export.hugging_face import MergedFormat, PeftFormat
+from ratoon.export.mlx_adapter import MlxFormat
 from ratoon.workflows.export_config import ExportConfig, ExportFormat
 from ratoon.workflows.export_source import find_trained
+from ratoon.workflows.extras import require_extra
 from ratoon.workflows.layers import overlay, validate
 from ratoon.workflows.trained_on import FILE as TRAINED_ON
+
+_ADAPTERS: dict[str, Callable[[Trained], Format]] = {"peft": PeftFormat, "mlx": MlxFormat}
 
 
 @dataclass(frozen=True)
@@ -47,8 +51,8 @@ def export_adapter(
     """Write trained weights for another runtime. Nothing appears unless it passes its check.
 
     Args:
-        adapter: The folder of a run, of a PEFT adapter or of a whole model. Or a version in the
-            registry: its number, ``"NAME@3"`` or ``"NAME@live"``.
+        adapter: The folder of a run, of an adapter of PEFT or mlx-lm, or of a whole model. Or a
+            version in the registry: its number, ``"NAME@3"`` or ``"NAME@live"``.
         **settings: Those of `ExportConfig`.
 
     Example:
@@ -59,11 +63,11 @@ def export_adapter(
     loose = config.format == "gguf" and output.suffix == ".gguf"
     targets = [output.with_suffix(".Modelfile"), output] if loose else [output]
     _check_unused(targets, may_be_folder=not loose)
-    trained = find_trained(adapter, config)
-    form = _format(config, trained, output.name if loose else "model.gguf")
 
     output.parent.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(".partial", f".{output.name}.", output.parent) as scratch:
+        trained = find_trained(adapter, config, Path(scratch))
+        form = _format(config, trained, output.name if loose else "model.gguf")
         draft = Path(scratch, "export")
         written = export(trained, form, draft, config.dtype, progress)
         record = (trained.adapter or Path(trained.model)) / TRAINED_ON
@@ -76,19 +80,19 @@ def export_adapter(
         for source, target in zip(sources, targets, strict=True):
             source.rename(target)
     files = tuple(targets if loose else sorted(output.iterdir()))
-    dtype = None if config.format == "peft" else written.dtype
+    dtype = None if config.format in _ADAPTERS else written.dtype
     return ExportResult(output, config.format, dtype, files, written.agreement)
 
 
 def _checked_output(config: ExportConfig) -> Path:
     if config.output is None:
         raise ConfigError("Say where to write with --output.")
-    if config.format == "peft" and config.dtype:
+    if config.format in _ADAPTERS and config.dtype:
         raise ConfigError("--dtype is for --format merged or gguf. An adapter is copied as it is.")
     if config.format != "gguf" and config.output.suffix == ".gguf":
         raise ConfigError(f"To write {config.output}, add --format gguf.")
-    if config.format == "gguf" and not find_spec("gguf"):
-        raise ConfigError("For --format gguf, run: pip install 'ratoon[gguf]'")
+    if config.format == "gguf":
+        require_extra("gguf", "--format gguf")
     return config.output.expanduser().resolve()
 
 
@@ -105,4 +109,4 @@ def _format(config: ExportConfig, trained: Trained, gguf_name: str) -> Format:
         from ratoon.export.gguf_file import GgufFormat
 
         return GgufFormat(trained, gguf_name)
-    return PeftFormat(trained) if config.format == "peft" else MergedFormat(trained)
+    return _ADAPTERS.get(config.format, MergedFormat)(trained)

@@ -5,14 +5,14 @@ from typing import Literal
 
 from ratoon.workflows.registry_config import RegistryConfig
 
-ExportFormat = Literal["peft", "merged", "gguf"]
+ExportFormat = Literal["peft", "merged", "mlx", "gguf"]
 
 
 class ExportConfig(RegistryConfig):
     """The settings of `export_adapter`."""
 
     format: ExportFormat = "peft"
-    """The adapter alone, a whole model for transformers, or one for llama.cpp and Ollama."""
+    """The adapter for PEFT or mlx-lm, or a whole model for transformers or llama.cpp."""
     output: Path | None = None
     """A new folder, or for GGUF also a new file that ends in .gguf."""
     dtype: Literal["float32", "float16", "bfloat16"] | None = None

@@ -1,9 +1,12 @@
 """From what the user names to the weights that are meant."""
 
+import shutil
 from pathlib import Path
 
+from ratoon.backends.torch.loading import MLX_ADAPTER_WEIGHTS
 from ratoon.core.errors import ConfigError, ModelError
 from ratoon.export import Trained
+from ratoon.export.mlx_adapter import to_peft
 from ratoon.workflows.config import ModelConfig
 from ratoon.workflows.export_config import ExportConfig
 from ratoon.workflows.layers import read_toml
@@ -12,9 +15,14 @@ from ratoon.workflows.registry_names import Registered, find_registered
 from ratoon.workflows.run_folder import RunFolder
 from ratoon.workflows.store_setup import open_store
 
+_OTHER_WEIGHTS = shutil.ignore_patterns("*.safetensors")
 
-def find_trained(source: str | Path | int, config: ExportConfig) -> Trained:
-    """A version of the registry, or a run's, an adapter's or a whole model's folder."""
+
+def find_trained(source: str | Path | int, config: ExportConfig, scratch: Path) -> Trained:
+    """A version of the registry, or a run's, an adapter's or a whole model's folder.
+
+    An adapter of mlx-lm is first converted into ``scratch``.
+    """
     folder = Path(str(source)).expanduser().resolve()
     numbered = isinstance(source, int) or (str(source).isdecimal() and not folder.exists())
     if registered := find_registered(
@@ -32,6 +40,10 @@ def find_trained(source: str | Path | int, config: ExportConfig) -> Trained:
     runs = (RunFolder(parent) for parent in folder.parents[:2])
     settings = next((read_toml(run.config) for run in runs if run.holds_run), {})
     stop = tuple(settings.get("stop", ()))
+    if (folder / MLX_ADAPTER_WEIGHTS).is_file():
+        converted = shutil.copytree(folder, scratch / "peft", ignore=_OTHER_WEIGHTS)
+        to_peft(folder, converted, config.model)
+        return _adapted(converted, config.model, stop)
     if (folder / "adapter_config.json").is_file():
         return _adapted(folder, config.model, stop)
     if (folder / "config.json").is_file():

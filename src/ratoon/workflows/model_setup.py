@@ -5,20 +5,23 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Generic, TypeVar
 
-from ratoon.backends.torch import TorchBackend, TorchLiveSampler, TorchSettings, hardware, loading
-from ratoon.core.backend import Backend, Sampling
-from ratoon.core.errors import ModelError
+from ratoon.backends.torch import TorchLiveSampler, TorchSettings, loading
+from ratoon.core.backend import Backend, Sampler, Sampling
+from ratoon.core.errors import ConfigError, ModelError
 from ratoon.core.event_loop import EventLoop
 from ratoon.core.live import LiveSampler
 from ratoon.core.task import Task
 from ratoon.rollout import Player
 from ratoon.tokens import Renderer
+from ratoon.workflows.backend_setup import backend_setup
 from ratoon.workflows.config import ModelConfig, TrainConfig
 from ratoon.workflows.task_setup import read_text
 
 logger = logging.getLogger(__name__)
 
 Config = TypeVar("Config", bound=ModelConfig)
+
+_OF_THIS_MACHINE = ("precision", "token_budget", "cache_tokens")
 
 
 class ModelSetup(Generic[Config]):
@@ -27,15 +30,18 @@ class ModelSetup(Generic[Config]):
     Attributes:
         config: The given one, with what the hardware decides filled in and its paths absolute.
         renderer: The model's tokenizer and chat template.
+        vocabulary: The number of token ids.
     """
 
     def __init__(self, config: Config) -> None:
-        machine = hardware.detect(config.backend)
+        self._backend = backend_setup(config)
+        machine, name = self._backend.machine, self._backend.name
         adapter = loading.read_adapter(config.adapter) if config.adapter else None
         model = _locate(
             config.model or (adapter and adapter.base_model_name_or_path) or machine.model
         )
-        shape = loading.read_config(model)
+        shape = self._backend.read_config(model)
+        self.vocabulary: int = shape.get_text_config().vocab_size
         precision = config.precision or machine.precision
         full = isinstance(config, TrainConfig) and not config.lora
         machine = machine.fitted(shape, precision, full=full)
@@ -61,12 +67,10 @@ class ModelSetup(Generic[Config]):
         )
         self.config = config.model_copy(
             update=_absolute_paths(config)
+            | {key: getattr(settings, key) for key in _OF_THIS_MACHINE if name != "tinker"}
             | {
                 "model": model,
-                "backend": settings.device,
-                "precision": settings.precision,
-                "token_budget": settings.token_budget,
-                "cache_tokens": settings.cache_tokens,
+                "backend": name,
                 "max_length": min(config.max_length, loading.context_length(shape)),
             }
         )
@@ -79,9 +83,9 @@ class ModelSetup(Generic[Config]):
         stop_tokens = self.renderer.stop_tokens
         return Sampling(config.max_tokens, temperature, config.top_p, config.stop, stop_tokens)
 
-    def player(self, task: Task, backend: Backend, temperature: float, loop: EventLoop) -> Player:
+    def player(self, task: Task, sampler: Sampler, temperature: float, loop: EventLoop) -> Player:
         sampling = self.sampling(temperature)
-        return Player(task, backend, self.renderer, sampling, self.config.max_length, loop)
+        return Player(task, sampler, self.renderer, sampling, self.config.max_length, loop)
 
     def load(self, training: TrainConfig | None = None) -> Backend:
         """Read the weights, ready to be trained as ``training`` says if it is given."""
@@ -97,16 +101,19 @@ class ModelSetup(Generic[Config]):
                 reset_adapter=training.reset_adapter,
             )
         self._announce()
-        return TorchBackend(settings)
+        return self._backend.load(settings, self.renderer)
 
     def live(self) -> LiveSampler:
         """Read the base model's weights for a server, which then loads the versions it needs."""
+        if self.config.backend not in ("cpu", "cuda"):
+            raise ConfigError("serve runs on --backend cpu or cuda, with an adapter from any.")
         self._announce()
         return TorchLiveSampler(self._settings, self.config.max_length)
 
     def _announce(self) -> None:
-        settings = self._settings
-        logger.info("Loading %s on %s in %s.", settings.model, settings.device, settings.precision)
+        config = self.config
+        precision = f" in {config.precision}" if config.precision else ""
+        logger.info("Loading %s on %s%s.", config.model, config.backend, precision)
 
 
 def _absolute_paths(config: ModelConfig) -> dict[str, Path | tuple[Path, ...]]:

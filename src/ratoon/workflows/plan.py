@@ -19,6 +19,7 @@ from ratoon.workflows.logs_task import LogsOptions
 from ratoon.workflows.model_setup import ModelSetup
 from ratoon.workflows.run_checks import check_consistent, warn_of_unused
 from ratoon.workflows.run_defaults import STAGE_DEFAULTS, run_defaults
+from ratoon.workflows.run_limits import fixed_settings, note_overruled
 from ratoon.workflows.task_setup import TaskSetup, checked_problems
 from ratoon.workflows.trained_on import count_trained_on, leaks, marks_of, read_trained_on
 
@@ -44,6 +45,9 @@ class Plan:
     def __init__(self, settings: Mapping[str, Any], options: LogsOptions) -> None:
         setup = TaskSetup(settings)
         settings = overlay(mode_defaults(validate(TrainConfig, setup.settings)), setup.settings)
+        asked = validate(TrainConfig, settings)
+        fixed = fixed_settings(asked)
+        settings = overlay(settings, fixed)
         given = validate(TrainConfig, settings)
         check_consistent(given)
         own = without_logs(given) if adds_logs(given) else given
@@ -58,7 +62,10 @@ class Plan:
                 "at least two different prompts, or one that --eval-data does not have."
             )
 
-        config = validate(TrainConfig, overlay(run_defaults(self.task, self.logs, given), settings))
+        note_overruled(asked, self.task.defaults, fixed)
+        defaults = run_defaults(self.task, self.logs, given)
+        allowed = {name: value for name, value in defaults.items() if name not in fixed}
+        config = validate(TrainConfig, overlay(allowed, settings))
         self.stages = str(config.method).split("+")
         self._check_stages(config)
         warn_of_unused(given, config, self.stages, self.task.defaults)

@@ -2,7 +2,7 @@
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ratoon.core.task import Split
 from ratoon.evaluation import Evaluation
@@ -13,6 +13,9 @@ from ratoon.evaluation.slices import figures, slice_figures, slice_table
 from ratoon.workflows.config import TrainConfig
 from ratoon.workflows.layers import saved_settings
 from ratoon.workflows.suite_history import History
+
+if TYPE_CHECKING:
+    from ratoon.workflows.token_estimate import TokenEstimate
 
 
 @dataclass(frozen=True)
@@ -126,10 +129,16 @@ class DryRun:
     """Resolved, as its ``config.toml`` would be."""
     problems: dict[Split, int]
     refused: tuple[str, ...]
+    tokens: "TokenEstimate | None" = None
+    """On Tinker, about how many the run will be billed for."""
 
     def summary(self) -> dict[str, Any]:
-        config = saved_settings(self.config)
-        return {"config": config, "problems": self.problems, "refused": self.refused}
+        return {
+            "config": saved_settings(self.config),
+            "problems": self.problems,
+            "refused": self.refused,
+            "tokens": self.tokens and asdict(self.tokens),
+        }
 
 
 def _scores(evaluation: Evaluation) -> dict[str, Any]:

@@ -6,10 +6,13 @@ from ratoon.workflows.config import TrainConfig
 from ratoon.workflows.layers import flag, read_toml, validate
 from ratoon.workflows.plan import Plan
 from ratoon.workflows.run_folder import RunFolder
+from ratoon.workflows.service_config import ServiceConfig
 
 _MAY_CHANGE = {
     "output",
     "backend",
+    "remote_timeout",
+    *(ServiceConfig.model_fields.keys() - {"weight_sync_interval"}),
     "database_url",
     "judge_url",
     "bridge_url",
@@ -42,6 +45,8 @@ def check_resumable(plan: Plan, folder: RunFolder, state: RunState) -> None:
         for name, value in plan.config
         if name not in free and value != getattr(saved, name)
     ]
+    if (saved.backend == "tinker") != (plan.config.backend == "tinker"):
+        changes.append("an optimizer cannot move to or from Tinker")
     if plan.fingerprint != folder.manifest()["problems"]:
         changes.append("the task's problems have changed, or the chat template has")
     if ahead and plan.setting(ahead[0], "steps") < state.stage_step:

@@ -24,9 +24,12 @@ from ratoon.workflows.exam import build_suite
 from ratoon.workflows.layers import overlay, read_toml, to_toml
 from ratoon.workflows.logs_task import LogsOptions
 from ratoon.workflows.plan import Plan
+from ratoon.workflows.profiles import under_profile
 from ratoon.workflows.results import TrainResult
 from ratoon.workflows.resume import check_resumable
 from ratoon.workflows.run_folder import RunFolder
+from ratoon.workflows.run_players import Players, open_players
+from ratoon.workflows.run_services import check_services
 from ratoon.workflows.stages import build_stages
 from ratoon.workflows.tracking import check_tracking, tracking
 from ratoon.workflows.trained_on import write_trained_on
@@ -44,7 +47,7 @@ class Run:
         resume: bool,
         options: LogsOptions,
     ) -> None:
-        settings = overlay(read_toml(Path(file)) if file else {}, settings)
+        settings = under_profile(overlay(read_toml(Path(file)) if file else {}, settings))
         folder = RunFolder(Path(settings["output"]).resolve()) if "output" in settings else None
         if resume and not folder:
             folder = RunFolder(Path(file).resolve().parent) if file else None
@@ -66,6 +69,7 @@ class Run:
         for warning in plan.leaks:
             logger.warning("%s", warning)
         check_tracking(plan.config)
+        check_services(plan.config)
         self._loop, self._progress = options.loop, options.progress
         self._config_text = to_toml(plan.config)
         self._folder = folder or _new_folder(str(plan.config.task), run_id)
@@ -96,22 +100,22 @@ class Run:
                 journal = Journal(folder.path, state.step, listeners)
                 again = f"ratoon train --output {shlex.quote(str(folder.path))} --resume"
                 try:
-                    evidence = self._train(backend, journal)
+                    with open_players(plan, backend, state, folder.path, self._loop) as players:
+                        evidence = self._train(backend, players, journal)
                 except RunInterruptedError as error:
                     raise RunInterruptedError(f"{error} Go on with: {again}") from None
                 except ServiceError as error:
-                    saved = (
-                        f"Step {state.step} has a checkpoint" if state.step else "No step was made"
-                    )
+                    kept = self._checkpoints.latest()
+                    saved = "No step was made" if not state.step else "No step could be saved"
+                    saved = f"Step {kept.state['step']} has a checkpoint" if kept else saved
                     advice = f"{saved}. Once the server works, go on with: {again}"
                     raise ServiceError(f"{error}\n{advice}") from error
             return self._publish(backend, evidence, journal)
 
-    def _train(self, backend: Backend, journal: Journal) -> Evidence:
+    def _train(self, backend: Backend, players: Players, journal: Journal) -> Evidence:
         plan, config, state = self.plan, self.plan.config, self._state
-        judge = plan.model.player(plan.task, backend, config.eval_temperature, self._loop)
-        test = build_suite(judge, plan.problems, "test", config)
-        validation = build_suite(judge, plan.problems, "validation", config)
+        test = build_suite(players.testing, plan.problems, "test", config)
+        validation = build_suite(players.testing, plan.problems, "validation", config)
         trainer = Trainer(
             backend=backend,
             state=state,
@@ -129,8 +133,7 @@ class Run:
         evaluations = {name: self._folder.evaluation(name) for name in behind}
         if not behind:
             evaluations[START] = self._evaluate(test, START)
-        player = replace(judge, sampling=plan.model.sampling(config.temperature))
-        for stage in build_stages(plan, player):
+        for stage in build_stages(plan, players.training):
             if stage.name not in behind:
                 trainer.run(stage)
                 evaluations[stage.name] = self._evaluate(test, stage.name)

@@ -32,6 +32,12 @@ def warn_of_unused(
     }
     if given.offline == "outcomes" and given.mode != "hybrid":
         idle["with --offline outcomes"] = tuple(n for n in OF_PLAY if n != "scale_rewards")
+    if not given.sampler:
+        idle["without --sampler vllm"] = ("vllm_host", "vllm_port", "vllm_gpu_memory")
+    if given.task != "atropos":
+        idle["without --task atropos"] = ("atropos_env", "atropos_url", "api_port", "generate_port")
+    if given.backend == "tinker":
+        idle["on Tinker"] = ("token_budget", "cache_tokens", "prefix_tree")
     if given.mode == "offline":
         idle["with --mode offline"] = ("profit", "snapshot")
     if given.mode == "hybrid":

@@ -19,7 +19,14 @@ STAGE_DEFAULTS = {
 }
 _FULL_TUNING_DEFAULTS = {"sft_lr": 3e-5, "grpo_lr": 1e-5, "dpo_lr": 1e-5, "optimizer": "adamw"}
 
-OF_PLAY = (*GrpoConfig.model_fields, "credit", "gamma", "gae_lambda", "curriculum")
+OF_PLAY = (
+    *GrpoConfig.model_fields,
+    "credit",
+    "gamma",
+    "gae_lambda",
+    "curriculum",
+    "weight_sync_interval",
+)
 """The settings of learning from fresh answers."""
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from ratoon.core.backend import Update
 from ratoon.core.seeds import derive_seed
 from ratoon.core.source import GroupSource
-from ratoon.rollout import Player
+from ratoon.rollout import Player, Plays
 from ratoon.sources import LiveSource, RecordedSource
 from ratoon.training.credit import Credit
 from ratoon.training.dpo import Dpo
@@ -23,7 +23,7 @@ from ratoon.workflows.config import TrainConfig
 from ratoon.workflows.plan import Plan
 
 
-def build_stages(plan: Plan, player: Player) -> Iterator[Stage]:
+def build_stages(plan: Plan, player: Plays) -> Iterator[Stage]:
     """The plan's stages in order. ``player`` draws the answers that are trained on."""
     config = plan.config
     levels = tuple(dict.fromkeys(p.level for p in plan.problems["train"] if p.level))
@@ -43,7 +43,7 @@ def build_stages(plan: Plan, player: Player) -> Iterator[Stage]:
         )
 
 
-def _parts(plan: Plan, stage: str, player: Player) -> tuple[Method, GroupSource]:
+def _parts(plan: Plan, stage: str, player: Plays) -> tuple[Method, GroupSource]:
     config = plan.config
     seed = derive_seed(config.seed, stage)
     if stage != "grpo":
@@ -53,13 +53,13 @@ def _parts(plan: Plan, stage: str, player: Player) -> tuple[Method, GroupSource]
         return Outcomes(config.scale_rewards), RecordedSource(plan.recorded[stage], seed)
 
     if plan.logs and config.mode == "offline":
-        player = replace(player, task=plan.logs)
+        player = _on_logs(plan, player)
     problems, grpo = plan.problems["train"], _grpo(config)
     live = LiveSource(player, problems, config.group_size, seed, curriculum=config.curriculum)
     return _hybrid(plan, grpo, player) if config.mode == "hybrid" else grpo, live
 
 
-def _hybrid(plan: Plan, grpo: Grpo, player: Player) -> Hybrid:
+def _hybrid(plan: Plan, grpo: Grpo, player: Plays) -> Hybrid:
     config, ratio = plan.config, plan.config.hybrid_online_ratio
     assert plan.logs
     assert ratio is not None
@@ -69,9 +69,15 @@ def _hybrid(plan: Plan, grpo: Grpo, player: Player) -> Hybrid:
         recorded = RecordedSource(plan.recorded["grpo"], seed)
         return Hybrid(online=grpo, offline=outcomes, logs=recorded, ratio=ratio)
     prompts = plan.logs.problems("train")
-    resampled = LiveSource(replace(player, task=plan.logs), prompts, config.group_size, seed)
+    resampled = LiveSource(_on_logs(plan, player), prompts, config.group_size, seed)
     offline = replace(grpo, scale_rewards=True, entropy_bonus=0.0)
     return Hybrid(online=grpo, offline=offline, logs=resampled, ratio=ratio)
+
+
+def _on_logs(plan: Plan, player: Plays) -> Player:
+    assert plan.logs
+    assert isinstance(player, Player)
+    return replace(player, task=plan.logs)
 
 
 def _grpo(config: TrainConfig) -> Grpo:

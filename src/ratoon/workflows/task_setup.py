@@ -10,6 +10,7 @@ from ratoon.core.event_loop import EventLoop
 from ratoon.core.seeds import fingerprint
 from ratoon.core.task import Metric, Split, Task
 from ratoon.rewards import Reward, RewardFunction
+from ratoon.tasks.atropos import AtroposTask
 from ratoon.tasks.chat import ChatTask
 from ratoon.tasks.dataset import Files
 from ratoon.tasks.function import AgentFunction, PlayFunction
@@ -17,7 +18,7 @@ from ratoon.tasks.preferences import PreferenceTask
 from ratoon.tasks.should_respond import PromptTemplate, ShouldRespondTask
 from ratoon.workflows.bridge_config import BridgeConfig
 from ratoon.workflows.bridge_task import bridged_task
-from ratoon.workflows.config import CallsConfig, LogsConfig, ScoringConfig, TaskConfig
+from ratoon.workflows.config import CallsConfig, LogsConfig, ScoringConfig, TaskConfig, TrainConfig
 from ratoon.workflows.layers import flag
 from ratoon.workflows.logs_task import LogsOptions, build_logs_task, logs_defaults
 from ratoon.workflows.own_task import build_own_task, check_arguments
@@ -29,7 +30,7 @@ TaskArgument = str | Task | PlayFunction | AgentFunction
 RewardArgument = str | RewardFunction | Reward
 Config = TypeVar("Config", bound=TaskConfig)
 
-_BUILT_IN = ("should-respond", "chat", "trading", "logs")
+_BUILT_IN = ("should-respond", "chat", "trading", "logs", "atropos")
 _CHOICES = f"{', '.join(_BUILT_IN)} or file.py:name"
 _OF_LOGS = [
     name
@@ -112,6 +113,12 @@ class TaskSetup:
                 _refuse(given, ["reward", "min_score"], "DPO learns from the file's preferences")
                 return PreferenceTask(files)
             return ChatTask(files, self.rewards, config.min_score)
+
+        if config.task == "atropos":
+            if not isinstance(config, TrainConfig):
+                raise ConfigError("--task atropos is only for train, which tests before and after.")
+            _refuse(given, ["data", *_OF_ROWS], "an environment has its own problems and reward")
+            return AtroposTask()
 
         _refuse(given, ["reward", "min_score"], "your own task does its own scoring")
         return build_own_task(self.task, str(config.task), files)

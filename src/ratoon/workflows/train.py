@@ -9,6 +9,7 @@ from ratoon.core.progress import Progress, no_progress
 from ratoon.workflows.logs_task import LogsOptions
 from ratoon.workflows.results import DryRun, TrainResult
 from ratoon.workflows.run import Run
+from ratoon.workflows.token_estimate import estimate_tokens
 
 
 def train(
@@ -45,5 +46,6 @@ def dry_run(
     """Check the arguments of `train`, without loading weights, asking a judge or starting a run."""
     with closing(EventLoop()) as loop:
         plan = Run(config, settings, resume, LogsOptions(loop, progress, ask_judge=False)).plan
+        tokens = estimate_tokens(plan, loop) if plan.config.backend == "tinker" else None
     sizes = {split: len(problems) for split, problems in plan.problems.items()}
-    return DryRun(plan.config, sizes, plan.refused)
+    return DryRun(plan.config, sizes, plan.refused, tokens)

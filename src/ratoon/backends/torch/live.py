@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 from transformers import AutoTokenizer
 
+from ratoon.backends.answers import Answer
 from ratoon.backends.torch import loading
-from ratoon.backends.torch.answers import Answer
 from ratoon.backends.torch.cached_engine import CachedEngine
 from ratoon.backends.torch.layers import pack
 from ratoon.backends.torch.plain_engine import PlainEngine

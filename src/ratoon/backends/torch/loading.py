@@ -18,6 +18,7 @@ from ratoon.core.errors import ModelError
 logger = logging.getLogger(__name__)
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
+MLX_ADAPTER_WEIGHTS = "adapters.safetensors"
 UNSTATED_CONTEXT = 2**20
 """For architectures, such as recurrent ones, that state no limit."""
 
@@ -36,6 +37,11 @@ def context_length(config: PreTrainedConfig) -> int:
 
 def read_adapter(adapter: Path) -> LoraConfig:
     """The configuration of a LoRA adapter folder."""
+    if (adapter / MLX_ADAPTER_WEIGHTS).is_file() and not (adapter / ADAPTER_WEIGHTS).is_file():
+        raise ModelError(
+            f"{adapter} is an adapter of mlx-lm. Convert it with: "
+            f"ratoon export {adapter} --format peft --output FOLDER"
+        )
     for name in ("adapter_config.json", ADAPTER_WEIGHTS):
         if not (adapter / name).is_file():
             raise ModelError(
@@ -55,9 +61,9 @@ def check_adapter(adapter: Path, model: str) -> None:
     """Refuse an adapter that was made for another model."""
     base = read_adapter(adapter).base_model_name_or_path or model
     mismatch = ModelError(f"The adapter {adapter} was made for {base}, and does not fit {model}.")
-    # A folder may be a copy of any model, so only its shapes can be held against it.
-    folders = any(Path(name).is_absolute() or Path(name).is_dir() for name in (base, model))
-    if not folders and base.lower() != model.lower():
+    # A copy may be of any model, so only its shapes can be held against it.
+    copies = any(map(_may_be_a_copy, (base, model)))
+    if not copies and base.lower() != model.lower():
         raise mismatch
 
     with _explained(model), torch.device("meta"):
@@ -76,7 +82,7 @@ def check_adapter(adapter: Path, model: str) -> None:
             size = shape[1], shapes[key.replace("lora_A", "lora_B")][0]
             if sorted(size) != sorted(sizes.get(name, ())):
                 raise mismatch
-    if folders and Path(base).resolve() != Path(model).resolve():
+    if copies and Path(base).resolve() != Path(model).resolve():
         logger.warning("The adapter was made for %s. %s has the same shapes.", base, model)
 
 
@@ -136,6 +142,10 @@ def _lora(model: PreTrainedModel, settings: TorchSettings) -> LoraConfig:
         layers_to_transform=list(range(lowest, depth)) if lowest else None,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in linear.values()),
     )
+
+
+def _may_be_a_copy(model: str) -> bool:
+    return Path(model).is_absolute() or Path(model).is_dir() or model.startswith("mlx-community/")
 
 
 def _is_linear(module: torch.nn.Module) -> bool:

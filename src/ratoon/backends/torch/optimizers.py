@@ -6,6 +6,9 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+ADAM_BETAS = 0.9, 0.95
+ADAM_EPSILON = 1e-8
+
 MOMENTUM = 0.9
 ADAMW_STEP_SIZE = 0.2
 """The usual root mean square of an AdamW step, in learning rates."""
@@ -20,7 +23,7 @@ def make_optimizer(
     groups = [{"params": parameters}]  # unlike a plain list, this may be empty
     if name == "muon":
         return Muon(groups, {"lr": 0.0, "weight_decay": 0.0})
-    return torch.optim.AdamW(groups, betas=(0.9, 0.95), eps=1e-8, fused=True)
+    return torch.optim.AdamW(groups, betas=ADAM_BETAS, eps=ADAM_EPSILON, fused=True)
 
 
 class Muon(torch.optim.Optimizer):

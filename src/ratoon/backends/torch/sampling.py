@@ -3,12 +3,11 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor
 
-from ratoon.backends.torch.answers import Answer
+from ratoon.backends.answers import Answer, begin_answers
 from ratoon.backends.torch.choices import Choices
 from ratoon.backends.torch.engine import Branch, Engine
 from ratoon.backends.torch.tree import common_prefix
@@ -35,13 +34,12 @@ class Generation:
 
     def run(self, requests: Sequence[Request], context: int, cache_tokens: int) -> list[Completion]:
         """Answer the requests, as many at a time as ``cache_tokens`` allows."""
-        answers = []
+        answers = begin_answers(requests, self.sampling, context, self.decode, self.on_token)
         free: dict[Tokens, list[Answer]] = defaultdict(list)
         constrained: dict[Tokens, list[Answer]] = defaultdict(list)
-        for index, request in enumerate(requests):
-            on_token = partial(self.on_token, index) if self.on_token else None
-            answers.append(Answer(request, self.sampling, context, self.decode, on_token))
-            (constrained if request.constraint else free)[request.prompt].append(answers[-1])
+        for answer in answers:
+            request = answer.request
+            (constrained if request.constraint else free)[request.prompt].append(answer)
         for wave in self._waves(free, cache_tokens):
             self._write_freely(wave)
         for wave in self._waves(constrained, cache_tokens):

@@ -1,7 +1,8 @@
 """One answer while it is drawn: what it holds, and when it ends."""
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from ratoon.core.backend import Allowed, Completion, Request, Sampling
 
@@ -11,6 +12,7 @@ class Answer:
 
     Attributes:
         allowed: Under a constraint, what each token was drawn from, and then what the next may be.
+        limit: The most tokens that it may have.
     """
 
     def __init__(
@@ -28,7 +30,7 @@ class Answer:
         self.tokens: list[int] = []
         self.allowed: list[Allowed] = []
         self._logprobs: list[float] = []
-        self._limit = min(sampling.max_tokens, context - len(request.prompt))
+        self.limit = min(sampling.max_tokens, context - len(request.prompt))
         self._decode = decode
         self._on_token = on_token
         self._stopped = False
@@ -53,8 +55,29 @@ class Answer:
             # A token holds at least a byte, so a stop string that ends here lies in this tail.
             tail = self._decode(self.tokens[-1 - max(len(text.encode()) for text in stop) :])
             self._stopped |= any(text in tail for text in stop)
-        return not self._stopped and len(self.tokens) < self._limit
+        return not self._stopped and len(self.tokens) < self.limit
 
     def completion(self) -> Completion:
         allowed = tuple(self.allowed) if self.request.constraint else None
         return Completion(tuple(self.tokens), tuple(self._logprobs), not self._stopped, allowed)
+
+    def replay(self, tokens: Sequence[int], logprobs: Sequence[float]) -> Completion:
+        """What a server drew, up to where the answer ends by the rules of any other."""
+        for token, logprob in zip(tokens, logprobs, strict=True):
+            if not self.extend(token, logprob):
+                break
+        return self.completion()
+
+
+def begin_answers(
+    requests: Sequence[Request],
+    sampling: Sampling,
+    context: int,
+    decode: Callable[[list[int]], str],
+    on_token: Callable[[int, int], None] | None,
+) -> list[Answer]:
+    """An empty answer to each request. ``on_token`` hears the request's index and the token."""
+    return [
+        Answer(request, sampling, context, decode, partial(on_token, index) if on_token else None)
+        for index, request in enumerate(requests)
+    ]

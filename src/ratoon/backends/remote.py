@@ -1,0 +1,94 @@
+"""Samplers behind HTTP, which take and give token ids."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Coroutine, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from ratoon.backends.answers import Answer, begin_answers
+from ratoon.backends.limits import GENERATE, Limits, check_unconstrained
+from ratoon.core.backend import CURRENT, Completion, Continuation, Logprobs, Request, Sampling
+from ratoon.core.errors import ConfigError
+from ratoon.formats.atropos import Generated
+from ratoon.services.json_server import JsonServer
+
+T = TypeVar("T")
+Drawn = tuple[Sequence[int], Sequence[float]]
+
+CONCURRENCY = 64
+
+
+class RemoteSampler(ABC):
+    """A `Sampler` that makes a request for each answer, since each has a seed of its own."""
+
+    limits: Limits
+
+    def __init__(
+        self, server: JsonServer, context_length: int, decode: Callable[[list[int]], str]
+    ) -> None:
+        self.context_length = context_length
+        self._server = server
+        self._decode = decode
+
+    def sample(
+        self,
+        requests: Sequence[Request],
+        sampling: Sampling,
+        *,
+        version: str = CURRENT,
+        on_token: Callable[[int, int], None] | None = None,
+    ) -> list[Completion]:
+        assert version == CURRENT
+        check_unconstrained(requests, self.limits)
+        answers = begin_answers(requests, sampling, self.context_length, self._decode, on_token)
+        drawn = aside(self._draw_all(answers))
+        if not all(tokens and len(tokens) == len(logprobs) for tokens, logprobs in drawn):
+            raise self._server.error("gave an answer without its tokens' log-probabilities")
+        return [answer.replay(*own) for answer, own in zip(answers, drawn, strict=True)]
+
+    def logprobs(
+        self,
+        continuations: Sequence[Continuation],
+        *,
+        temperature: float = 1.0,
+        version: str = CURRENT,
+    ) -> list[Logprobs]:
+        raise ConfigError(f"{self.limits.name} draws answers, and cannot score recorded ones.")
+
+    @abstractmethod
+    async def _draw(self, prompt: list[int], settings: dict[str, Any]) -> Drawn:
+        """One answer's tokens and their log-probabilities, under vLLM's names for the settings."""
+
+    async def _draw_all(self, answers: Sequence[Answer]) -> list[Drawn]:
+        places = asyncio.Semaphore(CONCURRENCY)
+
+        async def draw(answer: Answer) -> Drawn:
+            settings = {
+                "max_tokens": answer.limit,
+                "temperature": answer.sampling.temperature,
+                "top_p": answer.sampling.top_p,
+                "seed": answer.request.seed,
+                "stop_token_ids": answer.sampling.stop_tokens,
+                "logprobs": 0,
+            }
+            async with places:
+                return await self._draw(list(answer.request.prompt), settings)
+
+        return await asyncio.gather(*map(draw, answers))
+
+
+class GenerateSampler(RemoteSampler):
+    """Asks the route that an Atropos trainer serves to its environments."""
+
+    limits = GENERATE
+
+    async def _draw(self, prompt: list[int], settings: dict[str, Any]) -> Drawn:
+        body = {"prompt": {"prompt_token_ids": prompt}, "n": 1, **settings}
+        return (await self._server.ask(Generated, "/generate", body, repeatable=True)).first
+
+
+def aside(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Wait for a coroutine on a loop of its own. A sampler is called from within the tasks'."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(asyncio.run, coroutine).result()

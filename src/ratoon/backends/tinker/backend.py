@@ -1,0 +1,205 @@
+"""The `Backend` protocol on Tinker."""
+
+import uuid
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import tinker
+
+from ratoon.backends.answers import begin_answers
+from ratoon.backends.limits import TINKER, check_unconstrained
+from ratoon.backends.tinker import data
+from ratoon.backends.tinker.download import download
+from ratoon.backends.tinker.service import TinkerService
+from ratoon.backends.tinker.trail import Trail
+from ratoon.backends.torch.optimizers import ADAM_BETAS, ADAM_EPSILON
+from ratoon.backends.torch.settings import TorchSettings
+from ratoon.core.backend import (
+    CURRENT,
+    Completion,
+    Continuation,
+    Example,
+    Logprobs,
+    Request,
+    Sampling,
+    StepResult,
+    Update,
+)
+from ratoon.core.errors import ServiceError
+
+_BOUNDS = ("clip_low_threshold", "clip_high_threshold")
+
+
+class TinkerBackend:
+    """The weights stay on the server. A saved folder holds a copy, and their `Trail`."""
+
+    def __init__(
+        self,
+        service: TinkerService,
+        settings: TorchSettings,
+        context_length: int,
+        decode: Callable[[list[int]], str],
+    ) -> None:
+        self.context_length = context_length
+        self._call, self._service = service.call, service
+        self._settings = settings
+        self._decode = decode
+        self._start = Trail.read(settings.adapter).state if settings.adapter else None
+        self._has_moments = False
+        self._versions: dict[str, str] = {}
+        self._samplers: dict[str, tinker.SamplingClient] = {}
+
+    def sample(
+        self,
+        requests: Sequence[Request],
+        sampling: Sampling,
+        *,
+        version: str = CURRENT,
+        on_token: Callable[[int, int], None] | None = None,
+    ) -> list[Completion]:
+        check_unconstrained(requests, TINKER)
+        sampler = self._sampler(version)
+        answers = begin_answers(requests, sampling, self.context_length, self._decode, on_token)
+        asked = [
+            (
+                tinker.ModelInput.from_ints(list(answer.request.prompt)),
+                tinker.SamplingParams(
+                    max_tokens=answer.limit,
+                    temperature=sampling.temperature,
+                    top_p=sampling.top_p,
+                    stop=list(sampling.stop_tokens),
+                    seed=answer.request.seed % 2**31,
+                ),
+            )
+            for answer in answers
+        ]
+        drawn = self._call("sample", lambda: [sampler.sample(ids, 1, how) for ids, how in asked])
+        sequences = [response.sequences[0] for response in drawn]
+        if not all(one.tokens and len(one.logprobs or ()) == len(one.tokens) for one in sequences):
+            raise ServiceError("Tinker sampled an answer without its tokens' log-probabilities.")
+        return [a.replay(s.tokens, s.logprobs) for a, s in zip(answers, sequences, strict=True)]
+
+    def logprobs(
+        self,
+        continuations: Sequence[Continuation],
+        *,
+        temperature: float = 1.0,
+        version: str = CURRENT,
+    ) -> list[Logprobs]:
+        assert temperature == TINKER.fixed["temperature"]
+        if not continuations:
+            return []
+        if version == CURRENT and self._settings.tuning == "lora":  # spares a sync of the sampler
+            trainer = self._trainer
+            batch = [data.datum(item, weights=[1.0] * len(item.tokens)) for item in continuations]
+            scored = self._call("score", lambda: trainer.forward(batch, "cross_entropy"))
+            return _tails(continuations, _logprobs_of(scored))
+        sampler = self._sampler(version)
+        inputs = [tinker.ModelInput.from_ints([*c.prompt, *c.tokens]) for c in continuations]
+        rows = self._call("score", lambda: [sampler.compute_logprobs(ids) for ids in inputs])
+        return _tails(continuations, rows)
+
+    def train_step(self, examples: Sequence[Example], update: Update) -> StepResult:
+        if not examples:
+            return StepResult(0.0, None, [])
+        trainer, send = self._trainer, self._gradient_call(examples, update)
+        adam = tinker.AdamParams(
+            learning_rate=update.learning_rate,
+            beta1=ADAM_BETAS[0],
+            beta2=ADAM_BETAS[1],
+            eps=ADAM_EPSILON,
+            weight_decay=update.weight_decay,
+            grad_clip_norm=update.max_grad_norm,
+        )
+        self._samplers.pop(CURRENT, None)
+        self._has_moments = True
+        # Sent together, the two share one turn of the server's clock.
+        scored, stepped = self._call("train", lambda: [send(), trainer.optim_step(adam)])
+        logprobs = _tails(examples, _logprobs_of(scored))
+        loss = sum(data.loss_of(e, own, update) for e, own in zip(examples, logprobs, strict=True))
+        norms = (value for name, value in (stepped.metrics or {}).items() if "grad_norm" in name)
+        return StepResult(loss, next(norms, None), logprobs)
+
+    def freeze(self, version: str) -> None:
+        trainer = self._trainer
+        saved = self._call("save weights", lambda: trainer.save_weights_for_sampler(_new_name()))
+        self._versions[version] = saved.path
+        self._samplers.pop(version, None)
+
+    def reset_optimizer(self) -> None:
+        if self._has_moments:
+            self._restart(self._save_state(), with_moments=False)
+
+    def export(self, folder: Path) -> None:
+        download(self._service, self._trainer, _new_name(), self._settings.model, folder)
+        Trail(state=self._save_state(), versions=self._versions).write(folder)
+
+    def save(self, folder: Path) -> None:
+        self.export(folder)
+
+    def load(self, folder: Path) -> None:
+        trail = Trail.read(folder)
+        self._versions = dict(trail.versions)
+        self._samplers.clear()
+        self._restart(trail.state, with_moments=True)
+
+    @cached_property
+    def _trainer(self) -> tinker.TrainingClient:
+        """Made when first needed, so that a resumed run does not begin with a spare one."""
+        client, settings, start = self._service.client, self._settings, self._start
+
+        def create() -> tinker.TrainingClient:
+            if start is None:
+                return client.create_lora_training_client(
+                    settings.model, settings.lora_rank, settings.seed % 2**31, train_unembed=False
+                )
+            if self._has_moments:
+                return client.create_training_client_from_state_with_optimizer(start)
+            return client.create_training_client_from_state(start)
+
+        trainer: tinker.TrainingClient = self._call("load the model", create)
+        return trainer
+
+    def _restart(self, state: str, *, with_moments: bool) -> None:
+        self._start, self._has_moments = state, with_moments
+        vars(self).pop("_trainer", None)
+
+    def _save_state(self) -> str:
+        trainer = self._trainer
+        return str(self._call("save a checkpoint", lambda: trainer.save_state(_new_name())).path)
+
+    def _sampler(self, version: str) -> tinker.SamplingClient:
+        if version not in self._samplers:
+            create: Callable[[], Any]
+            client = self._service.client
+            if version != CURRENT:
+                create = partial(client.create_sampling_client, self._versions[version])
+            elif self._start or self._settings.tuning == "lora":
+                create = self._trainer.save_weights_and_get_sampling_client
+            else:
+                create = partial(client.create_sampling_client, base_model=self._settings.model)
+            self._samplers[version] = self._call("load its sampler", create)
+        return self._samplers[version]
+
+    def _gradient_call(self, examples: Sequence[Example], update: Update) -> Callable[[], Any]:
+        send = self._trainer.forward_backward
+        if data.is_imitation(examples):
+            return partial(send, list(map(data.imitation_datum, examples)), "cross_entropy")
+        present = iter(self.logprobs([e for e in examples if e.sampled_logprobs is None]))
+        batch = [data.ratio_datum(e, e.sampled_logprobs or next(present), update) for e in examples]
+        bounds = 1 - update.clip_low, 1 + update.clip_high
+        return partial(send, batch, "ppo", dict(zip(_BOUNDS, bounds, strict=True)))
+
+
+def _new_name() -> str:
+    return f"ratoon-{uuid.uuid4().hex}"
+
+
+def _logprobs_of(scored: tinker.ForwardBackwardOutput) -> list[Sequence[float]]:
+    return [output["logprobs"].data for output in scored.loss_fn_outputs]
+
+
+def _tails(items: Sequence[Continuation], rows: Sequence[Sequence[float]]) -> list[Logprobs]:
+    return [tuple(row[-len(item.tokens) :]) for item, row in zip(items, rows, strict=True)]

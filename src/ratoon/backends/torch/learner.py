@@ -1,0 +1,108 @@
+"""The weights under training: their optimizer, their frozen versions and their files."""
+
+import math
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import set_peft_model_state_dict
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+from transformers import AutoTokenizer, PreTrainedModel
+
+from ratoon.backends.torch import loading
+from ratoon.backends.torch.optimizers import make_optimizer
+from ratoon.backends.torch.settings import TorchSettings
+from ratoon.core.backend import Update
+from ratoon.core.errors import RunError
+
+TRAINING_STATE = "training.safetensors"
+
+
+class Learner(ABC):
+    """The half of a local `Backend` that does not depend on what computes the gradient.
+
+    Attributes:
+        parameters: The trainable weights by name.
+    """
+
+    def __init__(self, model: PreTrainedModel, settings: TorchSettings) -> None:
+        self._settings = settings
+        self._device = torch.device(settings.device)
+        self._model = model
+        self._adapter = None
+        full = settings.tuning == "full"
+        if settings.adapter or settings.tuning == "lora":
+            self._adapter = loading.attach_adapter(model, settings)
+        if full and self._adapter:
+            self._adapter.merge_and_unload()
+            self._adapter = None
+        if settings.tuning != "lora":
+            model.requires_grad_(full)
+        model.to(self._device)  # type: ignore[arg-type]
+
+        self.context_length = loading.context_length(model.config)
+        self.parameters = {n: p for n, p in model.named_parameters() if p.requires_grad}
+        self._tokenizer: Any = AutoTokenizer.from_pretrained(settings.model)
+        self._versions: dict[str, dict[str, Tensor]] = {}
+        self._optimizer = make_optimizer(settings.optimizer, list(self.parameters.values()))
+
+    def freeze(self, version: str) -> None:
+        self._forget()
+        self._versions[version] = {n: p.detach().clone() for n, p in self.parameters.items()}
+
+    def reset_optimizer(self) -> None:
+        self._optimizer.state.clear()
+
+    def export(self, folder: Path) -> None:
+        if self._adapter:
+            self._adapter.save_pretrained(str(folder), save_embedding_layers=False)
+            (folder / "README.md").unlink(missing_ok=True)  # PEFT's blank model card
+        else:
+            self._model.save_pretrained(folder)
+
+    def save(self, folder: Path) -> None:
+        self.export(folder)
+        tensors = {
+            f"version/{version}/{name}": tensor
+            for version, weights in self._versions.items()
+            for name, tensor in weights.items()
+        }
+        for name, parameter in self.parameters.items():
+            for moment, tensor in self._optimizer.state.get(parameter, {}).items():
+                tensors[f"optimizer/{moment}/{name}"] = tensor
+        save_file(tensors, folder / TRAINING_STATE)
+
+    def load(self, folder: Path) -> None:
+        self._forget()
+        if self._adapter:
+            set_peft_model_state_dict(self._adapter, load_file(folder / loading.ADAPTER_WEIGHTS))
+        else:
+            self._model.load_state_dict(loading.load_base(str(folder), torch.float32).state_dict())
+        self._versions.clear()
+        self.reset_optimizer()
+        for key, stored in load_file(folder / TRAINING_STATE).items():
+            kind, _, rest = key.partition("/")
+            label, _, name = rest.rpartition("/")
+            tensor = stored.to(self._device, copy=True)
+            if kind == "version":
+                self._versions.setdefault(label, {})[name] = tensor
+            else:
+                self._optimizer.state[self.parameters[name]][label] = tensor
+
+    def _descend(self, update: Update) -> float:
+        """Step along the parameters' gradients, and give the norm that those had."""
+        limit = update.max_grad_norm or math.inf
+        norm = torch.nn.utils.clip_grad_norm_(self.parameters.values(), limit).item()
+        if not math.isfinite(norm):
+            raise RunError("The gradient is not finite. Lower --lr, or use --precision float32.")
+        self._optimizer.param_groups[0].update(
+            lr=update.learning_rate, weight_decay=update.weight_decay
+        )
+        self._optimizer.step()
+        return norm
+
+    @abstractmethod
+    def _forget(self) -> None:
+        """Drop whatever was derived from the weights, which are about to change."""

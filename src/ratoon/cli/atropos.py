@@ -1,0 +1,34 @@
+"""The ``atropos`` command."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import ratoon
+from ratoon.cli.running import Json, Settings, Stop, run
+from ratoon.cli.tables import show_line
+from ratoon.workflows.atropos_config import OfferConfig
+
+if TYPE_CHECKING:
+    from ratoon import OfferResult
+
+
+def atropos(
+    *,
+    as_json: Json = False,
+    stop: Stop = None,
+    settings: Annotated[OfferConfig | None, Settings] = None,
+) -> int:
+    """Offer a task as an Atropos environment to another trainer.
+
+    Example: `ratoon atropos --task trading --model Qwen/Qwen2.5-0.5B-Instruct`
+
+    For the other way round, use `ratoon train --task atropos`.
+    """
+    given = {**(settings.model_dump(exclude_unset=True) if settings else {}), "stop": stop}
+    return run(lambda p: ratoon.offer_task(progress=p, **given), _show, as_json)
+
+
+def _show(result: "OfferResult") -> None:
+    show_line(
+        f"Delivered {result.groups} groups. Left out: {result.episodes_left_out} episodes and "
+        f"{result.turns_left_out} turns."
+    )

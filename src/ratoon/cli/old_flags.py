@@ -1,0 +1,64 @@
+"""The flags of ``@elizaos/training``'s scripts, in Ratoon's terms."""
+
+import logging
+from collections.abc import Sequence
+
+from ratoon.core.errors import ConfigError
+
+logger = logging.getLogger(__name__)
+
+_ANYWHERE = {"--base-model": "--model", "--temp": "--temperature", "--adapter-path": "--adapter"}
+_OF_TRAINING = {
+    "--online": "--mode online",
+    "--iter": "--steps",
+    "--iters": "--steps",
+    "--save-path": "--output",
+    "--input": "--data",
+    "--source-dir": "--data",
+    "--dataset-input": "--data",
+    "--reset-adapters": "--reset-adapter",
+    "--no-validate": "--validate-every 0",
+}
+RENAMED = {
+    "train": _ANYWHERE | _OF_TRAINING,
+    "sweep": _ANYWHERE | _OF_TRAINING,
+    "eval": _ANYWHERE | {"--count": "--eval-size"},
+    "chat": _ANYWHERE,
+    "import": {"--source": ""},
+}
+"""By command. An empty name is that of a positional argument."""
+
+_COMPARE = "Give it to eval as --adapter, or test two with `ratoon compare A B`."
+_IN_THE_RUN = "The run's folder, --output, holds metrics.jsonl and the logs of its servers."
+RETIRED = {
+    "--list-profiles": "Ratoon fits itself to the GPU: see `ratoon doctor`. --profile reads yours.",
+    "--scoring-mode": "Rules score by default. For a judge, give --judge-model.",
+    "--skip-validation": "Settings and data are always checked. --dry-run does only that.",
+    "--validate": "A run validates by default, and always tests its result.",
+    "--no-wandb": "Nothing goes to Weights & Biases without --wandb-project.",
+    "--log-dir": _IN_THE_RUN,
+    "--log-file": _IN_THE_RUN,
+    "--sft-adapter": _COMPARE,
+    "--rl-adapter": _COMPARE,
+    "--pure-rl-adapter": _COMPARE,
+    "--system-prompt-file": "Give the whole prompt as --prompt-template.",
+    "--verbose": "Progress and refused records are always shown. `eval --dump` keeps the answers.",
+}
+
+
+def translate(arguments: Sequence[str]) -> list[str]:
+    """Rename the flags that have a counterpart, and refuse the others with what replaced them."""
+    renamed = RENAMED.get(arguments[0]) if arguments else None
+    if renamed is None:
+        return list(arguments)
+    words = []
+    for before, word in zip(["", *arguments], arguments, strict=False):
+        name, has_value, value = word.partition("=")
+        if before == "--stop" or "--" in words or not (name in renamed or name in RETIRED):
+            words.append(word)
+        elif name in RETIRED:
+            raise ConfigError(f"Ratoon has no {name}. {RETIRED[name]}")
+        else:
+            logger.info("%s is read as %s.", name, renamed[name] or "a plain argument")
+            words += [*renamed[name].split(), *([value] if has_value else [])]
+    return words

@@ -1,0 +1,122 @@
+"""Programs that run for as long as a run needs them, and no longer."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from ratoon.core.errors import RunError, ServiceError
+
+GRACE_SECONDS = 10
+POLL_SECONDS = 0.2
+TAIL_BYTES = 2000
+
+# Its input ends when this process does, even by SIGKILL, which no handler of ours would see.
+_WATCHDOG = "import os, sys; sys.stdin.read(); os.killpg(int(sys.argv[1]), 9)"
+
+
+class ExitedError(ServiceError):
+    """A program that the run started has ended."""
+
+
+@dataclass(frozen=True)
+class Service:
+    """A running program, which leads a process group of its own."""
+
+    name: str
+    process: subprocess.Popen[bytes]
+    log: Path
+
+    def check(self) -> None:
+        """Raise if it has ended, with its last words."""
+        if (code := self.process.poll()) is not None:
+            raise ExitedError(f"{self.name} ended with code {code}. {self._tail()}")
+
+    def wait_for(self, port: int, answers: Callable[[], bool], timeout: float) -> None:
+        """Wait until it listens on a port itself, and ``answers`` there as it should."""
+        deadline = time.monotonic() + timeout
+        while not (self._listens_on(port) and answers()):
+            self.check()
+            if time.monotonic() > deadline:
+                raise ServiceError(
+                    f"{self.name} was not ready within {timeout:g} s. {self._tail()}"
+                )
+            time.sleep(POLL_SECONDS)
+
+    def _listens_on(self, port: int) -> bool:
+        with suppress(psutil.NoSuchProcess):
+            leader = psutil.Process(self.process.pid)
+            return any(
+                link.status == psutil.CONN_LISTEN and link.laddr.port == port
+                for process in (leader, *leader.children(recursive=True))
+                for link in process.net_connections("tcp")
+            )
+        return False
+
+    def _tail(self) -> str:
+        with self.log.open("rb") as log:
+            log.seek(max(0, self.log.stat().st_size - TAIL_BYTES))
+            return f"{self.log} ends:\n{log.read().decode(errors='replace').strip()}"
+
+
+@contextmanager
+def running(
+    name: str, command: Sequence[str], log: Path, variables: Mapping[str, str] | None = None
+) -> Iterator[Service]:
+    """Start a program, and stop it with all that it started, however this block ends.
+
+    If a `ServiceError` ends the block and the program has died, that is reported as the cause.
+    """
+    log.parent.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        output = stack.enter_context(log.open("ab"))
+        try:
+            process = subprocess.Popen(
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                env={**os.environ, "PYTHONUNBUFFERED": "1", **(variables or {})},
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise RunError(f"{name} cannot start: {command[0]}: {error.strerror}.") from None
+        watch = [sys.executable, "-I", "-c", _WATCHDOG, str(process.pid)]
+        watchdog = subprocess.Popen(watch, stdin=subprocess.PIPE, start_new_session=True)
+        stack.enter_context(watchdog)
+        stack.callback(watchdog.kill)
+        stack.callback(_stop, process)
+        service = Service(name, process, log)
+        try:
+            yield service
+        except ServiceError as error:
+            if not isinstance(error, ExitedError):
+                service.check()
+            raise
+
+
+def check_free(name: str, host: str, port: int) -> None:
+    """Refuse a port that another program has, which would be taken for the service."""
+    try:
+        socket.create_server((host, port)).close()
+    except OSError as error:
+        raise RunError(
+            f"{name} cannot start on port {port} of {host}: {error.strerror}. "
+            "If it is already running there, add --skip-services."
+        ) from None
+
+
+def _stop(process: subprocess.Popen[bytes]) -> None:
+    for number in (signal.SIGTERM, signal.SIGKILL):  # the second is for whatever it left behind
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, number)
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(GRACE_SECONDS)
