@@ -82,7 +82,7 @@ class Trainer:
 
         Raises:
             RunInterruptedError: A signal came, and a checkpoint was written.
-            ServiceError: A server failed. The last whole step has a checkpoint, if it could get one.
+            ServiceError: A server failed. The last whole step was saved, if that could be done.
         """
         self._enter(stage)
         try:

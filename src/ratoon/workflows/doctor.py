@@ -14,7 +14,7 @@ from ratoon.core.errors import ConfigError, RatoonError
 from ratoon.workflows.config import StoreConfig
 from ratoon.workflows.extras import has_extra, how_to_get
 from ratoon.workflows.run_services import HOW_TO_GET
-from ratoon.workflows.store_setup import open_store
+from ratoon.workflows.store_setup import open_database
 
 MIN_FREE_GIB = 2
 
@@ -96,9 +96,8 @@ def _program(name: str, program: str) -> Check:
 
 def _database() -> Check:
     try:
-        with open_store(StoreConfig()) as store:
-            count = sum(1 for _ in store.entries())
-            return Check("database", True, f"{store.name} has {count} trajectories")
+        with open_database(StoreConfig()) as opened:
+            return Check("database", True, opened.name)
     except RatoonError as error:
         return Check("database", False, str(error))
 
