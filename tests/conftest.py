@@ -1,14 +1,21 @@
 import os
+import sys
 from functools import cache
 
 import pytest
 from hypothesis import settings
 
+from tests.tools import OLD_TINKER, skyrl
+
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # each worker has one core
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["WANDB_MODE"] = "offline"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
-os.environ.pop("DATABASE_URL", None)
+os.environ["TINKER_BASE_URL"] = "http://127.0.0.1:9"
+os.environ["TINKER_TELEMETRY"] = "0"
+for variable in ("DATABASE_URL", "TINKER_API_KEY", "ATROPOS_API_URL", "VLLM_PORT"):
+    os.environ.pop(variable, None)
+sys.path.insert(0, str(OLD_TINKER))
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50)
 settings.load_profile("seeded")
@@ -42,3 +49,16 @@ def database_url(request, tmp_path):
     if request.param == "sqlite":
         return f"sqlite:///{tmp_path / 'store.sqlite'}"
     return request.getfixturevalue("postgres").new_database()
+
+
+@pytest.fixture(scope="session")
+def tinker_url(tiny_model, tmp_path_factory):
+    with skyrl(tiny_model, tmp_path_factory.mktemp("skyrl")) as url:
+        yield url
+
+
+@pytest.fixture
+def on_tinker(tinker_url, monkeypatch):
+    """Points the SDK at a local server of the tiny model."""
+    monkeypatch.setenv("TINKER_BASE_URL", tinker_url)
+    monkeypatch.setenv("TINKER_API_KEY", "tml-local")

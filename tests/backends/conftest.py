@@ -2,6 +2,9 @@ import pytest
 import torch
 
 from ratoon.backends.torch import TorchBackend, TorchLiveSampler, TorchSettings
+from tests.workflows.conftest import chats
+
+__all__ = ["chats"]
 
 CUDA = pytest.param(
     "cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")

@@ -1,6 +1,7 @@
-"""The flags of ``@elizaos/training``'s scripts, in Ratoon's terms."""
+"""The flags and variables of ``@elizaos/training``'s scripts, in Ratoon's terms."""
 
 import logging
+import os
 from collections.abc import Sequence
 
 from ratoon.core.errors import ConfigError
@@ -45,6 +46,9 @@ RETIRED = {
     "--verbose": "Progress and refused records are always shown. `eval --dump` keeps the answers.",
 }
 
+_UNREAD = {"BASE_MODEL": "--model", "JUDGE_MODEL": "--judge-model"}
+"""A run's model and its costs should not depend on a variable that was set for something else."""
+
 
 def translate(arguments: Sequence[str]) -> list[str]:
     """Rename the flags that have a counterpart, and refuse the others with what replaced them."""
@@ -61,4 +65,7 @@ def translate(arguments: Sequence[str]) -> list[str]:
         else:
             logger.info("%s is read as %s.", name, renamed[name] or "a plain argument")
             words += [*renamed[name].split(), *([value] if has_value else [])]
+    for variable, flag in _UNREAD.items() if arguments[0] in ("train", "sweep") else ():
+        if os.environ.get(variable) and not any(word.startswith(flag) for word in words):
+            logger.warning("%s is not read. To use it, give it as %s.", variable, flag)
     return words

@@ -1,0 +1,59 @@
+"""Outside servers, from the environments that `.ci/run` makes in `.tools`."""
+
+import json
+import os
+import socket
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx
+import pytest
+
+from ratoon.services.processes import running
+
+TOOLS = Path(__file__).parents[1] / ".tools"
+
+OLD_TINKER = TOOLS / "tinker-sdk"
+"""The SDK that SkyRL speaks. The project's own environment has the newest."""
+
+
+def programs_of(name):
+    folder = TOOLS / name / "bin"
+    if not folder.is_dir():
+        pytest.skip(f"needs .tools/{name}, which .ci/run installs")
+    return folder
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
+
+
+def answers(url):
+    try:
+        return httpx.get(url, trust_env=False).is_success
+    except httpx.TransportError:
+        return False
+
+
+@contextmanager
+def skyrl(model, folder):
+    """Yields the address of a Tinker server on loopback."""
+    programs, port = programs_of("skyrl"), free_port()
+    command = [
+        *(programs / "uv", "run", "--no-project", "-m", "skyrl.tinker.api"),
+        *("--host", "127.0.0.1", "--port", port, "--base-model", model, "--backend", "jax"),
+        *("--backend-config", json.dumps({"max_lora_adapters": 48, "max_lora_rank": 8})),
+        *("--database-url", f"sqlite:///{folder}/tinker.db", "--checkpoints-base", folder / "ck"),
+    ]
+    variables = {
+        "PATH": f"{programs}:{os.environ['PATH']}",
+        "VIRTUAL_ENV": str(programs.parent),
+        "JAX_PLATFORMS": "cpu",
+        "HF_HUB_OFFLINE": "1",
+        "UV_OFFLINE": "1",
+    }
+    url = f"http://127.0.0.1:{port}"
+    with running("SkyRL", [*map(str, command)], folder / "skyrl.log", variables) as service:
+        service.wait_for(port, lambda: answers(f"{url}/api/v1/healthz"), 300)
+        yield url
