@@ -42,7 +42,7 @@ def fakes(files):
     kinds = tinker.ServiceClient, tinker.TrainingClient, tinker.SamplingClient, RestClient
     service, trainer, sampler, rest = (create_autospec(kind, instance=True) for kind in kinds)
     offered = types.GetServerCapabilitiesResponse(supported_models=[{"model_name": "m"}])
-    sequence = types.SampledSequence(stop_reason="stop", _tokens_list=[7], _logprobs_list=[-1.0])
+    sequence = types.SampledSequence("stop", "id", _tokens_list=[7], _logprobs_list=[-1.0])
     urls = {name: f"{files}/{name}" for name in FILES}
     results = {
         service.get_server_capabilities: offered,

@@ -28,4 +28,4 @@ class LaggingSampler:
         if step % self._interval == 0 and step != self._synced_at:
             self._backend.freeze(VERSION)
             self._synced_at = step
-        return self._backend.sample(requests, sampling, **options | {"version": VERSION})
+        return self._backend.sample(requests, sampling, version=VERSION, **options)

@@ -73,7 +73,7 @@ class Generations:
                 if job.answers.set_running_or_notify_cancel():
                     alike[job.sampling].append(job)
                     rows -= len(job.requests)
-        drawn = []
+        drawn: list[tuple[Request, Completion]] = []
         for sampling, jobs in alike.items():
             requests = [request for job in jobs for request in job.requests]
             completions = sampler.sample(requests, sampling)

@@ -3,6 +3,7 @@
 import os
 import platform
 import shutil
+from contextlib import closing
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -96,7 +97,7 @@ def _program(name: str, program: str) -> Check:
 
 def _database() -> Check:
     try:
-        with open_database(StoreConfig()) as opened:
+        with closing(open_database(StoreConfig())) as opened:
             return Check("database", True, opened.name)
     except RatoonError as error:
         return Check("database", False, str(error))

@@ -6,7 +6,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 import torch
-from mlx import nn
+from mlx.nn.utils import value_and_grad
 from mlx.utils import tree_flatten, tree_map
 
 from ratoon.backends.answers import begin_answers
@@ -71,7 +71,7 @@ class MlxBackend(Learner):
 
     def train_step(self, examples: Sequence[Example], update: Update) -> StepResult:
         model, settings = self._running(CURRENT), self._settings
-        differentiate = nn.value_and_grad(model, pack_loss)
+        differentiate = value_and_grad(model, pack_loss)
         found: dict[int, Logprobs] = {}
         total, gradient = 0.0, None
         for pack in packs(examples, settings.token_budget, settings.prefix_tree):

@@ -40,7 +40,7 @@ class Learner(ABC):
             self._adapter = None
         if settings.tuning != "lora":
             model.requires_grad_(full)
-        model.to(self._device)  # type: ignore[arg-type]
+        model.to(self._device)
 
         self.context_length = loading.context_length(model.config)
         self.parameters = {n: p for n, p in model.named_parameters() if p.requires_grad}
