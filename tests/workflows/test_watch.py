@@ -228,3 +228,13 @@ def test_babylons_table_is_only_read_and_a_broken_row_is_passed_over(
 def test_wrong_settings_fail_before_any_wait(settings, wrong, message):
     with pytest.raises(ratoon.ConfigError, match=message):
         ratoon.watch(once=True, **settings | wrong)
+
+
+def test_a_rounds_version_is_judged_again_on_its_own_models_calls(tiny_model, tmp_path):
+    settings = settings_for(tiny_model, tmp_path)
+    store = {"database_url": settings["database_url"]}
+    capture(settings, 0, 60, paired=True)
+    assert one_round(settings).state == "promoted"
+    ratoon.rollback(**store)
+    capture(settings, 1, 60, paired=True, name="other", good="n")
+    assert ratoon.promote(1, **store).passed

@@ -96,6 +96,11 @@ class Inbox:
                 kept.add(item.id)
         return kept
 
+    def are_captured(self, ids: Collection[str]) -> bool:
+        """Whether all of these are served calls, and none was imported."""
+        entries = self._entries(earliest_start(self._config))
+        return all(entry.served_by for entry in entries if entry.id in ids)
+
     def _entries(self, since: datetime | None) -> Iterator[Entry]:
         name = self._config.served_by or self._config.name
         for entry in self._source.entries(since):

@@ -161,6 +161,8 @@ class Rounds:
             raise DataError(f"None of {len(ids)} trajectories can be read and rendered.")
         settings = self._model.run_settings(self._store.registry, parent, number)
         settings |= {"output": folder, "min_trajectories": 1, "max_trajectories": len(sound)}
+        if self.inbox.are_captured(sound):  # so that `promote` reads no other model's calls later
+            settings["served_by"] = self._model.config.served_by or self.name
         return Run(None, settings, False, LogsOptions(loop, self._progress, only=sound))
 
     def _reopen(self, current: Round, loop: EventLoop) -> Run:
