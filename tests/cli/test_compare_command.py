@@ -37,6 +37,9 @@ def test_too_few_problems_give_no_verdict_and_say_how_many_would(compare, sft_ru
     ("arguments", "code", "message"),
     [
         (["base", "base"], 2, "there is no adapter"),
+        (["base", "MODEL"], 2, "there is no adapter"),
+        (["base", "runs/frist"], 2, "no folder runs/frist"),
+        (["MODEL", "localhost:8080/v1"], 2, "begins with http://"),
         (["MODEL", ""], 2, "cannot be empty"),
         (["MODEL", "./missing"], 1, "./missing does not exist"),
         (["MODEL", "."], 1, "not the folder of a run, an adapter or a model"),

@@ -1,5 +1,6 @@
 import json
 
+from ratoon.store import LOCAL_URL, Store
 from tests.workflows.support import write_jsonl
 
 
@@ -39,3 +40,12 @@ def test_mistakes_are_named(cli, sft_run):
     for arguments, code, message in mistakes:
         finished = cli(*arguments)
         assert (finished.code, finished.out, message in finished.err) == (code, "", True)
+
+
+def test_the_base_that_is_listed_is_not_that_of_a_declined_version(cli, sft_run):
+    with Store(LOCAL_URL) as store:
+        registry = store.registry
+        first, second = (registry.register("default", sft_run.adapter, base) for base in "ab")
+        registry.decline(second, {})
+        registry.promote(first, against=0)
+    assert cli("models").out.startswith("Model default, on a\n")

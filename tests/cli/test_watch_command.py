@@ -1,6 +1,9 @@
 import json
+from dataclasses import replace
+from unittest.mock import Mock
 
-from ratoon.backends.torch import TorchBackend
+import ratoon
+from ratoon.backends.torch import TorchBackend, hardware
 from tests.workflows.watching import capture, frozen_heap  # noqa: F401
 
 
@@ -26,3 +29,17 @@ def test_a_failed_round_and_wrong_settings_have_their_exit_codes(cli, tiny, monk
     assert failed.code == 1
     assert "default: round 1 failed. ZeroDivisionError" in failed.out
     assert cli("watch", "--canary", 2).code == 2
+
+
+def test_stop_texts_are_taken_as_they_are(cli, monkeypatch):
+    watch = Mock(return_value=ratoon.WatchResult((), {}, ()))
+    monkeypatch.setattr(ratoon, "watch", watch)
+    assert cli("watch", "--stop", "[1]", "--stop", "-x").code == 0
+    assert watch.call_args.kwargs["stop"] == ["[1]", "-x"]
+
+
+def test_a_model_that_only_the_hardware_chose_is_named(cli, tiny_model, monkeypatch):
+    machine = replace(hardware.detect("cpu"), model=tiny_model)
+    monkeypatch.setattr(hardware, "detect", lambda _: machine)
+    assert "If another model is served" in " ".join(cli("watch", "--once").err.split())
+    assert "Warning" not in cli("watch", "--once", "--model", tiny_model).err

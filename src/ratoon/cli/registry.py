@@ -86,7 +86,7 @@ def _show_models(result: "ModelsResult") -> None:
 
 
 def _show_model(model: "Model") -> None:
-    show_line(f"Model {model.name}, on {model.versions[-1].base}")
+    show_line(f"Model {model.name}, on {model.base}")
     rows = []
     for version in model.versions:
         judged = [found for found in model.evidence(version.number) if found["role"] != "guard"]

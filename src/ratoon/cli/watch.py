@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import ratoon
-from ratoon.cli.running import FAILED, Json, Settings, Switch, run
+from ratoon.cli.running import FAILED, Json, Settings, Stop, Switch, run
 from ratoon.cli.tables import show_line
 from ratoon.core.progress import Progress
 from ratoon.workflows.watch_config import WatchConfig
@@ -20,6 +20,7 @@ def watch(
     once: Switch = False,
     retry_failed: Switch = False,
     as_json: Json = False,
+    stop: Stop = None,
     settings: Annotated[WatchConfig | None, Settings] = None,
 ) -> int:
     """Train on new windows as they close, and promote a result that beats the live version.
@@ -32,6 +33,7 @@ def watch(
         retry_failed: First free the data of the rounds that failed.
     """
     given = settings.model_dump(exclude_unset=True) if settings else {}
+    given["stop"] = stop
     results: list[WatchResult] = []
 
     def work(progress: Progress) -> "WatchResult":

@@ -1,6 +1,7 @@
 """From what a user calls a side of a comparison to where its answers come from."""
 
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -12,6 +13,8 @@ from ratoon.workflows.registry_names import find_registered
 from ratoon.workflows.run_folder import RunFolder
 
 BASE_OF_THE_OTHER = "base"
+
+_BARE_ADDRESS = re.compile(r"[\w.-]+:[0-9]+(/|#|$)")
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,9 @@ def find_sides(
     adapted = any(isinstance(side, Weights) and side.adapter for side in sides)
     if BASE_OF_THE_OTHER in (str(a), str(b)):
         if not (adapted or model):
+            for side in sides:
+                if isinstance(side, Weights) and side.name == side.model:
+                    _check_is_folder(side.name)
             raise ConfigError(
                 f"{BASE_OF_THE_OTHER!r} is the base model of the other side's adapter, and there "
                 "is no adapter. Give the model's name or folder in its place."
@@ -86,7 +92,18 @@ def _find(name: str, model: str | None, store: StoreConfig) -> Side:
         return Weights(name, str(path))
     if version := find_registered(name, store):
         return Weights(version.label, model or version.base, version.adapter)
+    if _BARE_ADDRESS.match(name):
+        raise ConfigError("An endpoint's address begins with http:// or https://.")
     return Weights(name, name)
+
+
+def _check_is_folder(name: str) -> None:
+    """A mistyped run looks like a hub name, and beside ``base`` no hub name is of use."""
+    if not Path(name).is_dir():
+        raise ConfigError(
+            f"There is no folder {name}. If it is a model on the hub, it has no adapter, so give "
+            f"a model's name or folder in place of {BASE_OF_THE_OTHER!r}."
+        )
 
 
 def _served(name: str) -> Served:

@@ -26,6 +26,12 @@ class Model:
     def state(self) -> State:
         return state_after(self.history)
 
+    @property
+    def base(self) -> str:
+        """That of the versions that were put to work, or until one is, that of the latest."""
+        served = {change.version for change in self.history if change.action != "decline"}
+        return next((v for v in self.versions if v.number in served), self.versions[-1]).base
+
     def status(self, number: int) -> str:
         """live, canary, replaced, declined, rolled back, or registered if it was never judged."""
         if number in (self.state.live, self.state.canary):

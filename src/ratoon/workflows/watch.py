@@ -61,7 +61,13 @@ def watch(
             for model in models
         ]
         for rounds in watched:
-            rounds.model_setup(store.registry.state(rounds.name).live)
+            setup = rounds.model_setup(store.registry.state(rounds.name).live)
+            if not (shared.model or store.registry.base(rounds.name)):
+                logger.warning(
+                    "%s has no promoted version, so its rounds train %s, which suits this "
+                    "hardware. If another model is served, give that as --model.",
+                    *(rounds.name, setup.config.model),
+                )
             if retry_failed:
                 _free_failed(store, rounds.name)
         watcher = _Watcher(watched, once)
