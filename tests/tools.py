@@ -43,7 +43,7 @@ def skyrl(model, folder):
     command = [
         *(programs / "uv", "run", "--no-project", "-m", "skyrl.tinker.api"),
         *("--host", "127.0.0.1", "--port", port, "--base-model", model, "--backend", "jax"),
-        *("--backend-config", json.dumps({"max_lora_adapters": 48, "max_lora_rank": 8})),
+        *("--backend-config", json.dumps({"max_lora_adapters": 40, "max_lora_rank": 8})),
         *("--database-url", f"sqlite:///{folder}/tinker.db", "--checkpoints-base", folder / "ck"),
     ]
     variables = {

@@ -73,6 +73,7 @@ def main(adapter, folder):
     service, methods = fakes(f"http://127.0.0.1:{server.server_port}")
     tinker.ServiceClient = lambda: service
     os.environ["TINKER_API_KEY"] = "tml-local"
+    del os.environ["TINKER_BASE_URL"]  # the client is a fake, so this takes the hosted path safely
 
     backend = TinkerBackend(TinkerService(10), TorchSettings(model="m"), 100, str)
     assert backend.sample([Request((5,), 0)], Sampling(3))[0].tokens == (7,)

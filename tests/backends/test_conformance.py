@@ -68,7 +68,11 @@ def test_an_update_moves_the_right_way_and_a_frozen_version_stays(make, sampled)
     after = backend.logprobs(PROBE)
     assert sum(after[0]) > sum(good)
     assert sum(after[1]) < sum(bad)
-    assert scores(backend, version="start") == pytest.approx(flat(before), abs=1e-3)
+    for _ in range(2):  # reading one version must not disturb the other
+        current = scores(backend)
+        assert scores(backend, version="start") == pytest.approx(flat(before), abs=1e-3)
+        assert scores(backend) == pytest.approx(current, abs=1e-5)
+        backend.train_step(examples, STEP)
 
 
 def test_the_next_sample_uses_the_update_and_stops_where_it_should(make):

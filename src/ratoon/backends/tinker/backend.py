@@ -115,8 +115,8 @@ class TinkerBackend:
         )
         self._samplers.pop(CURRENT, None)
         self._has_moments = True
-        # Sent together, the two share one turn of the server's clock.
-        scored, stepped = self._call("train", lambda: [send(), trainer.optim_step(adam)])
+        scored = self._call("find the gradient", send)
+        stepped = self._call("make its step", lambda: trainer.optim_step(adam))
         logprobs = _tails(examples, _logprobs_of(scored))
         loss = sum(data.loss_of(e, own, update) for e, own in zip(examples, logprobs, strict=True))
         norms = (value for name, value in (stepped.metrics or {}).items() if "grad_norm" in name)
@@ -124,8 +124,8 @@ class TinkerBackend:
 
     def freeze(self, version: str) -> None:
         trainer = self._trainer
-        saved = self._call("save weights", lambda: trainer.save_weights_for_sampler(_new_name()))
-        self._versions[version] = saved.path
+        save = trainer.save_weights_for_sampler if self._service.is_hosted else trainer.save_state
+        self._versions[version] = self._call("save weights", lambda: save(_new_name())).path
         self._samplers.pop(version, None)
 
     def reset_optimizer(self) -> None:
@@ -174,8 +174,12 @@ class TinkerBackend:
         if version not in self._samplers:
             create: Callable[[], Any]
             client = self._service.client
-            if version != CURRENT:
+            if version != CURRENT and self._service.is_hosted:
                 create = partial(client.create_sampling_client, self._versions[version])
+            elif version != CURRENT:
+                # SkyRL loads a sampler's weights over those of the trainer that saved them.
+                load = partial(client.create_training_client_from_state, self._versions[version])
+                create = self._call("load older weights", load).save_weights_and_get_sampling_client
             elif self._start or self._settings.tuning == "lora":
                 create = self._trainer.save_weights_and_get_sampling_client
             else:

@@ -28,6 +28,7 @@ class TinkerService:
         if not self._key:
             raise ConfigError(f"--backend tinker needs {KEY_VARIABLE}. Set it, or put it in .env.")
         os.environ.setdefault("TINKER_TELEMETRY", "0")
+        self.is_hosted = not os.environ.get("TINKER_BASE_URL")
         self._failure: ServiceError | None = None
         self.timeout = min(timeout, FIRST_CONTACT_SECONDS)
         self.client: tinker.ServiceClient = self.call("connect", tinker.ServiceClient)
