@@ -65,3 +65,12 @@ def test_the_environment_beats_env_local_which_beats_env(cli, tmp_path):
 def test_a_variable_that_is_not_read_says_so(train):
     os.environ["JUDGE_MODEL"] = "gpt-4o-mini"
     assert "JUDGE_MODEL is not read" in train("--dry-run").err
+
+
+def test_resume_with_a_path_says_what_replaced_it(train, tmp_path):
+    assert "--resume takes no path" in " ".join(train("--resume", tmp_path).err.split())
+
+
+def test_doctor_makes_no_store(cli, tmp_path):
+    assert cli("doctor").code == 0
+    assert not (tmp_path / ".ratoon").exists()

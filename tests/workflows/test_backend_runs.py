@@ -129,3 +129,9 @@ def test_a_missing_extra_names_its_fix(backend, monkeypatch):
     monkeypatch.setattr(extras, "find_spec", lambda _: None)
     with pytest.raises(ratoon.ConfigError, match=rf"pip install 'ratoon\[{backend}\]'"):
         ratoon.Conversation(backend=backend)
+
+
+def test_a_run_whose_data_had_a_relative_path_resumes(grpo, run, monkeypatch):
+    monkeypatch.chdir(grpo["data"].parent)
+    train_until(1, **grpo | {"data": grpo["data"].name}, output=run)
+    assert ratoon.train(output=run, resume=True).gain is not None

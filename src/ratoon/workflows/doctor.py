@@ -12,10 +12,9 @@ from huggingface_hub import try_to_load_from_cache
 
 from ratoon.backends.torch import hardware
 from ratoon.core.errors import ConfigError, RatoonError
-from ratoon.workflows.config import StoreConfig
+from ratoon.store import Database, is_babylon
 from ratoon.workflows.extras import has_extra, how_to_get
 from ratoon.workflows.run_services import HOW_TO_GET
-from ratoon.workflows.store_setup import open_database
 
 MIN_FREE_GIB = 2
 
@@ -97,8 +96,9 @@ def _program(name: str, program: str) -> Check:
 
 def _database() -> Check:
     try:
-        with closing(open_database(StoreConfig())) as opened:
-            return Check("database", True, opened.name)
+        with closing(Database()) as database:  # opening it as a store would create tables there
+            kind = ", which is Babylon's" if is_babylon(database) else ""
+            return Check("database", True, database.name + kind)
     except RatoonError as error:
         return Check("database", False, str(error))
 

@@ -47,6 +47,11 @@ class Run:
         resume: bool,
         options: LogsOptions,
     ) -> None:
+        if resume and file and not Path(file).is_file():
+            raise ConfigError(
+                f"{file} is no config file, and --resume takes no path. Give a run's folder as "
+                "--output, or another trainer's checkpoint as --model."
+            )
         settings = under_profile(overlay(read_toml(Path(file)) if file else {}, settings))
         folder = RunFolder(Path(settings["output"]).resolve()) if "output" in settings else None
         if resume and not folder:
@@ -65,6 +70,12 @@ class Run:
             if folder and resume:
                 logger.warning("%s holds no run to resume, so a new one begins.", folder.path)
 
+        # A problem is named after its file, which a resume will read by its absolute path.
+        settings |= {
+            name: Path(path).resolve()
+            for name in ("data", "eval_data")
+            if isinstance(path := settings.get(name), str | Path)
+        }
         self.plan = plan = Plan(settings, options)
         for warning in plan.leaks:
             logger.warning("%s", warning)
