@@ -55,6 +55,8 @@ class RunState:
     groups: int = 0
     stage: str | None = None
     stage_step: int = 0
+    synced_at: int | None = None
+    """The stage's step at which a lagging sampler last took the weights."""
     stopped_early: bool = False
     validation_owed: bool = False
     """The last step is whole, but its validation did not finish."""

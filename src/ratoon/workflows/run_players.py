@@ -45,7 +45,7 @@ def open_players(
             latest = stack.enter_context(closing(vllm))
         lagging = latest
         if config.weight_sync_interval > 1:
-            lagging = LaggingSampler(backend, config.weight_sync_interval, lambda: state.stage_step)
+            lagging = LaggingSampler(backend, config.weight_sync_interval, state)
 
         if isinstance(task, AtroposTask):
             feed = _feed(plan, task, services, state, loop)
