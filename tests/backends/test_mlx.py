@@ -151,7 +151,7 @@ def test_an_adapter_of_mlx_lm_converts_to_peft(tiny_model, tmp_path):
         ratoon.export_adapter(source, output=tmp_path / "other")
 
 
-@pytest.mark.parametrize("architecture", ["recurrent", "gpt2"])
+@pytest.mark.parametrize("architecture", ["recurrent", "gpt2", "sliding", "partly_sliding"])
 def test_a_model_that_does_not_fit_is_refused(tiny_models, architecture):
     with pytest.raises(ratoon.ModelError, match=r"--backend cpu|mlx-lm cannot load"):
         MlxBackend(TorchSettings(model=tiny_models(architecture)))

@@ -15,7 +15,7 @@ from peft.tuners.lora import LoraLayer
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from ratoon.backends.torch import hardware
-from ratoon.backends.torch.loading import read_config
+from ratoon.backends.torch.loading import context_length, read_config
 from ratoon.core.errors import ModelError
 
 Model = Any
@@ -34,16 +34,20 @@ def detect() -> hardware.Hardware:
 
 def load_base(name: str, precision: str) -> Model:
     """The frozen model. Quantised weights stay as they are."""
+    config = read_config(name)
     try:
         folder = name
         if not Path(name).is_dir():
             folder = snapshot_download(name, allow_patterns=["*.json", "*.safetensors"])
-        model: Model = load_model(Path(folder), model_config=_rope(read_config(name)))[0]
+        model: Model = load_model(Path(folder), model_config=_rope(config))[0]
     except (OSError, TypeError, ValueError) as error:
         reason = str(error).strip().partition("\n")[0]
         raise ModelError(f"mlx-lm cannot load the model {name!r}: {reason}") from error
-    if any(type(cache) not in (KVCache, RotatingKVCache) for cache in make_prompt_cache(model)):
+    caches = set(map(type, make_prompt_cache(model)))
+    if not caches <= {KVCache, RotatingKVCache}:
         raise ModelError(f"{name} has layers other than attention. Use --backend cpu or cuda.")
+    if _slides(config) and RotatingKVCache not in caches:
+        raise ModelError(f"mlx-lm ignores the sliding window of {name}. Use --backend cpu or cuda.")
     model.set_dtype(getattr(mx, precision))
     model.freeze()
     return model
@@ -80,6 +84,14 @@ def adapt(model: Model, adapted: PreTrainedModel) -> dict[str, str]:
         names[f"{path}.lora_B.{key}.weight"] = f"{path}.lora_b"
     model.eval()
     return names
+
+
+def _slides(config: PreTrainedConfig) -> bool:
+    """Whether some layer attends to less than the whole context."""
+    text = config.get_text_config()
+    window, layers = getattr(text, "sliding_window", None), getattr(text, "layer_types", None)
+    is_used = not layers or "sliding_attention" in layers
+    return bool(window and is_used and window < context_length(config))
 
 
 def _rope(config: PreTrainedConfig) -> dict[str, Any]:
