@@ -2,6 +2,7 @@ import socket
 import subprocess
 import sys
 from contextlib import suppress
+from unittest import mock
 
 import psutil
 import pytest
@@ -31,6 +32,15 @@ def test_the_whole_group_ends_with_the_block(tmp_path, monkeypatch):
         members = family(tmp_path / "log")
         assert all(map(is_alive, members))
         raise KeyboardInterrupt
+    eventually(lambda: not any(map(is_alive, members)), 20)
+
+
+def test_the_whole_group_ends_when_ctrl_c_cuts_its_grace_short(tmp_path):
+    with suppress(KeyboardInterrupt), running("It", STUBBORN_FAMILY, tmp_path / "log") as service:
+        members = family(tmp_path / "log")
+        service.process.wait = mock.Mock(side_effect=[KeyboardInterrupt, 0])
+    del service.process.wait
+    service.process.wait(20)
     eventually(lambda: not any(map(is_alive, members)), 20)
 
 

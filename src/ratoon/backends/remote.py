@@ -90,5 +90,12 @@ class GenerateSampler(RemoteSampler):
 
 def aside(coroutine: Coroutine[Any, Any, T]) -> T:
     """Wait for a coroutine on a loop of its own. A sampler is called from within the tasks'."""
+    runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
+    loop = runner.get_loop()
+    task = loop.create_task(coroutine)
     with ThreadPoolExecutor(1) as thread:
-        return thread.submit(asyncio.run, coroutine).result()
+        try:
+            return thread.submit(loop.run_until_complete, task).result()
+        finally:
+            loop.call_soon_threadsafe(task.cancel)  # or Ctrl-C would wait for the server
+            thread.submit(runner.close)

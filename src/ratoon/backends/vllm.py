@@ -1,5 +1,6 @@
 """vLLM as the sampler of a backend that learns."""
 
+import asyncio
 import shutil
 import uuid
 from collections.abc import Callable, Sequence
@@ -15,6 +16,9 @@ from ratoon.core.backend import Backend, Completion, Continuation, Logprobs, Req
 from ratoon.core.errors import ServiceError
 from ratoon.core.files import publishing
 from ratoon.services.json_server import JsonServer
+
+PARTING_SECONDS = 5
+"""For the last request, which may follow a hang or Ctrl-C."""
 
 _NO_OTHER_SAMPLING = {"top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0}
 """Unless a request says otherwise, vLLM takes these from the model's generation config."""
@@ -85,8 +89,8 @@ class VllmSampler(RemoteSampler):
 
     def close(self) -> None:
         """Take the last adapter off the server, if that is still there."""
-        with suppress(ServiceError):
-            self._unload()
+        with suppress(ServiceError, TimeoutError):
+            self._unload(PARTING_SECONDS)
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def _load(self) -> None:
@@ -97,10 +101,11 @@ class VllmSampler(RemoteSampler):
         aside(self._server.tell("/v1/load_lora_adapter", body))
         self._name, self._loaded_at = name, self._updates()
 
-    def _unload(self) -> None:
+    def _unload(self, seconds: float | None = None) -> None:
         if name := self._name:
             self._name = None
-            aside(self._server.tell("/v1/unload_lora_adapter", {"lora_name": name}))
+            request = self._server.tell("/v1/unload_lora_adapter", {"lora_name": name})
+            aside(asyncio.wait_for(request, seconds))
             shutil.rmtree(self._folder / name)
 
     async def _draw(self, prompt: list[int], settings: dict[str, Any]) -> Drawn:
