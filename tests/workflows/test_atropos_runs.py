@@ -5,11 +5,14 @@ import shlex
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import httpx
 import pytest
 
 import ratoon
+from ratoon.services.atropos import Enrolment, Info, Status
+from ratoon.workflows import atropos
 from tests.serving import eventually
 from tests.tools import answers, free_port, programs_of
 from tests.workflows.support import code
@@ -65,6 +68,19 @@ def test_a_task_is_offered_to_a_trainer_in_another_thread(settings, tiny_model, 
     assert column(result.output, "logprob_gap")[0] < 1e-4
 
 
+def test_an_offer_with_nothing_to_deliver_ends(tiny_model, chats, monkeypatch):
+    api = mock.AsyncMock()
+    api.enrol.return_value = Enrolment(status="success", env_id=0)
+    api.info.return_value = Info(batch_size=8, max_token_len=1)
+    api.status.return_value = Status(current_step=0, queue_size=0)
+    monkeypatch.setattr(atropos, "AtroposApi", lambda *_: api)
+    monkeypatch.setattr(atropos.GenerateSampler, "_draw", mock.AsyncMock(return_value=([5], [-1])))
+    task = {"task": "chat", "data": chats, "reward": code("checksum"), "model": tiny_model}
+    with pytest.raises(ratoon.TaskError, match="within the trainer's 1 tokens"):
+        ratoon.offer_task(**task, groups=1)
+    api.leave.assert_awaited_once()
+
+
 def test_broken_groups_and_requests_are_refused_and_waiting_ends(settings):
     api, generate = urls(settings)
     statuses = []
@@ -96,6 +112,9 @@ def test_an_environment_that_dies_ends_the_run_with_its_log(settings):
         ({"method": "sft"}, "cannot run with --method sft"),
         ({"atropos_env": "python e.py --openai.api_key k"}, "pass keys in the environment"),
         ({"atropos_env": "e.py serve"}, "must begin with a program"),
+        ({"atropos_url": "127.0.0.1:9"}, "must be like http://localhost:8000"),
+        ({"atropos_url": "http://me:secret@127.0.0.1:9"}, "with no password"),
+        ({"vllm_host": "http://127.0.0.1"}, "--vllm-host"),
     ],
 )
 def test_wrong_settings_are_refused(settings, wrong, message):

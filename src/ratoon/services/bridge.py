@@ -7,10 +7,8 @@ from itertools import cycle, islice
 from typing import Any
 from urllib.parse import quote
 
-import httpx
-
 from ratoon.core.actions import Decision
-from ratoon.core.errors import ConfigError, DataError, RunError, ServiceError
+from ratoon.core.errors import DataError, RunError, ServiceError
 from ratoon.core.observations import Observation, Receipt
 from ratoon.services.bridge_messages import (
     DEFAULT_PORT,
@@ -22,7 +20,7 @@ from ratoon.services.bridge_messages import (
     View,
 )
 from ratoon.services.bridge_terms import as_observation, as_order
-from ratoon.services.json_server import Answer, JsonServer, StatusError
+from ratoon.services.json_server import Answer, JsonServer, StatusError, plain_url
 
 TIMEOUT_SECONDS = 30.0
 
@@ -54,7 +52,8 @@ class BridgeClient:
     def __init__(self, url: str | None = None, timeout: float = TIMEOUT_SECONDS) -> None:
         if url is None:
             url = os.environ.get("SIMULATION_BRIDGE_URL") or f"http://127.0.0.1:{DEFAULT_PORT}"
-        self._server = JsonServer("The bridge", _plain_url(url), TOKEN_VARIABLE, timeout)
+        url = plain_url(url, "--bridge-url or SIMULATION_BRIDGE_URL", DEFAULT_PORT, TOKEN_VARIABLE)
+        self._server = JsonServer("The bridge", url, TOKEN_VARIABLE, timeout)
         self._world: _World | None = None
 
     async def start(self, npcs: int, seed: int, archetypes: Sequence[str] = ()) -> dict[str, str]:
@@ -137,17 +136,3 @@ class BridgeClient:
     def _lost(self, problem: str) -> ServiceError:
         self._world = None
         return self._server.error(problem)
-
-
-def _plain_url(text: str) -> str:
-    try:
-        url = httpx.URL(text.strip())
-        plain = not (url.userinfo or url.query or url.fragment) and 0 < (url.port or 80) < 2**16
-        if plain and url.host and url.scheme in ("http", "https"):
-            return str(url).rstrip("/")
-    except (httpx.InvalidURL, UnicodeError):
-        pass
-    raise ConfigError(
-        "--bridge-url or SIMULATION_BRIDGE_URL must be like http://localhost:3001, with no "
-        "password or query. A token goes in SIMULATION_BRIDGE_TOKEN."
-    )

@@ -130,6 +130,21 @@ def _method(body: Any) -> str:
     return "GET" if body is None else "POST"
 
 
+def plain_url(text: str, origin: str, usual_port: int, token_variable: str) -> str:
+    """A server's address, checked so that messages may quote it. ``origin`` is what gave it."""
+    try:
+        url = httpx.URL(text.strip())
+        plain = not (url.userinfo or url.query or url.fragment) and 0 < (url.port or 80) < 2**16
+        if plain and url.host and url.scheme in ("http", "https"):
+            return str(url).rstrip("/")
+    except (httpx.InvalidURL, UnicodeError):
+        pass
+    raise ConfigError(
+        f"{origin} must be like http://localhost:{usual_port}, with no password or query. "
+        f"A token goes in {token_variable}."
+    )
+
+
 def read_token(variable: str) -> str:
     """A bearer token from the environment, which is empty if there is none."""
     token = os.environ.get(variable, "").strip()

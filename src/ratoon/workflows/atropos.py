@@ -10,13 +10,13 @@ from typing import Any, TypeVar
 
 from ratoon.backends.remote import GenerateSampler
 from ratoon.core.episodes import Episode, Group
-from ratoon.core.errors import ConfigError, ServiceError
+from ratoon.core.errors import ConfigError, ServiceError, TaskError
 from ratoon.core.event_loop import EventLoop
 from ratoon.core.progress import Progress, no_progress
 from ratoon.core.seeds import derive_seed
 from ratoon.formats.atropos import ScoredGroup, chained
 from ratoon.services.atropos import AtroposApi, Enrolment
-from ratoon.services.json_server import JsonServer
+from ratoon.services.json_server import JsonServer, plain_url
 from ratoon.sources import LiveSource
 from ratoon.workflows.atropos_config import OfferConfig
 from ratoon.workflows.layers import overlay, validate
@@ -30,6 +30,7 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 POLL_SECONDS = 0.2
+MAX_FRUITLESS = 50
 
 
 @dataclass
@@ -80,11 +81,18 @@ def offer_task(*, progress: Progress = no_progress, **settings: Any) -> OfferRes
             return min(batch, left) if status.queue_size < 2 * batch else None
 
         try:
+            fruitless = 0
             while count := _wait(wanted, config, "The trainer took no batch"):
                 for group in source.next_groups(count):
                     if episodes := _deliverable(group, trainer.max_token_len, result):
                         loop.run(api.deliver(seat.env_id, ScoredGroup.of(episodes)))
                         result.groups += 1
+                        fruitless = 0
+                    elif (fruitless := fruitless + 1) == MAX_FRUITLESS:
+                        raise TaskError(
+                            f"{MAX_FRUITLESS} groups in a row had no episode with a score within "
+                            f"the trainer's {trainer.max_token_len} tokens."
+                        )
                 progress("Delivering", result.groups, config.groups or seat.num_steps * batch)
         finally:
             with suppress(ServiceError):
@@ -110,7 +118,8 @@ def _prepare(
     config = model.config
 
     url = config.generate_url or os.environ.get("RATOON_GENERATE_URL") or "http://127.0.0.1:9001"
-    url = url.rstrip("/").removesuffix("/v1")
+    url = plain_url(url, "--generate-url or RATOON_GENERATE_URL", 9001, "VLLM_API_KEY")
+    url = url.removesuffix("/v1")
     server = JsonServer("The trainer's sampler", url, "VLLM_API_KEY", config.remote_timeout)
     sampler = GenerateSampler(server, config.max_length, model.renderer.decode)
     player = model.player(task, sampler, config.temperature, options.loop)

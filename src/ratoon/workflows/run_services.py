@@ -18,7 +18,7 @@ from ratoon.rollout.generations import Generations
 from ratoon.serve.generate import generate_app
 from ratoon.serve.listening import Server, listen
 from ratoon.services.atropos import AtroposApi
-from ratoon.services.json_server import JsonServer
+from ratoon.services.json_server import JsonServer, plain_url
 from ratoon.services.processes import Service, check_free, running
 from ratoon.workflows.config import TrainConfig
 from ratoon.workflows.layers import validate
@@ -34,7 +34,8 @@ _VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 
 def atropos_url(config: AtroposApiConfig) -> str:
     """The address of the API, whoever starts it."""
-    return (_running_api(config) or f"http://{LOOPBACK}:{config.api_port}").rstrip("/")
+    url = _running_api(config) or f"http://{LOOPBACK}:{config.api_port}"
+    return plain_url(url, "--atropos-url or ATROPOS_API_URL", 8000, "ATROPOS_API_KEY")
 
 
 def check_services(config: TrainConfig) -> None:
@@ -45,6 +46,7 @@ def check_services(config: TrainConfig) -> None:
             _require("vllm")
     if config.task != "atropos":
         return
+    atropos_url(config)
     if not (config.skip_services or _running_api(config)):
         _require("run-api")
     if config.sampler and _vllm_port(config) == config.generate_port:

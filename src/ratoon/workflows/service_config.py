@@ -25,8 +25,8 @@ class ServiceConfig(AtroposApiConfig):
     """Steps between updates of the weights that draw answers for training."""
     sampler: Literal["vllm"] | None = None
     """Have a vLLM server draw the answers. By default the backend does."""
-    vllm_host: Annotated[str, Field(min_length=1)] = "127.0.0.1"
-    """The address of vLLM."""
+    vllm_host: Annotated[str, Field(pattern=r"^[\w.-]+$")] = "127.0.0.1"
+    """The host name or IPv4 address of vLLM."""
     vllm_port: Port | None = None
     """Its port. By default VLLM_PORT, or 9001."""
     vllm_gpu_memory: Annotated[float, Field(gt=0, le=1)] = 0.45
