@@ -96,7 +96,10 @@ class LogsTask(Task):
 
 def _account_for_silence(poser: Poser) -> None:
     silent, total = poser.counts["silent"], poser.counts["trajectories"]
-    advice = "Check --purpose and --max-steps; --render-steps makes calls of steps without any."
+    advice = (
+        "Calls with an empty prompt or answer do not count. Check --purpose and --max-steps; "
+        "--render-steps makes calls of steps without any."
+    )
     if total and silent == total:
         raise DataError(f"None of {total} trajectories has a model call to learn from. {advice}")
     if silent:
