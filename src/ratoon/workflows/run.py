@@ -113,6 +113,7 @@ class Run:
                 try:
                     with open_players(plan, backend, state, folder.path, self._loop) as players:
                         evidence = self._train(backend, players, journal)
+                    return self._publish(backend, evidence, journal)
                 except RunInterruptedError as error:
                     raise RunInterruptedError(f"{error} Go on with: {again}") from None
                 except ServiceError as error:
@@ -121,7 +122,6 @@ class Run:
                     saved = f"Step {kept.state['step']} has a checkpoint" if kept else saved
                     advice = f"{saved}. Once the server works, go on with: {again}"
                     raise ServiceError(f"{error}\n{advice}") from error
-            return self._publish(backend, evidence, journal)
 
     def _train(self, backend: Backend, players: Players, journal: Journal) -> Evidence:
         plan, config, state = self.plan, self.plan.config, self._state
