@@ -13,7 +13,10 @@ from ratoon.backends.remote import aside
 from ratoon.core.backend import Sampling
 
 
-def test_ctrl_c_ends_a_request():
+def test_ctrl_c_ends_a_request(request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+
     async def hang():
         await asyncio.sleep(0.5)
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)

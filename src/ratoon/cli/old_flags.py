@@ -25,9 +25,8 @@ RENAMED = {
     "sweep": _ANYWHERE | _OF_TRAINING,
     "eval": _ANYWHERE | {"--count": "--eval-size"},
     "chat": _ANYWHERE,
-    "import": {"--source": ""},
 }
-"""By command. An empty name is that of a positional argument."""
+"""By command."""
 
 _COMPARE = "Give it to eval as --adapter, or test two with `ratoon compare A B`."
 _IN_THE_RUN = "The run's folder, --output, holds metrics.jsonl and the logs of its servers."
@@ -63,7 +62,7 @@ def translate(arguments: Sequence[str]) -> list[str]:
         elif name in RETIRED:
             raise ConfigError(f"Ratoon has no {name}. {RETIRED[name]}")
         else:
-            logger.info("%s is read as %s.", name, renamed[name] or "a plain argument")
+            logger.info("%s is read as %s.", name, renamed[name])
             words += [*renamed[name].split(), *([value] if has_value else [])]
     for variable, flag in _UNREAD.items() if arguments[0] in ("train", "sweep") else ():
         if os.environ.get(variable) and not any(word.startswith(flag) for word in words):
