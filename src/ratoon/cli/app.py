@@ -31,7 +31,7 @@ from ratoon.cli import (
     watch,
 )
 from ratoon.cli.old_flags import translate
-from ratoon.cli.running import FAILED, USAGE_ERROR, Json, Settings, Stop, Switch, run
+from ratoon.cli.running import FAILED, USAGE_ERROR, Json, Settings, Stop, Switch, run, stated
 from ratoon.cli.terminal import Notices, stderr
 from ratoon.workflows.config import EvalConfig, ModelConfig, TrainConfig
 from ratoon.workflows.layers import explain
@@ -180,7 +180,7 @@ def _fail(error: Exception, code: int) -> NoReturn:
 
 
 def _given(settings: ModelConfig | None, stop: list[str] | None) -> dict[str, Any]:
-    return {**(settings.model_dump(exclude_unset=True) if settings else {}), "stop": stop}
+    return {**stated(settings), "stop": stop}
 
 
 def _messages(by_line: bool) -> Iterator[str]:

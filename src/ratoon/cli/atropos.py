@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Annotated
 
 import ratoon
-from ratoon.cli.running import Json, Settings, Stop, run
+from ratoon.cli.running import Json, Settings, Stop, run, stated
 from ratoon.cli.tables import show_line
 from ratoon.workflows.atropos_config import OfferConfig
 
@@ -23,7 +23,7 @@ def atropos(
 
     For the other way round, use `ratoon train --task atropos`.
     """
-    given = {**(settings.model_dump(exclude_unset=True) if settings else {}), "stop": stop}
+    given = {**stated(settings), "stop": stop}
     return run(lambda p: ratoon.offer_task(progress=p, **given), _show, as_json)
 
 

@@ -3,7 +3,7 @@
 import json
 from typing import Annotated
 
-from ratoon.cli.running import Json, Settings
+from ratoon.cli.running import Json, Settings, stated
 from ratoon.workflows.bridge_config import BridgeServerConfig
 
 
@@ -19,5 +19,5 @@ def bridge(
     def show(url: str) -> None:
         print(json.dumps({"url": url}) if as_json else f"The bridge is at {url}", flush=True)
 
-    serve_bridge(listening=show, **(settings.model_dump(exclude_unset=True) if settings else {}))
+    serve_bridge(listening=show, **stated(settings))
     return 0

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Annotated
 
 import ratoon
-from ratoon.cli.running import Json, Settings, Stop, run
+from ratoon.cli.running import Json, Settings, Stop, run, stated
 from ratoon.cli.tables import show_line, show_table
 from ratoon.workflows.compare_config import CompareConfig
 
@@ -30,7 +30,7 @@ def compare(
             like `http://localhost:8080/v1#MODEL`, whose key is RATOON_KEY_A.
         b: The candidate, which the verdict is about. An endpoint's key is RATOON_KEY_B.
     """
-    given = {**(settings.model_dump(exclude_unset=True) if settings else {}), "stop": stop}
+    given = {**stated(settings), "stop": stop}
     return run(lambda p: ratoon.compare(a, b, progress=p, **given), _show, as_json)
 
 

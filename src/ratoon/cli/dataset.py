@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Annotated, Any
 
-from ratoon.cli.running import Json, Settings, run
+from ratoon.cli.running import Json, Settings, run, stated
 from ratoon.workflows.dataset_config import DatasetConfig
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ def dataset(
     """
     from ratoon.workflows.dataset import write_dataset
 
-    given = settings.model_dump(exclude_unset=True) if settings else {}
+    given = stated(settings)
     return run(lambda p: write_dataset(progress=p, **given), _show, as_json)
 
 

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Annotated
 
-from ratoon.cli.running import Json, Settings, run
+from ratoon.cli.running import Json, Settings, run, stated
 from ratoon.workflows.export_config import ExportConfig
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ def export(
     """
     from ratoon.workflows.export import export_adapter
 
-    given = settings.model_dump(exclude_unset=True) if settings else {}
+    given = stated(settings)
     return run(lambda p: export_adapter(adapter, progress=p, **given), _show, as_json)
 
 

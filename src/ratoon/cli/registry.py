@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Any
 
 import ratoon
-from ratoon.cli.running import FAILED, Json, Settings, Stop, Switch, run
+from ratoon.cli.running import FAILED, Json, Settings, Stop, Switch, run, stated
 from ratoon.cli.tables import show_line, show_table
 from ratoon.core.progress import Progress
 from ratoon.workflows.registry_config import ModelsConfig, PromoteConfig, RegistryConfig
@@ -41,7 +41,7 @@ def promote(
         candidate: A run's folder, a PEFT folder, or a version's number.
         force: Go ahead whatever the evidence. The history says so.
     """
-    given = {**(settings.model_dump(exclude_unset=True) if settings else {}), "stop": stop}
+    given = {**stated(settings), "stop": stop}
     results: list[PromoteResult] = []
 
     def work(progress: Progress) -> "PromoteResult":

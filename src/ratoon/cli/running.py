@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Annotated, Any, Protocol, TypeVar
 
 from cyclopts import Group, Parameter
+from pydantic import BaseModel
 
 from ratoon.cli.terminal import showing_progress, stderr, stdout_to_stderr
 from ratoon.core.progress import Progress
@@ -28,6 +29,11 @@ class Result(Protocol):
 
 
 R = TypeVar("R", bound=Result)
+
+
+def stated(settings: BaseModel | None) -> dict[str, Any]:
+    """The settings that were typed. Defaults stay out, or they would override a config file."""
+    return settings.model_dump(exclude_unset=True) if settings else {}
 
 
 def run(work: Callable[[Progress], R], show: Callable[[R], None], as_json: bool) -> int:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
 
-from ratoon.cli.running import Json, Settings, run
+from ratoon.cli.running import Json, Settings, run, stated
 from ratoon.workflows.config import ScoreConfig
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ def score(
     """
     from ratoon.workflows import score as workflow
 
-    given = settings.model_dump(exclude_unset=True) if settings else {}
+    given = stated(settings)
     return run(lambda p: workflow.score(progress=p, **given), partial(_show, whole=whole), as_json)
 
 

@@ -3,7 +3,7 @@
 import json
 from typing import Annotated
 
-from ratoon.cli.running import Json, Settings, Stop
+from ratoon.cli.running import Json, Settings, Stop, stated
 from ratoon.workflows.serve_config import ServeConfig
 
 
@@ -25,7 +25,7 @@ def serve(
         words = f"The endpoint is at {url}/v1, and the dashboard at {url}/dashboard/"
         print(json.dumps({"url": url}) if as_json else words, flush=True)
 
-    given = settings.model_dump(exclude_unset=True) if settings else {}
+    given = stated(settings)
     given["stop"] = stop
     serve_model(listening=show, **given)
     return 0

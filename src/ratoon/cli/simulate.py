@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Annotated
 
-from ratoon.cli.running import Json, Settings, run
+from ratoon.cli.running import Json, Settings, run, stated
 from ratoon.cli.tables import show_line, show_standings
 from ratoon.workflows.simulate_config import SimulateConfig
 
@@ -19,7 +19,7 @@ def simulate(
     """
     from ratoon.workflows import simulate as workflow
 
-    given = settings.model_dump(exclude_unset=True) if settings else {}
+    given = stated(settings)
     return run(lambda p: workflow.simulate(progress=p, **given), _show, as_json)
 
 

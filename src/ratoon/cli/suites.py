@@ -4,7 +4,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 import ratoon
-from ratoon.cli.running import Json, Settings, Stop, Switch, run
+from ratoon.cli.running import Json, Settings, Stop, Switch, run, stated
 from ratoon.cli.tables import show_confusion, show_line, show_table
 from ratoon.workflows.config import ExamConfig
 
@@ -32,7 +32,7 @@ def suites(
         name: Show this suite's runs and their trend. By default all suites are listed.
         save: Keep the problems that `eval` would score with these settings, under NAME.
     """
-    given = {**(settings.model_dump(exclude_unset=True) if settings else {}), "stop": stop}
+    given = {**stated(settings), "stop": stop}
     work = partial(ratoon.suites, name, save=save, **given)
     return run(lambda p: work(progress=p), _show_all if name is None else _show_one, as_json)
 

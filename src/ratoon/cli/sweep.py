@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from ratoon.cli.running import FAILED, Json, Settings, Switch, run
+from ratoon.cli.running import FAILED, Json, Settings, Switch, run, stated
 from ratoon.cli.tables import show_line, show_standings
 from ratoon.core.progress import Progress
 from ratoon.workflows.config import TrainConfig
@@ -30,7 +30,7 @@ def sweep(
     """
     from ratoon.workflows import sweep as workflow
 
-    given = settings.model_dump(exclude_unset=True) if settings else {}
+    given = stated(settings)
     failures: list[str] = []
 
     def work(progress: Progress) -> "SweepResult":

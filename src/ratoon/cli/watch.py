@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import ratoon
-from ratoon.cli.running import FAILED, Json, Settings, Stop, Switch, run
+from ratoon.cli.running import FAILED, Json, Settings, Stop, Switch, run, stated
 from ratoon.cli.tables import show_line
 from ratoon.core.progress import Progress
 from ratoon.workflows.watch_config import WatchConfig
@@ -32,7 +32,7 @@ def watch(
         once: Look once, make at most one round of each model, and exit.
         retry_failed: First free the data of the rounds that failed.
     """
-    given = settings.model_dump(exclude_unset=True) if settings else {}
+    given = stated(settings)
     given["stop"] = stop
     results: list[WatchResult] = []
 
