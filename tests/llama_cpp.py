@@ -1,10 +1,8 @@
 """A real llama.cpp server on loopback."""
 
-import socket
 import subprocess
 import time
-import urllib.request
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 from transformers import AutoModelForCausalLM
 
@@ -12,6 +10,7 @@ from ratoon.export.gguf_file import write_gguf
 from ratoon.export.gguf_vocabulary import Vocabulary
 from ratoon.tokens import Renderer
 from tests.models import make_model
+from tests.tools import answers, free_port
 
 
 def llama_server(folder, *flags):
@@ -27,8 +26,7 @@ def llama_server(folder, *flags):
 def serving(model, *flags):
     """Yields the address of a server of this GGUF file."""
     log = model.with_suffix(".log")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     address = f"http://127.0.0.1:{port}"
     command = ["llama-server", "-m", model, "--host", "127.0.0.1", "--port", port, "-t", 1, *flags]
     with (
@@ -36,15 +34,9 @@ def serving(model, *flags):
         subprocess.Popen([*map(str, command)], stdout=output, stderr=output) as server,
     ):
         try:
-            while not _healthy(address):
+            while not answers(f"{address}/health"):
                 assert server.poll() is None, log.read_text()
                 time.sleep(0.1)
             yield address
         finally:
             server.kill()
-
-
-def _healthy(address):
-    with suppress(OSError), urllib.request.urlopen(f"{address}/health", timeout=5):
-        return True
-    return False
