@@ -21,28 +21,34 @@ from ratoon.rewards import Reward
 
 if TYPE_CHECKING:
     from ratoon.workflows.atropos import OfferResult, offer_task
-    from ratoon.workflows.bridge import serve_bridge
     from ratoon.workflows.chat import Conversation
-    from ratoon.workflows.compare import CompareResult, compare
-    from ratoon.workflows.config import EvalConfig, ModelConfig, TrainConfig
-    from ratoon.workflows.dataset import DatasetResult, write_dataset
     from ratoon.workflows.doctor import Check, doctor
-    from ratoon.workflows.evaluate import evaluate
+    from ratoon.workflows.exams.compare import CompareResult, compare
+    from ratoon.workflows.exams.evaluate import evaluate
+    from ratoon.workflows.exams.suites import SuitesResult, suites
     from ratoon.workflows.export import ExportResult, export_adapter
-    from ratoon.workflows.import_logs import ImportResult, import_logs
-    from ratoon.workflows.migrate import MigrateResult, migrate
-    from ratoon.workflows.recorder import Recorder
-    from ratoon.workflows.registry import ModelsResult, PromoteResult, models, promote, rollback
+    from ratoon.workflows.logs.dataset import DatasetResult, write_dataset
+    from ratoon.workflows.logs.importing import ImportResult, import_logs
+    from ratoon.workflows.logs.migrate import MigrateResult, migrate
+    from ratoon.workflows.logs.recorder import Recorder
+    from ratoon.workflows.logs.score import ScoreResult, score
+    from ratoon.workflows.logs.windows import WindowsResult, windows
+    from ratoon.workflows.registry.commands import (
+        ModelsResult,
+        PromoteResult,
+        models,
+        promote,
+        rollback,
+    )
     from ratoon.workflows.results import DryRun, EvalResult, TrainResult
-    from ratoon.workflows.score import ScoreResult, score
-    from ratoon.workflows.serve import serve_model
-    from ratoon.workflows.simulate import SimulateResult, simulate
-    from ratoon.workflows.suites import SuitesResult, suites
-    from ratoon.workflows.sweep import SweepResult, sweep
-    from ratoon.workflows.train import dry_run, train
-    from ratoon.workflows.watch import watch
-    from ratoon.workflows.watch_result import WatchResult
-    from ratoon.workflows.windows import WindowsResult, windows
+    from ratoon.workflows.running.sweep import SweepResult, sweep
+    from ratoon.workflows.running.train import dry_run, train
+    from ratoon.workflows.serving.serve import serve_model
+    from ratoon.workflows.settings.config import EvalConfig, ModelConfig, TrainConfig
+    from ratoon.workflows.simulation.bridge import serve_bridge
+    from ratoon.workflows.simulation.simulate import SimulateResult, simulate
+    from ratoon.workflows.watching.result import WatchResult
+    from ratoon.workflows.watching.watch import watch
 
 __all__ = [
     "Action",
@@ -123,28 +129,28 @@ __all__ = [
 # Most workflows load torch, which takes seconds, so each is imported on first use.
 _WORKFLOWS = {
     "atropos": ("OfferResult", "offer_task"),
-    "bridge": ("serve_bridge",),
+    "simulation.bridge": ("serve_bridge",),
     "chat": ("Conversation",),
-    "compare": ("CompareResult", "compare"),
-    "config": ("EvalConfig", "ModelConfig", "TrainConfig"),
-    "dataset": ("DatasetResult", "write_dataset"),
+    "exams.compare": ("CompareResult", "compare"),
+    "settings.config": ("EvalConfig", "ModelConfig", "TrainConfig"),
+    "logs.dataset": ("DatasetResult", "write_dataset"),
     "doctor": ("Check", "doctor"),
-    "evaluate": ("evaluate",),
+    "exams.evaluate": ("evaluate",),
     "export": ("ExportResult", "export_adapter"),
-    "import_logs": ("ImportResult", "import_logs"),
-    "migrate": ("MigrateResult", "migrate"),
-    "recorder": ("Recorder",),
-    "registry": ("ModelsResult", "PromoteResult", "models", "promote", "rollback"),
+    "logs.importing": ("ImportResult", "import_logs"),
+    "logs.migrate": ("MigrateResult", "migrate"),
+    "logs.recorder": ("Recorder",),
+    "registry.commands": ("ModelsResult", "PromoteResult", "models", "promote", "rollback"),
     "results": ("DryRun", "EvalResult", "TrainResult"),
-    "score": ("ScoreResult", "score"),
-    "serve": ("serve_model",),
-    "simulate": ("SimulateResult", "simulate"),
-    "suites": ("SuitesResult", "suites"),
-    "sweep": ("SweepResult", "sweep"),
-    "train": ("dry_run", "train"),
-    "watch": ("watch",),
-    "watch_result": ("WatchResult",),
-    "windows": ("WindowsResult", "windows"),
+    "logs.score": ("ScoreResult", "score"),
+    "serving.serve": ("serve_model",),
+    "simulation.simulate": ("SimulateResult", "simulate"),
+    "exams.suites": ("SuitesResult", "suites"),
+    "running.sweep": ("SweepResult", "sweep"),
+    "running.train": ("dry_run", "train"),
+    "watching.watch": ("watch",),
+    "watching.result": ("WatchResult",),
+    "logs.windows": ("WindowsResult", "windows"),
 }
 
 if not TYPE_CHECKING:

@@ -3,8 +3,8 @@
 import pytest
 
 from ratoon.core.backend import Continuation, Example, Request, Sampling, Update
-from ratoon.workflows.config import TrainConfig
-from ratoon.workflows.model_setup import ModelSetup
+from ratoon.workflows.settings.config import TrainConfig
+from ratoon.workflows.setup.model import ModelSetup
 from tests.backends.conftest import CUDA
 from tests.backends.support import flat
 

@@ -61,7 +61,7 @@ def test_each_role_rewards_its_own_agent_most(score, archetype, agent):
 def test_scoring_loads_no_torch_and_works_in_a_running_loop():
     program = f"""
 import asyncio, sys
-from ratoon.workflows.score import score
+from ratoon.workflows.logs.score import score
 async def notebook():
     print(len(score(data={str(LOGS)!r}).cohorts), "torch" in sys.modules)
 asyncio.run(notebook())

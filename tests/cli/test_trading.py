@@ -5,7 +5,7 @@ import json
 import pytest
 
 import ratoon
-from ratoon.workflows import trading_task
+from ratoon.workflows.setup import trading_task
 from tests.market.worlds import snapshot, state
 
 
@@ -87,7 +87,7 @@ def test_a_sweep_goes_on_past_a_failure_reports_it_and_can_be_resumed(cli, short
 
     flags = ["sweep", "--archetype", "trader,Degen", *short, "--method", "grpo", "--eval-size", 4]
     with monkeypatch.context() as patched:
-        patched.setattr("ratoon.workflows.sweep.train", train)
+        patched.setattr("ratoon.workflows.running.sweep.train", train)
         failed = cli(*flags, "--output", run)
     refused = cli(*flags, "--output", run)
     resumed = cli(*flags, "--output", run, "--resume", "--json")

@@ -15,7 +15,7 @@ from ratoon.core.errors import ModelError, ServiceError
 from ratoon.rollout import Player, client_answers
 from ratoon.rollout.client import run_agent
 from ratoon.tokens import Renderer
-from ratoon.workflows.own_task import build_own_task
+from ratoon.workflows.setup.own_task import build_own_task
 from tests.models import CHATML, make_tokenizer
 from tests.rollout.scripted import QUESTION, TOKENIZER, ScriptedSampler
 from tests.tokens.templates import THINKING

@@ -6,7 +6,7 @@ from unittest.mock import patch
 
 from ratoon.core.backend import Completion
 from ratoon.store import Store
-from ratoon.workflows.model_setup import ModelSetup
+from ratoon.workflows.setup.model import ModelSetup
 from tests.models import make_tokenizer
 from tests.serving import serving
 

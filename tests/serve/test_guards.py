@@ -181,6 +181,6 @@ def test_a_key_guards_everything_but_health(tiny_model, store_url, monkeypatch):
 )
 def test_settings_that_cannot_work_are_refused_before_it_listens(given, problem, monkeypatch):
     monkeypatch.delenv("RATOON_API_KEY", raising=False)
-    monkeypatch.delattr("ratoon.workflows.serve.listen")
+    monkeypatch.delattr("ratoon.workflows.serving.serve.listen")
     with pytest.raises(ratoon.ConfigError, match=problem):
         ratoon.serve_model(**given)

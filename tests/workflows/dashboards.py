@@ -5,12 +5,12 @@ from ratoon.evaluation import Evaluation, Trial
 from ratoon.evaluation.comparison import Match
 from ratoon.store import Capture
 from ratoon.training.journal import Journal
-from ratoon.workflows.compare_result import CompareResult, Latency, Showing
-from ratoon.workflows.config import ModelConfig, TrainConfig
-from ratoon.workflows.layers import to_toml
-from ratoon.workflows.run_folder import RunFolder
-from ratoon.workflows.suite_history import add_run
-from ratoon.workflows.suite_record import SavedSuite
+from ratoon.workflows.exams.compare_result import CompareResult, Latency, Showing
+from ratoon.workflows.exams.suite_history import add_run
+from ratoon.workflows.exams.suite_record import SavedSuite
+from ratoon.workflows.running.folder import RunFolder
+from ratoon.workflows.settings.config import ModelConfig, TrainConfig
+from ratoon.workflows.settings.layers import to_toml
 
 
 def begin_run(path, model="tiny", steps=4):

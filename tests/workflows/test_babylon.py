@@ -5,11 +5,11 @@ import pytest
 
 from ratoon.core.errors import ConfigError
 from ratoon.store import Store, StoreError
-from ratoon.workflows.config import LogsConfig
-from ratoon.workflows.import_logs import import_logs
-from ratoon.workflows.logs import load_cohorts
-from ratoon.workflows.migrate import migrate
-from ratoon.workflows.store_setup import open_store
+from ratoon.workflows.logs.importing import import_logs
+from ratoon.workflows.logs.migrate import migrate
+from ratoon.workflows.logs.reading import load_cohorts
+from ratoon.workflows.settings.config import LogsConfig
+from ratoon.workflows.setup.store import open_store
 from tests.postgres import execute
 from tests.store.samples import NOON, babylon_database, record, write
 

@@ -6,7 +6,7 @@ import signal
 import pytest
 
 import ratoon
-from ratoon.workflows import extras
+from ratoon.workflows.setup import extras
 from tests.judges import endpoint
 from tests.workflows.support import write_jsonl
 from tests.workflows.test_offline_runs import window

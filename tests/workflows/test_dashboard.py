@@ -13,8 +13,8 @@ from ratoon.evaluation.sequential import CanaryTest
 from ratoon.serve.dashboard.pages import MAX_TEXT_CHARS, PAGE_SIZE
 from ratoon.serve.routing import Contender, Lineup, Router
 from ratoon.store import Store
-from ratoon.workflows.dashboard import dashboard
-from ratoon.workflows.dashboard_runs import IDLE_SECONDS
+from ratoon.workflows.serving.dashboard import dashboard
+from ratoon.workflows.serving.dashboard_runs import IDLE_SECONDS
 from tests.store.samples import logged
 from tests.workflows.dashboards import (
     add_call,

@@ -14,7 +14,7 @@ from ratoon.formats import (
     read_trajectories,
     to_trajectory,
 )
-from ratoon.workflows.dataset import write_dataset
+from ratoon.workflows.logs.dataset import write_dataset
 from tests.formats.samples import SCORED, TOOL_USE, episode, native, step
 
 LOGGERS = Path(__file__).parents[1] / "formats" / "loggers"

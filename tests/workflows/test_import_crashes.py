@@ -8,7 +8,7 @@ import time
 import pytest
 
 from ratoon.store import Store
-from ratoon.workflows.import_logs import import_logs
+from ratoon.workflows.logs.importing import import_logs
 from tests.postgres import execute
 from tests.store.samples import record, write
 
@@ -17,7 +17,7 @@ RECORDS = [record(f"t{n:04}") for n in range(1600)]
 # Dies in its second batch, after the rows are written and before they are committed.
 KILLED_BEFORE_COMMIT = """
 import os, signal, sys, sqlalchemy as sql
-from ratoon.workflows.import_logs import import_logs
+from ratoon.workflows.logs.importing import import_logs
 
 inserts = []
 

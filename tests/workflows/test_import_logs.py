@@ -5,9 +5,9 @@ import pytest
 from ratoon.core.errors import ConfigError, DataError
 from ratoon.formats.limits import MAX_RECORD_CHARS
 from ratoon.store import Store
-from ratoon.workflows.config import LogsConfig
-from ratoon.workflows.import_logs import import_logs
-from ratoon.workflows.logs import stream_logs
+from ratoon.workflows.logs.importing import import_logs
+from ratoon.workflows.logs.reading import stream_logs
+from ratoon.workflows.settings.config import LogsConfig
 from tests.store.samples import record, write
 
 

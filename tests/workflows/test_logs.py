@@ -4,10 +4,10 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from ratoon.core.errors import DataError
-from ratoon.workflows.config import LogsConfig
-from ratoon.workflows.import_logs import import_logs
-from ratoon.workflows.logs import load_cohorts, stream_logs
-from ratoon.workflows.windows import windows
+from ratoon.workflows.logs.importing import import_logs
+from ratoon.workflows.logs.reading import load_cohorts, stream_logs
+from ratoon.workflows.logs.windows import windows
+from ratoon.workflows.settings.config import LogsConfig
 from tests.store.samples import babylon_database, record, write
 
 

@@ -9,8 +9,8 @@ import pytest
 import ratoon
 from ratoon.core.event_loop import EventLoop
 from ratoon.core.progress import no_progress
-from ratoon.workflows.logs_task import LogsOptions
-from ratoon.workflows.plan import Plan
+from ratoon.workflows.running.plan import Plan
+from ratoon.workflows.setup.logs_task import LogsOptions
 from tests.workflows.support import code, metrics, read_jsonl, weights, write_jsonl
 
 HINDSIGHT = "secret outcome"

@@ -8,7 +8,7 @@ from safetensors.numpy import load_file, save_file
 import ratoon
 from ratoon.store import ConflictError, Store
 from ratoon.tokens.renderer import RENDERING_FILE
-from ratoon.workflows import trained_on
+from ratoon.workflows.running import trained_on
 from tests.workflows.support import write_jsonl
 
 TASKS = Path(__file__).with_name("promotion_tasks.py")

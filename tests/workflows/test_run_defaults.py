@@ -6,10 +6,10 @@ import pytest
 
 import ratoon
 from ratoon.tasks.trading import TradingTask
-from ratoon.workflows.config import TrainConfig
-from ratoon.workflows.layers import overlay
-from ratoon.workflows.run_checks import warn_of_unused
-from ratoon.workflows.run_defaults import run_defaults
+from ratoon.workflows.running.checks import warn_of_unused
+from ratoon.workflows.running.defaults import run_defaults
+from ratoon.workflows.settings.config import TrainConfig
+from ratoon.workflows.settings.layers import overlay
 
 PLAIN = TrainConfig()
 

@@ -8,8 +8,8 @@ import pytest
 
 import ratoon
 from ratoon.rewards import behaviour_metrics
-from ratoon.workflows.config import LogsConfig
-from ratoon.workflows.logs import load_cohorts
+from ratoon.workflows.logs.reading import load_cohorts
+from ratoon.workflows.settings.config import LogsConfig
 from tests.market.worlds import snapshot, state
 from tests.workflows.support import contents
 

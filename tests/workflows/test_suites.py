@@ -7,7 +7,8 @@ import pytest
 
 import ratoon
 from ratoon.store import ConflictError, Store
-from ratoon.workflows import suite_task, trading_task
+from ratoon.workflows.exams import suite_task
+from ratoon.workflows.setup import trading_task
 from tests.market.worlds import snapshot, state
 from tests.workflows.support import USER_CODE, code, write_jsonl
 from tests.workflows.test_offline_runs import window

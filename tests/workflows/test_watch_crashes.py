@@ -16,9 +16,9 @@ import pytest
 import ratoon
 from ratoon.backends.torch import TorchBackend
 from ratoon.store import Store, StoreError
-from ratoon.workflows import watch_lease
-from ratoon.workflows.run import Run
-from ratoon.workflows.watch_rounds import MAX_RESTARTS
+from ratoon.workflows.running.run import Run
+from ratoon.workflows.watching import lease as watch_lease
+from ratoon.workflows.watching.rounds import MAX_RESTARTS
 from tests.serving import eventually
 from tests.workflows.support import metrics, weights
 from tests.workflows.watching import (

@@ -12,9 +12,9 @@ import pytest
 
 import ratoon
 from ratoon.store import Capture, Ledger, Store
-from ratoon.workflows.run import Run
-from ratoon.workflows.run_folder import RunFolder
-from ratoon.workflows.watch import watch
+from ratoon.workflows.running.folder import RunFolder
+from ratoon.workflows.running.run import Run
+from ratoon.workflows.watching.watch import watch
 
 LONG_AGO = datetime(2020, 1, 1, tzinfo=UTC)
 

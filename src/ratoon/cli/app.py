@@ -33,8 +33,8 @@ from ratoon.cli import (
 from ratoon.cli.old_flags import translate
 from ratoon.cli.running import FAILED, USAGE_ERROR, Json, Settings, Stop, Switch, run, stated
 from ratoon.cli.terminal import Notices, stderr
-from ratoon.workflows.config import EvalConfig, ModelConfig, TrainConfig
-from ratoon.workflows.layers import explain
+from ratoon.workflows.settings.config import EvalConfig, ModelConfig, TrainConfig
+from ratoon.workflows.settings.layers import explain
 
 app = App(
     name="ratoon",

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 import ratoon
 from ratoon.cli.running import Json, Settings, Stop, run, stated
 from ratoon.cli.tables import show_line
-from ratoon.workflows.atropos_config import OfferConfig
+from ratoon.workflows.settings.atropos import OfferConfig
 
 if TYPE_CHECKING:
     from ratoon import OfferResult

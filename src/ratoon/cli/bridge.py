@@ -4,7 +4,7 @@ import json
 from typing import Annotated
 
 from ratoon.cli.running import Json, Settings, stated
-from ratoon.workflows.bridge_config import BridgeServerConfig
+from ratoon.workflows.settings.bridge import BridgeServerConfig
 
 
 def bridge(
@@ -14,7 +14,7 @@ def bridge(
 
     Example: `ratoon bridge --difficulty medium --port 3001`
     """
-    from ratoon.workflows.bridge import serve_bridge
+    from ratoon.workflows.simulation.bridge import serve_bridge
 
     def show(url: str) -> None:
         print(json.dumps({"url": url}) if as_json else f"The bridge is at {url}", flush=True)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 import ratoon
 from ratoon.cli.running import Json, Settings, Stop, run, stated
 from ratoon.cli.tables import show_line, show_table
-from ratoon.workflows.compare_config import CompareConfig
+from ratoon.workflows.settings.compare import CompareConfig
 
 if TYPE_CHECKING:
     from ratoon import CompareResult

@@ -3,10 +3,10 @@
 from typing import TYPE_CHECKING, Annotated, Any
 
 from ratoon.cli.running import Json, Settings, run, stated
-from ratoon.workflows.dataset_config import DatasetConfig
+from ratoon.workflows.settings.dataset import DatasetConfig
 
 if TYPE_CHECKING:
-    from ratoon.workflows.dataset import DatasetResult
+    from ratoon.workflows.logs.dataset import DatasetResult
 
 _NAMES_SHOWN = 8
 
@@ -18,7 +18,7 @@ def dataset(
 
     Example: `ratoon dataset --data examples/logs --format chat --output chats.jsonl`
     """
-    from ratoon.workflows.dataset import write_dataset
+    from ratoon.workflows.logs.dataset import write_dataset
 
     given = stated(settings)
     return run(lambda p: write_dataset(progress=p, **given), _show, as_json)

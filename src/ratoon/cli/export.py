@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Annotated
 
 from ratoon.cli.running import Json, Settings, run, stated
-from ratoon.workflows.export_config import ExportConfig
+from ratoon.workflows.settings.export import ExportConfig
 
 if TYPE_CHECKING:
     from ratoon.workflows.export import ExportResult

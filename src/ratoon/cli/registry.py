@@ -7,11 +7,11 @@ import ratoon
 from ratoon.cli.running import FAILED, Json, Settings, Stop, Switch, run, stated
 from ratoon.cli.tables import show_line, show_table
 from ratoon.core.progress import Progress
-from ratoon.workflows.registry_config import ModelsConfig, PromoteConfig, RegistryConfig
+from ratoon.workflows.settings.registry import ModelsConfig, PromoteConfig, RegistryConfig
 
 if TYPE_CHECKING:
     from ratoon.store import Version
-    from ratoon.workflows.registry_results import Model, ModelsResult, PromoteResult
+    from ratoon.workflows.registry.results import Model, ModelsResult, PromoteResult
 
 
 def models(

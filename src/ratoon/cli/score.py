@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Annotated
 from cyclopts import Parameter
 
 from ratoon.cli.running import Json, Settings, run, stated
-from ratoon.workflows.config import ScoreConfig
+from ratoon.workflows.settings.config import ScoreConfig
 
 if TYPE_CHECKING:
-    from ratoon.workflows.score import ScoredCohort, ScoreResult
+    from ratoon.workflows.logs.score import ScoredCohort, ScoreResult
 
 _LATEST_COHORTS = 12
 _ROWS_AT_EACH_END = 8
@@ -35,7 +35,7 @@ def score(
     Args:
         whole: List every trajectory, and not only the best and worst of the latest windows.
     """
-    from ratoon.workflows import score as workflow
+    from ratoon.workflows.logs import score as workflow
 
     given = stated(settings)
     return run(lambda p: workflow.score(progress=p, **given), partial(_show, whole=whole), as_json)

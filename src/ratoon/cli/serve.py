@@ -4,7 +4,7 @@ import json
 from typing import Annotated
 
 from ratoon.cli.running import Json, Settings, Stop, stated
-from ratoon.workflows.serve_config import ServeConfig
+from ratoon.workflows.settings.serve import ServeConfig
 
 
 def serve(
@@ -19,7 +19,7 @@ def serve(
 
     In front of another endpoint: `ratoon serve --upstream http://localhost:8080/v1`
     """
-    from ratoon.workflows.serve import serve_model
+    from ratoon.workflows.serving.serve import serve_model
 
     def show(url: str) -> None:
         words = f"The endpoint is at {url}/v1, and the dashboard at {url}/dashboard/"

@@ -4,10 +4,10 @@ from typing import TYPE_CHECKING, Annotated
 
 from ratoon.cli.running import Json, Settings, run, stated
 from ratoon.cli.tables import show_line, show_standings
-from ratoon.workflows.simulate_config import SimulateConfig
+from ratoon.workflows.settings.simulate import SimulateConfig
 
 if TYPE_CHECKING:
-    from ratoon.workflows.simulate import SimulateResult
+    from ratoon.workflows.simulation.simulate import SimulateResult
 
 
 def simulate(
@@ -17,7 +17,7 @@ def simulate(
 
     Example: `ratoon simulate --agent informed --agent random --episodes 200 --output logs`
     """
-    from ratoon.workflows import simulate as workflow
+    from ratoon.workflows.simulation import simulate as workflow
 
     given = stated(settings)
     return run(lambda p: workflow.simulate(progress=p, **given), _show, as_json)

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Annotated
 
 from ratoon.cli.running import Json, Settings, Switch, run
 from ratoon.cli.tables import show_line, show_table
-from ratoon.workflows.config import LogsConfig, StoreConfig
+from ratoon.workflows.settings.config import LogsConfig, StoreConfig
 
 if TYPE_CHECKING:
-    from ratoon.workflows.import_logs import ImportResult
-    from ratoon.workflows.migrate import MigrateResult
-    from ratoon.workflows.windows import WindowsResult
+    from ratoon.workflows.logs.importing import ImportResult
+    from ratoon.workflows.logs.migrate import MigrateResult
+    from ratoon.workflows.logs.windows import WindowsResult
 
 _TOTALS = {
     "import": "Read {read}: {imported} imported into {store}, {duplicates} there already, "
@@ -43,7 +43,7 @@ def import_logs(
         babylon: Write to the table of Babylon's own database.
         verbose: Say what became of each record.
     """
-    from ratoon.workflows.import_logs import import_logs
+    from ratoon.workflows.logs.importing import import_logs
 
     return run(
         lambda progress: import_logs(
@@ -68,7 +68,7 @@ def migrate(
 
     Example: `ratoon migrate --database-url postgresql://localhost/ratoon`
     """
-    from ratoon.workflows.migrate import migrate
+    from ratoon.workflows.logs.migrate import migrate
 
     return run(lambda _: migrate(**dict(settings or {})), _show_migration, as_json)
 
@@ -80,7 +80,7 @@ def windows(
 
     Example: `ratoon windows --lookback-hours 72 --min-agents 4`
     """
-    from ratoon.workflows.windows import windows
+    from ratoon.workflows.logs.windows import windows
 
     return run(lambda p: windows(progress=p, **dict(settings or {})), _show_windows, as_json)
 
@@ -95,7 +95,7 @@ def _show_migration(result: "MigrateResult") -> None:
 
 
 def _show_windows(result: "WindowsResult") -> None:
-    from ratoon.workflows.log_selection import describe_reasons
+    from ratoon.workflows.logs.selection import describe_reasons
 
     rows = [
         [

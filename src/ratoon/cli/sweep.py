@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Annotated
 from ratoon.cli.running import FAILED, Json, Settings, Switch, run, stated
 from ratoon.cli.tables import show_line, show_standings
 from ratoon.core.progress import Progress
-from ratoon.workflows.config import TrainConfig
+from ratoon.workflows.settings.config import TrainConfig
 
 if TYPE_CHECKING:
-    from ratoon.workflows.sweep import SweepResult
+    from ratoon.workflows.running.sweep import SweepResult
 
 
 def sweep(
@@ -28,7 +28,7 @@ def sweep(
         config: A TOML file of settings. Flags override it.
         resume: Go on with the sweep in --output, given the same settings.
     """
-    from ratoon.workflows import sweep as workflow
+    from ratoon.workflows.running import sweep as workflow
 
     given = stated(settings)
     failures: list[str] = []

@@ -8,7 +8,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from ratoon.workflows.layers import to_toml
+from ratoon.workflows.settings.layers import to_toml
 
 if TYPE_CHECKING:
     from ratoon import Check, DryRun, TrainResult

@@ -7,7 +7,7 @@ import ratoon
 from ratoon.cli.running import FAILED, Json, Settings, Stop, Switch, run, stated
 from ratoon.cli.tables import show_line
 from ratoon.core.progress import Progress
-from ratoon.workflows.watch_config import WatchConfig
+from ratoon.workflows.settings.watch import WatchConfig
 
 if TYPE_CHECKING:
     from ratoon import WatchResult
@@ -47,7 +47,7 @@ def watch(
 
 
 def _show(result: "WatchResult") -> None:
-    from ratoon.workflows.watch_result import round_in_words
+    from ratoon.workflows.watching.result import round_in_words
 
     for done in result.rounds:
         show_line(round_in_words(done))

@@ -18,12 +18,12 @@ from ratoon.formats.atropos import ScoredGroup, chained
 from ratoon.services.atropos import AtroposApi, Enrolment
 from ratoon.services.json_server import JsonServer, plain_url
 from ratoon.sources import LiveSource
-from ratoon.workflows.atropos_config import OfferConfig
-from ratoon.workflows.layers import overlay, validate
-from ratoon.workflows.logs_task import LogsOptions
-from ratoon.workflows.model_setup import ModelSetup
-from ratoon.workflows.run_services import atropos_url
-from ratoon.workflows.task_setup import TaskSetup, checked_problems
+from ratoon.workflows.running.services import atropos_url
+from ratoon.workflows.settings.atropos import OfferConfig
+from ratoon.workflows.settings.layers import overlay, validate
+from ratoon.workflows.setup.logs_task import LogsOptions
+from ratoon.workflows.setup.model import ModelSetup
+from ratoon.workflows.setup.task import TaskSetup, checked_problems
 
 logger = logging.getLogger(__name__)
 

@@ -13,8 +13,8 @@ from huggingface_hub import try_to_load_from_cache
 from ratoon.backends.torch import hardware
 from ratoon.core.errors import ConfigError, RatoonError
 from ratoon.store import Database, is_babylon
-from ratoon.workflows.extras import has_extra, how_to_get
-from ratoon.workflows.run_services import HOW_TO_GET
+from ratoon.workflows.running.services import HOW_TO_GET
+from ratoon.workflows.setup.extras import has_extra, how_to_get
 
 MIN_FREE_GIB = 2
 

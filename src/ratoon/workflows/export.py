@@ -13,11 +13,11 @@ from ratoon.core.progress import Progress, no_progress
 from ratoon.export import Agreement, Format, Trained, export
 from ratoon.export.hugging_face import MergedFormat, PeftFormat
 from ratoon.export.mlx_adapter import MlxFormat
-from ratoon.workflows.export_config import ExportConfig, ExportFormat
 from ratoon.workflows.export_source import find_trained
-from ratoon.workflows.extras import require_extra
-from ratoon.workflows.layers import overlay, validate
-from ratoon.workflows.trained_on import FILE as TRAINED_ON
+from ratoon.workflows.running.trained_on import FILE as TRAINED_ON
+from ratoon.workflows.settings.export import ExportConfig, ExportFormat
+from ratoon.workflows.settings.layers import overlay, validate
+from ratoon.workflows.setup.extras import require_extra
 
 _ADAPTERS: dict[str, Callable[[Trained], Format]] = {"peft": PeftFormat, "mlx": MlxFormat}
 

@@ -7,13 +7,13 @@ from ratoon.backends.torch.loading import MLX_ADAPTER_WEIGHTS
 from ratoon.core.errors import ConfigError, ModelError
 from ratoon.export import Trained
 from ratoon.export.mlx_adapter import to_peft
-from ratoon.workflows.config import ModelConfig
-from ratoon.workflows.export_config import ExportConfig
-from ratoon.workflows.layers import read_toml
-from ratoon.workflows.model_setup import ModelSetup
-from ratoon.workflows.registry_names import Registered, find_registered
-from ratoon.workflows.run_folder import RunFolder
-from ratoon.workflows.store_setup import open_store
+from ratoon.workflows.registry.names import Registered, find_registered
+from ratoon.workflows.running.folder import RunFolder
+from ratoon.workflows.settings.config import ModelConfig
+from ratoon.workflows.settings.export import ExportConfig
+from ratoon.workflows.settings.layers import read_toml
+from ratoon.workflows.setup.model import ModelSetup
+from ratoon.workflows.setup.store import open_store
 
 _OTHER_WEIGHTS = shutil.ignore_patterns("*.safetensors")
 

@@ -10,12 +10,12 @@ from ratoon.evaluation.baselines import baselines_in_words, standing
 from ratoon.evaluation.dumps import Dump
 from ratoon.evaluation.evidence import Evidence
 from ratoon.evaluation.slices import figures, slice_figures, slice_table
-from ratoon.workflows.config import TrainConfig
-from ratoon.workflows.layers import saved_settings
-from ratoon.workflows.suite_history import History
+from ratoon.workflows.exams.suite_history import History
+from ratoon.workflows.settings.config import TrainConfig
+from ratoon.workflows.settings.layers import saved_settings
 
 if TYPE_CHECKING:
-    from ratoon.workflows.token_estimate import TokenEstimate
+    from ratoon.workflows.running.token_estimate import TokenEstimate
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""`eval` and `compare`, and the saved suites that they score on."""

@@ -1,0 +1,193 @@
+"""A saved suite's evaluations, each against its baseline, and their trend."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cached_property
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from ratoon.core.errors import TaskError
+from ratoon.core.task import Metric
+from ratoon.evaluation import Comparison, Evaluation
+from ratoon.evaluation.comparison import Match
+from ratoon.evaluation.slices import figures, slice_figures
+from ratoon.evaluation.trend import trend
+from ratoon.store import Saved, Store
+from ratoon.workflows.exams.suite_record import FORMAT_VERSION, check_version, damaged, read_suite
+from ratoon.workflows.settings.config import ModelConfig
+
+TREND_RUNS = 5
+
+_TRENDS = {"better": "improving", "worse": "declining", "inconclusive": "no measurable trend"}
+_EVALUATION = TypeAdapter(Evaluation)
+
+
+@dataclass(frozen=True)
+class SuiteRun:
+    """One stored evaluation."""
+
+    id: int
+    time: datetime
+    policy: str
+    evaluation: Evaluation
+    trained_on: int
+    """How many of the suite's problems the weights were trained on."""
+    made_baseline: bool
+
+
+@dataclass(frozen=True)
+class History:
+    """What a suite is, and its runs, oldest first.
+
+    A run of weights that were trained on the suite is listed, and held against nothing.
+    """
+
+    name: str
+    task: str
+    metric: Metric
+    problems: int
+    runs: tuple[SuiteRun, ...]
+
+    @cached_property
+    def fair_runs(self) -> list[SuiteRun]:
+        return [run for run in self.runs if not run.trained_on]
+
+    @property
+    def baseline(self) -> SuiteRun | None:
+        """The run that was last made the baseline, or else the first."""
+        chosen = [run for run in self.fair_runs if run.made_baseline]
+        return next(iter(chosen[-1:] or self.fair_runs), None)
+
+    @cached_property
+    def trend(self) -> Comparison | None:
+        """The gain per run over the last `TREND_RUNS`. There is none before the third."""
+        recent = [run.evaluation for run in self.fair_runs[-TREND_RUNS:]]
+        return _if_paired(lambda: trend(recent)) if len(recent) > 2 else None
+
+    @property
+    def direction(self) -> str | None:
+        return _TRENDS[self.trend.verdict] if self.trend else None
+
+    @property
+    def last_in_words(self) -> str:
+        """The last run against the baseline."""
+        last, baseline = self.runs[-1], self.baseline
+        if baseline is None or baseline is last or last.trained_on:
+            return f"On the suite {self.name}, this run {self.standing(last)}."
+        score = baseline.evaluation.format(baseline.evaluation.score)
+        return f"Gain over the baseline, {baseline.policy} at {score}: {self.standing(last)}."
+
+    @property
+    def trend_in_words(self) -> str:
+        if not self.trend:
+            if len(self.fair_runs) > 2:
+                return "No trend: no problem has a score in each of the last runs."
+            return "No trend yet: it takes three runs."
+        recent = self.fair_runs[-TREND_RUNS:]
+        slope = recent[-1].evaluation.describe(self.trend.gain, "+")
+        return f"Last {len(recent)} runs: {self.direction}, a gain of {slope} a run."
+
+    def gain(self, run: SuiteRun) -> Comparison | None:
+        """A run's paired gain over the baseline, with the verdict that `compare` would give."""
+        if not (baseline := self.baseline) or run is baseline or run.trained_on:
+            return None
+        match = Match.of(baseline.evaluation, run.evaluation)
+        return _if_paired(lambda: Comparison(match.difference, match.n))
+
+    def standing(self, run: SuiteRun) -> str:
+        """A run against the baseline, in a few words."""
+        if gain := self.gain(run):
+            return f"{run.evaluation.describe(gain.gain, '+')}, {gain.in_words}"
+        if run.trained_on:
+            return f"is not compared: trained on {run.trained_on} of its problems"
+        return "is the baseline" if run is self.baseline else "no problem has both scores"
+
+    def table(self) -> list[list[str]]:
+        """A header, and a row of text for each run."""
+        score = f"{self.metric.capitalize()} (95% interval)"
+        return [["Time (UTC)", "Policy", score, "No score", "Gain over the baseline"]] + [
+            [
+                f"{run.time:%Y-%m-%d %H:%M}",
+                run.policy,
+                run.evaluation.describe(run.evaluation.estimate),
+                f"{run.evaluation.failure_rate:.1%}",
+                self.standing(run),
+            ]
+            for run in self.runs
+        ]
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            **{name: getattr(self, name) for name in ("name", "task", "metric", "problems")},
+            "baseline": self.baseline and self.baseline.id,
+            "trend": self.trend and self.trend.summary(),
+            "runs": [
+                {
+                    "id": run.id,
+                    "time": run.time.isoformat(),
+                    "policy": run.policy,
+                    **figures(run.evaluation),
+                    "trained_on": run.trained_on,
+                    "over_baseline": (gain := self.gain(run)) and gain.summary(),
+                }
+                for run in self.runs
+            ],
+        }
+
+
+def histories(store: Store) -> list[History]:
+    """That of each suite."""
+    return [history(store, name) for name in store.evidence.suite_names()]
+
+
+def history(store: Store, name: str) -> History:
+    """That of one suite."""
+    suite = read_suite(store, name)
+    runs = tuple(map(_read_run, store.evidence.evaluations(name)))
+    return History(name, suite.settings["task"], suite.metric, len(suite.problems), runs)
+
+
+def add_run(
+    store: Store,
+    suite: str,
+    policy: ModelConfig,
+    evaluation: Evaluation,
+    trained_on: int,
+    *,
+    baseline: bool,
+) -> int:
+    """Keep an evaluation with each problem's result, but not what was said. Returns its id."""
+    content = {
+        "version": FORMAT_VERSION,
+        "metric": evaluation.metric,
+        **policy.model_dump(mode="json", include={"model", "adapter", "backend", "precision"}),
+        **figures(evaluation),
+        **slice_figures(evaluation),
+        "trained_on": trained_on,
+        "trials": [
+            {name: value for name, value in vars(trial).items() if name != "messages"}
+            for trial in evaluation.trials
+        ],
+    }
+    name = str(policy.adapter or policy.model)
+    return store.evidence.add_evaluation(suite, name, content, baseline=baseline).id
+
+
+def _read_run(saved: Saved) -> SuiteRun:
+    origin = f"Evaluation {saved.id} of the suite {saved.suite}"
+    check_version(saved.content, origin)
+    try:
+        evaluation = _EVALUATION.validate_python(saved.content)
+    except ValidationError as error:
+        raise damaged(error, origin) from None
+    seen = saved.content["trained_on"]
+    return SuiteRun(saved.id, saved.time, str(saved.policy), evaluation, seen, saved.is_baseline)
+
+
+def _if_paired(comparing: Callable[[], Comparison]) -> Comparison | None:
+    try:
+        return comparing()
+    except TaskError:
+        return None

@@ -1,0 +1,1 @@
+"""Recorded trajectories: importing, choosing, scoring and writing them."""

@@ -1,0 +1,218 @@
+"""Writing logs as files to train on, or to move elsewhere."""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from ratoon.core.episodes import Outcome
+from ratoon.core.errors import ConfigError, DataError
+from ratoon.core.event_loop import EventLoop
+from ratoon.core.progress import Progress, no_progress
+from ratoon.core.trajectories import Trajectory
+from ratoon.formats import Record, calls_of
+from ratoon.formats.chat_records import to_chat_row
+from ratoon.formats.dataset_rows import (
+    TRAJECTORY_COLUMNS,
+    Pair,
+    Row,
+    Sample,
+    call_row,
+    chat_row,
+    csv_row,
+    pairs_of,
+    preference_row,
+    trajectory_row,
+)
+from ratoon.formats.json_files import JSON_SUFFIXES
+from ratoon.formats.parquet import columns_of
+from ratoon.formats.writing import suffix_of, write_rows
+from ratoon.rewards.attribution import credit
+from ratoon.rewards.relative import rank_scores
+from ratoon.workflows.logs.diversity import Census, diversity_of, shortcomings
+from ratoon.workflows.logs.reading import load_cohorts, stream_logs
+from ratoon.workflows.settings.config import TaskConfig
+from ratoon.workflows.settings.dataset import DatasetConfig, DatasetFormat
+from ratoon.workflows.settings.layers import flag, overlay, validate
+from ratoon.workflows.setup.scoring import build_scorer
+
+logger = logging.getLogger(__name__)
+
+Scored = TypeVar("Scored", Sample, Pair)
+
+_ROWS = {"chat": chat_row, "csv": csv_row, "calls": call_row}
+
+
+@dataclass(frozen=True)
+class DatasetResult:
+    """What was written."""
+
+    output: Path
+    format: DatasetFormat
+    written: int
+    """Rows."""
+    diversity: Mapping[str, Any]
+    refused: tuple[str, ...]
+    """A message for each record or call that could not be used."""
+
+    def summary(self) -> dict[str, Any]:
+        return {**vars(self), "output": str(self.output)}
+
+
+def write_dataset(*, progress: Progress = no_progress, **settings: Any) -> DatasetResult:
+    """Write the store's trajectories, or those in ``data``, as a file of one format.
+
+    Args:
+        progress: Hears how far the work has come.
+        **settings: Those of `DatasetConfig`, of which ``output`` is required.
+
+    Raises:
+        DataError: There is no row to write. An earlier file stays as it was.
+
+    Example:
+        >>> ratoon.write_dataset(data="examples/logs", format="chat", output="chats.jsonl").written
+    """
+    config = validate(DatasetConfig, overlay(settings))
+    output = _checked_output(config)
+    if config.format == "trajectories":
+        return _write_trajectories(config, output, progress)
+    refused: list[str] = []
+    samples = _scored_samples(config, refused, progress)
+    rows, samples = (_pair_rows if config.format == "preference" else _sample_rows)(samples, config)
+    write_rows(output, rows, columns_of(rows), as_csv=config.format == "csv")
+    diversity = diversity_of(samples)
+    if faults := list(shortcomings(diversity)):
+        logger.warning("The dataset has little variety: %s.", ", ".join(faults))
+    return DatasetResult(output, config.format, len(rows), diversity, tuple(refused))
+
+
+def _checked_output(config: DatasetConfig) -> Path:
+    if (output := config.output) is None or output.is_dir():
+        raise ConfigError("--output must name the file to write, such as chats.jsonl.")
+    if config.data and output.resolve().is_relative_to(config.data.resolve()):
+        raise ConfigError("--output must lie outside --data, or it would be read as logs.")
+    misleading = JSON_SUFFIXES if config.format == "csv" else {".csv", ".tsv"}
+    if suffix_of(output) in misleading or output.name.lower().endswith(".parquet.gz"):
+        fitting = ".csv" if config.format == "csv" else ".jsonl"
+        raise ConfigError(f"For --format {config.format}, end --output in {fitting} or .parquet.")
+    return output
+
+
+def _write_trajectories(config: DatasetConfig, output: Path, progress: Progress) -> DatasetResult:
+    if unused := config.model_fields_set - {"format", "output", "data", "database_url"}:
+        raise ConfigError(f"--format trajectories writes all, so {flag(min(unused))} has no use.")
+    census, refused = Census(), list[str]()
+
+    def rows() -> Iterator[Row]:
+        for item in stream_logs(config, progress):
+            if isinstance(item, DataError):
+                _refuse(item, refused)
+            else:
+                census.count(item)
+                yield trajectory_row(item)
+        if not census.trajectories:
+            raise DataError("There are no trajectories; import some, or name logs with --data.")
+
+    write_rows(output, rows(), TRAJECTORY_COLUMNS, as_csv=False)
+    written = census.trajectories
+    return DatasetResult(output, config.format, written, census.diversity(), tuple(refused))
+
+
+def _scored_samples(config: DatasetConfig, refused: list[str], progress: Progress) -> list[Sample]:
+    scorer = build_scorer(config)
+    logs = load_cohorts(config, progress)
+    refused += logs.refused
+    if held_out := sum(len(cohort.trajectories) for cohort in logs.evaluation):
+        logger.info("Trajectories left out because they are marked for evaluation: %d.", held_out)
+    with closing(EventLoop()) as loop:
+        outcomes = loop.run(scorer.score_cohorts(logs.cohorts, progress))
+    if scorer.warning:
+        logger.warning(scorer.warning)
+    samples = [
+        sample
+        for cohort, scored in zip(logs.cohorts, outcomes, strict=True)
+        for one, outcome, score in zip(cohort.trajectories, scored, _scores(scored), strict=True)
+        for sample in _samples(one, score, outcome.reward, config)
+        if _is_readable(sample, refused)
+    ]
+    if not samples:
+        advice = "See --purpose, and --render-steps for steps without calls."
+        raise DataError(f"No trajectory has a usable call with a prompt and an answer. {advice}")
+    used = len({sample.trajectory.id for sample in samples})
+    if unused := sum(len(cohort.trajectories) for cohort in logs.cohorts) - used:
+        logger.info("Trajectories left out because they have no call to use: %d.", unused)
+    return samples
+
+
+def _scores(cohort: Sequence[Outcome]) -> list[float | None]:
+    """Rewards from 0 to 1 are scores already. Money, or any other scale, gives way to ranks."""
+    rewards = [outcome.reward for outcome in cohort]
+    is_money = any("final_pnl" in outcome.parts for outcome in cohort)
+    in_range = all(reward is None or 0 <= reward <= 1 for reward in rewards)
+    return rewards if in_range and not is_money else rank_scores(rewards)
+
+
+def _samples(
+    trajectory: Trajectory, score: float | None, reward: float | None, config: DatasetConfig
+) -> list[Sample]:
+    examples = list(
+        calls_of(
+            trajectory,
+            purposes=config.purpose,
+            max_steps=config.max_steps,
+            render_steps=config.render_steps,
+            think=config.think,
+        )
+    )
+    places = [(example.step, example.call or 0) for example in examples]
+    shares = {} if reward is None else credit(trajectory, reward, places)
+    return [
+        Sample(trajectory, *example, score, reward, shares.get(place))
+        for example, place in zip(examples, places, strict=True)
+    ]
+
+
+def _is_readable(sample: Sample, refused: list[str]) -> bool:
+    """Whether training would take the chat. If not, it is refused here and now."""
+    try:
+        to_chat_row(Record(chat_row(sample), ""))
+    except DataError as error:
+        origin = f"trajectory {sample.trajectory.id!r}, step {sample.step}, call {sample.call}"
+        _refuse(DataError(error.problem, origin, error.field), refused)
+        return False
+    return True
+
+
+def _sample_rows(samples: list[Sample], config: DatasetConfig) -> tuple[list[Row], list[Sample]]:
+    kept = _reaching(samples, config.min_score)
+    threshold = TaskConfig().min_score
+    if low := sum(sample.score is not None and sample.score < threshold for sample in kept):
+        logger.info("Rows below train's default --min-score of %g: %d.", threshold, low)
+    return list(map(_ROWS[config.format], kept)), kept
+
+
+def _pair_rows(samples: list[Sample], config: DatasetConfig) -> tuple[list[Row], list[Sample]]:
+    if not (pairs := list(pairs_of(samples))):
+        raise DataError(
+            "There are no preference pairs: in no window and scenario did the same prompt get "
+            "different answers from trajectories with different scores."
+        )
+    kept = _reaching(pairs, config.min_score)
+    sides = [sample for pair in kept for sample in (pair.chosen, pair.rejected)]
+    return list(map(preference_row, kept)), sides
+
+
+def _reaching(rows: list[Scored], least: float | None) -> list[Scored]:
+    kept = [row for row in rows if least is None or row.score is None or row.score >= least]
+    if not kept:
+        raise DataError(f"All {len(rows)} rows have a score below --min-score {least}.")
+    if len(kept) < len(rows):
+        logger.info("Rows left out for a score below --min-score: %d.", len(rows) - len(kept))
+    return kept
+
+
+def _refuse(error: DataError, refused: list[str]) -> None:
+    logger.warning("%s", error)
+    refused.append(str(error))

@@ -1,0 +1,1 @@
+"""`models`, `promote` and `rollback`: which version of a model is live, and why."""

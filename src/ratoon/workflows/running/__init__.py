@@ -1,0 +1,1 @@
+"""`train` and `sweep`: a run, from its settings to its evidence."""

@@ -1,0 +1,195 @@
+"""Everything about a run that can be settled before the model loads."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ratoon.core.episodes import Group, Problem, Recording
+from ratoon.core.errors import ConfigError, DataError
+from ratoon.core.progress import Progress
+from ratoon.core.seeds import fingerprint
+from ratoon.core.task import Split
+from ratoon.evaluation.suite import RECORDED_METRICS
+from ratoon.rollout import demonstrate, replay
+from ratoon.tasks.logs import LogsTask
+from ratoon.workflows.running.checks import check_consistent, warn_of_unused
+from ratoon.workflows.running.defaults import STAGE_DEFAULTS, run_defaults
+from ratoon.workflows.running.limits import fixed_settings, note_overruled
+from ratoon.workflows.running.trained_on import count_trained_on, leaks, marks_of, read_trained_on
+from ratoon.workflows.settings.config import TrainConfig
+from ratoon.workflows.settings.layers import flag, overlay, validate
+from ratoon.workflows.setup.hybrid import adds_logs, mode_defaults, read_logs, without_logs
+from ratoon.workflows.setup.logs_task import LogsOptions
+from ratoon.workflows.setup.model import ModelSetup
+from ratoon.workflows.setup.task import TaskSetup, checked_problems
+
+DEFAULT_EPOCHS = 3
+
+_HELD_OUT: tuple[Split, ...] = ("validation", "test")
+_PER_STAGE = ("steps", "batch_size", "lr")
+
+
+class Plan:
+    """A run's task, problems and final settings.
+
+    Attributes:
+        config: Resolved: it names each stage's steps, batch size and learning rate.
+        task: What is tested, and in all but offline mode also played.
+        logs: The logs that a live task learns from, in offline and hybrid mode.
+        problems: In offline mode, those to train on are the logs'.
+        recorded: The groups of each stage that replays answers. A hybrid one also plays.
+        trained_on: The marks of all that the weights will have met, in this run or before it.
+        leaks: A warning for each score that the result will not have earned.
+    """
+
+    def __init__(self, settings: Mapping[str, Any], options: LogsOptions) -> None:
+        setup = TaskSetup(settings)
+        settings = overlay(mode_defaults(validate(TrainConfig, setup.settings)), setup.settings)
+        asked = validate(TrainConfig, settings)
+        fixed = fixed_settings(asked)
+        settings = overlay(settings, fixed)
+        given = validate(TrainConfig, settings)
+        check_consistent(given)
+        own = without_logs(given) if adds_logs(given) else given
+        self.task = setup.build(own, options, format_only=given.format_only)
+        self.problems: dict[Split, Sequence[Problem]] = checked_problems(self.task, options.loop)
+        self.logs = read_logs(setup, given, self.problems, options) if adds_logs(given) else None
+        if self.logs and given.mode == "offline":
+            self.problems["train"] = self.logs.problems("train")
+        if not self.problems["train"]:
+            raise DataError(
+                "No problem is left to train on after holding some out for the test. --data needs "
+                "at least two different prompts, or one that --eval-data does not have."
+            )
+
+        note_overruled(asked, self.task.defaults, fixed)
+        defaults = run_defaults(self.task, self.logs, given)
+        allowed = {name: value for name, value in defaults.items() if name not in fixed}
+        config = validate(TrainConfig, overlay(allowed, settings))
+        self.stages = str(config.method).split("+")
+        self._check_stages(config)
+        warn_of_unused(given, config, self.stages, self.task.defaults)
+
+        self.model = ModelSetup(config)
+        self.recorded = self._render(config, options.progress)
+        self.config = self._resolve(self.model.config)
+        self.trained_on, self.leaks = self._exposure()
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes when the problems do, or the way that they are rendered."""
+        listed: dict[str, Sequence[Problem]] = {str(s): p for s, p in self.problems.items()}
+        if self.logs and self.config.mode == "hybrid":
+            listed["logs"] = self.logs.problems("train")
+        contents = [
+            (split, p.row, p.label, p.demonstration, *map(_content, p.recordings))
+            for split, problems in listed.items()
+            for p in problems
+        ]
+        return fingerprint([self.model.renderer.template, contents])
+
+    @property
+    def trajectories(self) -> Mapping[str, float | None] | None:
+        """The reward of each trajectory that was read, if any were."""
+        logs = self.logs or self.task
+        return logs.rewards_by_id if isinstance(logs, LogsTask) else None
+
+    @property
+    def refused(self) -> tuple[str, ...]:
+        """A message for each record of the task's files or the logs that could not be read."""
+        return (*self.task.refused, *(self.logs.refused if self.logs else ()))
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        """Those of the task and of the logs, so far."""
+        return (*self.task.warnings, *(self.logs.warnings if self.logs else ()))
+
+    def setting(self, stage: str, name: str) -> Any:
+        """A stage's ``steps``, ``batch_size`` or ``lr``."""
+        return getattr(self.config, f"{stage}_{name}")
+
+    def _exposure(self) -> tuple[set[str], list[str]]:
+        config, test = self.config, self.problems["test"]
+        trained = list(self.problems["train"])
+        if self.logs and config.mode == "hybrid":
+            trained += self.logs.problems("train")
+        start = config.model, None if config.reset_adapter else config.adapter
+        warnings = leaks(trained)
+        if seen := count_trained_on(test, *start):
+            warnings.append(
+                f"The starting weights were trained on {seen} of the {len(test)} test problems, "
+                "so the scores before and after flatter them."
+            )
+        return marks_of(trained) | read_trained_on(*start), warnings
+
+    def _check_stages(self, config: TrainConfig) -> None:
+        if "grpo" in self.stages and self.task.metric == "loss per token":
+            raise ConfigError(
+                "GRPO needs a reward: add --reward file.py:name, or use --method sft."
+            )
+        if config.mode in ("online", "hybrid") and "grpo" not in self.stages:
+            raise ConfigError(
+                f"--mode {config.mode} plays the task, which --method {config.method} does not. "
+                "Use --method grpo or sft+grpo, or leave out --mode."
+            )
+        if "dpo" in self.stages and not any(p.recordings for p in self.problems["train"]):
+            raise ConfigError("DPO needs pairs: use --task chat with a file of them, or logs.")
+
+    def _render(self, config: TrainConfig, progress: Progress) -> dict[str, list[Group]]:
+        rendering = self.model.renderer, self.model.config.max_length
+        own = self.problems["train"]
+        renderers = {"sft": (demonstrate, own), "dpo": (replay, own)}
+        if config.offline == "outcomes":
+            renderers["grpo"] = replay, self.logs.problems("train") if self.logs else own
+        recorded = {
+            stage: render(problems, *rendering, progress)
+            for stage, (render, problems) in renderers.items()
+            if stage in self.stages
+        }
+        if render_held_out := RECORDED_METRICS.get(self.task.metric):
+            for split in filter(self.problems.get, _HELD_OUT):
+                try:  # to fail before training
+                    render_held_out(self.problems[split], *rendering, warn=False)
+                except DataError as error:
+                    raise DataError(f"In the {split} split: {error}") from error
+        return recorded
+
+    def _epoch(self, stage: str, config: TrainConfig) -> int:
+        """The groups in an epoch. That of a hybrid stage lasts until the logs have gone round."""
+        ratio = config.hybrid_online_ratio
+        if self.logs and stage == "grpo" and ratio is not None:
+            logged = self.recorded.get(stage) or self.logs.problems("train")
+            return round(len(logged) / (1 - ratio)) if ratio < 1 else len(self.problems["train"])
+        return len(self.recorded.get(stage) or self.problems["train"])
+
+    def _resolve(self, config: TrainConfig) -> TrainConfig:
+        resolved: dict[str, Any] = dict.fromkeys(
+            [*_PER_STAGE, "epochs", *STAGE_DEFAULTS, "sft_steps", "dpo_steps"]
+        )
+        for stage in self.stages:
+            own = {
+                name: getattr(config, f"{stage}_{name}") or getattr(config, name)
+                for name in _PER_STAGE
+            }
+            if own["steps"] is None:
+                batches = math.ceil(self._epoch(stage, config) / own["batch_size"])
+                own["steps"] = math.ceil((config.epochs or DEFAULT_EPOCHS) * batches)
+            if config.min_lr > own["lr"]:
+                raise ConfigError(f"--min-lr is above the learning rate of {stage}, {own['lr']}.")
+            resolved |= {f"{stage}_{name}": value for name, value in own.items()}
+
+        for name, value in self.model.adapter_shape.items():
+            if config.lora and name in config.model_fields_set and getattr(config, name) != value:
+                raise ConfigError(
+                    f"{flag(name)} cannot change that of --adapter, which is {value}."
+                )
+        return config.model_copy(
+            update=resolved | (self.model.adapter_shape if config.lora else {})
+        )
+
+
+def _content(recording: Recording) -> tuple[object, ...]:
+    """Names an outcome's fields, so that a new one does not keep saved runs from resuming."""
+    outcome = recording.outcome
+    scored = outcome.reward, outcome.parts, outcome.turn_rewards, outcome.prediction, outcome.valid
+    return recording.calls, scored, recording.imitate

@@ -1,0 +1,1 @@
+"""`serve`, with its canary and its dashboard."""

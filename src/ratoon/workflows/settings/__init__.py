@@ -1,0 +1,1 @@
+"""What each command can be told. A flag, a TOML key and a Python argument share one name."""

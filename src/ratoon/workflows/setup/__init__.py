@@ -1,0 +1,1 @@
+"""From settings to the parts that commands share: a model, a task, a scorer, a store."""

@@ -1,0 +1,138 @@
+"""From settings to a renderer and a backend."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+from typing import Generic, TypeVar
+
+from ratoon.backends.torch import TorchLiveSampler, TorchSettings, loading
+from ratoon.core.backend import Backend, Sampler, Sampling
+from ratoon.core.errors import ConfigError, ModelError
+from ratoon.core.event_loop import EventLoop
+from ratoon.core.live import LiveSampler
+from ratoon.core.task import Task
+from ratoon.rollout import Player
+from ratoon.tokens import Renderer
+from ratoon.workflows.settings.config import ModelConfig, TrainConfig
+from ratoon.workflows.setup.backend import backend_setup
+from ratoon.workflows.setup.task import read_text
+
+logger = logging.getLogger(__name__)
+
+Config = TypeVar("Config", bound=ModelConfig)
+
+_OF_THIS_MACHINE = ("precision", "token_budget", "cache_tokens")
+
+
+class ModelSetup(Generic[Config]):
+    """Checks all that can be checked of a model without reading its weights.
+
+    Attributes:
+        config: The given one, with what the hardware decides filled in and its paths absolute.
+        renderer: The model's tokenizer and chat template.
+        vocabulary: The number of token ids.
+    """
+
+    def __init__(self, config: Config) -> None:
+        self._backend = backend_setup(config)
+        machine, name = self._backend.machine, self._backend.name
+        adapter = loading.read_adapter(config.adapter) if config.adapter else None
+        model = _locate(
+            config.model or (adapter and adapter.base_model_name_or_path) or machine.model
+        )
+        shape = self._backend.read_config(model)
+        self.vocabulary: int = shape.get_text_config().vocab_size
+        precision = config.precision or machine.precision
+        full = isinstance(config, TrainConfig) and not config.lora
+        machine = machine.fitted(shape, precision, full=full)
+        if config.adapter:
+            loading.check_adapter(config.adapter, model)
+
+        self.renderer = Renderer.load(
+            model,
+            adapter=config.adapter,
+            template=read_text(config.chat_template) if config.chat_template else None,
+            template_args=config.chat_template_args,
+        )
+        self._settings = settings = TorchSettings(
+            model=model,
+            adapter=config.adapter,
+            tuning="none",
+            device=machine.device,
+            precision=precision,
+            prefix_tree=config.prefix_tree,
+            token_budget=config.token_budget or machine.token_budget,
+            cache_tokens=config.cache_tokens or machine.cache_tokens,
+            seed=config.seed,
+        )
+        self.config = config.model_copy(
+            update=_absolute_paths(config)
+            | {key: getattr(settings, key) for key in _OF_THIS_MACHINE if name != "tinker"}
+            | {
+                "model": model,
+                "backend": name,
+                "max_length": min(config.max_length, loading.context_length(shape)),
+            }
+        )
+        self.adapter_shape = (
+            {"lora_rank": adapter.r, "lora_alpha": adapter.lora_alpha} if adapter else {}
+        )
+
+    def sampling(self, temperature: float) -> Sampling:
+        config = self.config
+        stop_tokens = self.renderer.stop_tokens
+        return Sampling(config.max_tokens, temperature, config.top_p, config.stop, stop_tokens)
+
+    def player(self, task: Task, sampler: Sampler, temperature: float, loop: EventLoop) -> Player:
+        sampling = self.sampling(temperature)
+        return Player(task, sampler, self.renderer, sampling, self.config.max_length, loop)
+
+    def load(self, training: TrainConfig | None = None) -> Backend:
+        """Read the weights, ready to be trained as ``training`` says if it is given."""
+        settings = self._settings
+        if training:
+            settings = replace(
+                settings,
+                tuning="lora" if training.lora else "full",
+                lora_rank=training.lora_rank,
+                lora_alpha=training.lora_alpha or 2 * training.lora_rank,
+                lora_layers=training.lora_layers,
+                optimizer=training.optimizer,
+                reset_adapter=training.reset_adapter,
+            )
+        self._announce()
+        return self._backend.load(settings, self.renderer)
+
+    def live(self) -> LiveSampler:
+        """Read the base model's weights for a server, which then loads the versions it needs."""
+        if self.config.backend not in ("cpu", "cuda"):
+            raise ConfigError("serve runs on --backend cpu or cuda, with an adapter from any.")
+        self._announce()
+        return TorchLiveSampler(self._settings, self.config.max_length)
+
+    def _announce(self) -> None:
+        config = self.config
+        precision = f" in {config.precision}" if config.precision else ""
+        logger.info("Loading %s on %s%s.", config.model, config.backend, precision)
+
+
+def _absolute_paths(config: ModelConfig) -> dict[str, Path | tuple[Path, ...]]:
+    paths: dict[str, Path | tuple[Path, ...]] = {}
+    for name, value in config:
+        if isinstance(value, Path):
+            paths[name] = value.resolve()
+        elif isinstance(value, tuple) and value and isinstance(value[0], Path):
+            paths[name] = tuple(path.resolve() for path in value)
+    return paths
+
+
+def _locate(model: str) -> str:
+    """A folder's absolute path, or a hub name as it is."""
+    path = Path(model).expanduser()
+    if (path / "adapter_config.json").is_file():
+        raise ModelError(f"{model} is an adapter. Pass it as --adapter.")
+    if path.is_dir():
+        return str(path.resolve())
+    if path.is_absolute() or model.startswith(".") or len(path.parts) > 2:
+        raise ModelError(f"The model folder {model} does not exist.")
+    return model

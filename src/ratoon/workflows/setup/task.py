@@ -1,0 +1,211 @@
+"""From settings to a task."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar, get_args
+
+from ratoon.core.episodes import Problem
+from ratoon.core.errors import ConfigError, DataError, RatoonError, TaskError, describe
+from ratoon.core.event_loop import EventLoop
+from ratoon.core.seeds import fingerprint
+from ratoon.core.task import Metric, Split, Task
+from ratoon.rewards import Reward, RewardFunction
+from ratoon.tasks.atropos import AtroposTask
+from ratoon.tasks.chat import ChatTask
+from ratoon.tasks.dataset import Files
+from ratoon.tasks.function import AgentFunction, PlayFunction
+from ratoon.tasks.preferences import PreferenceTask
+from ratoon.tasks.should_respond import PromptTemplate, ShouldRespondTask
+from ratoon.workflows.settings.bridge import BridgeConfig
+from ratoon.workflows.settings.config import (
+    CallsConfig,
+    LogsConfig,
+    ScoringConfig,
+    TaskConfig,
+    TrainConfig,
+)
+from ratoon.workflows.settings.layers import flag
+from ratoon.workflows.settings.trading import TradingConfig
+from ratoon.workflows.setup.bridge_task import bridged_task
+from ratoon.workflows.setup.logs_task import LogsOptions, build_logs_task, logs_defaults
+from ratoon.workflows.setup.own_task import build_own_task, check_arguments
+from ratoon.workflows.setup.trading_task import build_trading_task
+from ratoon.workflows.setup.user_code import Reference, UserCode, name_of
+
+TaskArgument = str | Task | PlayFunction | AgentFunction
+RewardArgument = str | RewardFunction | Reward
+Config = TypeVar("Config", bound=TaskConfig)
+
+_BUILT_IN = ("should-respond", "chat", "trading", "logs", "atropos")
+_CHOICES = f"{', '.join(_BUILT_IN)} or file.py:name"
+_OF_LOGS = [
+    name
+    for name in TaskConfig.model_fields
+    if name in LogsConfig.model_fields | CallsConfig.model_fields | ScoringConfig.model_fields
+    and name != "data"
+] + ["offline", "top_share"]
+_OF_LOGS_ALONE = [
+    name for name in _OF_LOGS if name not in (*LogsConfig.model_fields, "archetype", "rubrics")
+]
+_OF_TRADING = [*TradingConfig.model_fields, *BridgeConfig.model_fields]
+_OF_ROWS = ["eval_data", "min_score", "reward", "prompt_template", "format_only"]
+
+
+class TaskSetup:
+    """Builds a task, from names or from the objects that a Python caller passed.
+
+    Attributes:
+        settings: The given settings, with ``task`` and ``reward`` as text that a config can hold.
+        task: The name of a built-in task, or the user's own object.
+        rewards: The user's functions.
+    """
+
+    def __init__(self, settings: Mapping[str, Any]) -> None:
+        self._code = UserCode()
+        self.rewards: list[Reward] = []
+        if "task" not in settings:
+            raise ConfigError(f"Say what to work on: --task {_CHOICES}.")
+        given = settings.get("reward", ())
+        rewards = given if isinstance(given, list | tuple) else [given]
+        self.settings = {
+            **(logs_defaults(settings) if settings["task"] == "logs" else {}),
+            **settings,
+            "task": self._find_task(settings["task"]),
+            "reward": [self._find_reward(reward) for reward in rewards],
+        }
+
+    def build(
+        self,
+        config: TaskConfig,
+        logs: LogsOptions,
+        *,
+        format_only: bool = False,
+        only_test: bool = False,
+    ) -> Task:
+        """The task, with its files read. With ``only_test``, all of the data is held out."""
+        files = None
+        if only_test:
+            files = Files(None, config.data)
+        elif config.data or config.eval_data:
+            files = Files(config.data, config.eval_data, config.split_seed)
+        given = {**config.model_dump(exclude_defaults=True), "format_only": format_only or None}
+
+        if config.task == "trading":
+            _refuse(given, _OF_LOGS_ALONE, "it is for learning from logs")
+            _refuse(given, _OF_ROWS, "trading has its own scenarios, prompt and reward")
+            return bridged_task(config) or build_trading_task(config, logs.progress, only_test)
+
+        _refuse(given, _OF_TRADING, "it is for --task trading")
+        if config.task != "logs":
+            _refuse(given, _OF_LOGS, "it is for --task logs")
+        if config.task == "should-respond":
+            _refuse(given, ["reward"], "should-respond scores by its labels")
+            if config.data:
+                _refuse(given, ["prompt_template"], "the prompts in --data are used as they are")
+            path = config.prompt_template
+            template = PromptTemplate(read_text(path).strip(), str(path)) if path else None
+            return ShouldRespondTask(
+                files, template, format_only=format_only, min_score=config.min_score
+            )
+
+        _refuse(given, ["prompt_template", "format_only"], "it is for --task should-respond")
+        if config.task == "logs":
+            _refuse(given, ["min_score", "split_seed"], "see --top-share and --eval-data")
+            return build_logs_task(config, self.rewards, logs, only_test=only_test)
+        if config.task == "chat":
+            if files is None:
+                raise ConfigError("--task chat needs --data: a JSONL or CSV file of chats.")
+            if "dpo" in str(config.method):
+                _refuse(given, ["reward", "min_score"], "DPO learns from the file's preferences")
+                return PreferenceTask(files)
+            return ChatTask(files, self.rewards, config.min_score)
+
+        if config.task == "atropos":
+            if not isinstance(config, TrainConfig):
+                raise ConfigError("--task atropos is only for train, which tests before and after.")
+            _refuse(given, ["data", *_OF_ROWS], "an environment has its own problems and reward")
+            return AtroposTask()
+
+        _refuse(given, ["reward", "min_score"], "your own task does its own scoring")
+        return build_own_task(self.task, str(config.task), files)
+
+    def _find_task(self, task: TaskArgument) -> str:
+        self.task: object = task
+        if not isinstance(task, str):
+            return name_of(task)
+        if task in _BUILT_IN:
+            return task
+        reference = Reference.parse(task, f"a task: use {_CHOICES}")
+        self.task = self._code.load(reference)
+        return str(reference)
+
+    def _find_reward(self, reward: RewardArgument) -> str:
+        if isinstance(reward, str):
+            reference = Reference.parse(reward, "a reward: use file.py:name or file.py:name:weight")
+            weight = 1.0 if reference.weight is None else reference.weight
+            function: Any = self._code.load(reference)
+            reward, text = Reward(reference.name, function, weight), str(reference)
+        else:
+            if not isinstance(reward, Reward):
+                reward = Reward(getattr(reward, "__name__", type(reward).__name__), reward)
+            text = f"{name_of(reward.function)}:{reward.weight}"
+        check_arguments(reward.function, text, ["messages", "reply", "row"])
+        if any(other.name == reward.name for other in self.rewards):
+            raise ConfigError(f"Two rewards are called {reward.name}; each needs its own name.")
+        self.rewards.append(reward)
+        return text
+
+
+def without_store(config: Config) -> Config:
+    """The settings as a task should see them, where the store is named for evidence as well."""
+    reads_logs = config.task == "logs" or config.logged_scenarios
+    return config if reads_logs else config.model_copy(update={"database_url": None})
+
+
+def checked_problems(task: Task, loop: EventLoop) -> dict[Split, Sequence[Problem]]:
+    """A task's problems, once the task has passed its own check."""
+    try:
+        problems: dict[Split, Sequence[Problem]] = {
+            split: list(task.problems(split)) for split in get_args(Split)
+        }
+        loop.run(task.check())
+    except RatoonError:
+        raise
+    except Exception as error:
+        raise TaskError(f"The task failed: {describe(error)}") from error
+    if not all(isinstance(p, Problem) for listed in problems.values() for p in listed):
+        raise TaskError("A task's problems() must return ratoon.Problem objects.")
+    if task.metric not in get_args(Metric):
+        raise TaskError(f"A task's metric is one of {get_args(Metric)}, not {task.metric!r}.")
+    trained = {mark for problem in problems["train"] for mark in _marks(problem)}
+    if seen := next((p for p in problems["test"] if trained.intersection(_marks(p))), None):
+        raise TaskError(
+            f"The test problem {seen.id}, or its family, is also among the training ones."
+        )
+    if not problems["test"]:
+        raise TaskError("The task has no test problems, so nothing could be shown about it.")
+    return problems
+
+
+def _marks(problem: Problem) -> list[str]:
+    """What shows that two problems are the same. One with no content is only its seed."""
+    marks = [problem.family] if problem.family else []
+    if content := problem.row or problem.demonstration:
+        marks.append(fingerprint([problem.id, content]))
+    return marks
+
+
+def read_text(path: Path) -> str:
+    """A text file of the user's."""
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise DataError(f"cannot be read: {error.strerror}", str(path)) from error
+    except UnicodeError as error:
+        raise DataError("is not UTF-8 text; save it as UTF-8", str(path)) from error
+
+
+def _refuse(given: Mapping[str, Any], names: Sequence[str], reason: str) -> None:
+    for name in names:
+        if given.get(name) or given.get(name) is False:
+            raise ConfigError(f"{flag(name)} does not apply here: {reason}.")

@@ -1,0 +1,1 @@
+"""`simulate` and `bridge`: the market, played or served."""

@@ -1,0 +1,1 @@
+"""`watch`: continuous training in rounds."""

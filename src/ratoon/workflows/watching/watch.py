@@ -1,0 +1,127 @@
+"""Continuous training: wait for new windows, train on them, and promote what is better."""
+
+import gc
+import logging
+import threading
+from collections import deque
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Any
+
+from ratoon.core.errors import ConfigError, RatoonError, RunInterruptedError
+from ratoon.core.progress import Progress, no_progress
+from ratoon.store import Round, Store
+from ratoon.workflows.logs.reading import open_logs
+from ratoon.workflows.settings.layers import overlay, read_toml
+from ratoon.workflows.settings.watch import WatchConfig
+from ratoon.workflows.setup.store import open_store
+from ratoon.workflows.watching.decision import check_suites
+from ratoon.workflows.watching.inbox import Inbox
+from ratoon.workflows.watching.result import WatchResult, round_in_words
+from ratoon.workflows.watching.rounds import Rounds
+from ratoon.workflows.watching.settings import watched_models
+
+logger = logging.getLogger(__name__)
+
+_ROUNDS_REPORTED = 100
+
+
+def watch(
+    config: str | Path | None = None,
+    *,
+    once: bool = False,
+    retry_failed: bool = False,
+    until: threading.Event | None = None,
+    progress: Progress = no_progress,
+    **settings: Any,
+) -> WatchResult:
+    """Train on each batch of new windows, and promote the result if it beats the live version.
+
+    Args:
+        config: A TOML file of settings.
+        once: Look once, make at most one round of each model, and return.
+        retry_failed: First free the data of the rounds that failed.
+        until: Return once this is set and the round in hand is over. Ctrl-C also ends the wait.
+        progress: Hears how far the work has come.
+        **settings: Those of `WatchConfig`, which override the file's. ``task`` and ``reward`` may
+            be objects, as in `train`.
+
+    Example:
+        >>> ratoon.watch(once=True, suite="nightly", canary=0.1).rounds
+    """
+    models = watched_models(
+        overlay(read_toml(Path(config), WatchConfig) if config else {}, settings)
+    )
+    shared = models[0].config
+    check_suites(shared)
+    with open_store(shared) as store, closing(open_logs(shared)) as source:
+        watched = [
+            Rounds(model, store, Inbox(source, model.config, polled=not once), progress)
+            for model in models
+        ]
+        for rounds in watched:
+            setup = rounds.model_setup(store.registry.state(rounds.name).live)
+            if not (shared.model or store.registry.base(rounds.name)):
+                logger.warning(
+                    "%s has no promoted version, so its rounds train %s, which suits this "
+                    "hardware. If another model is served, give that as --model.",
+                    *(rounds.name, setup.config.model),
+                )
+            if retry_failed:
+                _free_failed(store, rounds.name)
+        watcher = _Watcher(watched, once)
+        if once:
+            watcher.look()
+        else:
+            logger.info("Watching %s. Ctrl-C stops.", source.name)
+            watcher.keep_looking(until or threading.Event(), shared.poll_seconds)
+    refused = {text for rounds in watched for text in rounds.inbox.refused}
+    return WatchResult(tuple(watcher.finished), watcher.waiting, tuple(sorted(refused)))
+
+
+class _Watcher:
+    """Gives the models their turns, and tells each piece of news once."""
+
+    def __init__(self, models: Sequence[Rounds], once: bool) -> None:
+        self._models, self._once = models, once
+        self.finished: deque[Round] = deque(maxlen=_ROUNDS_REPORTED)
+        self.waiting: dict[str, str] = {}
+
+    def keep_looking(self, until: threading.Event, seconds: float) -> None:
+        with suppress(KeyboardInterrupt):
+            while not until.is_set():
+                self.look(until)
+                if len(self.waiting) == len(self._models):
+                    until.wait(seconds)
+
+    def look(self, until: threading.Event | None = None) -> None:
+        for model in self._models:
+            if until and until.is_set():
+                return
+            try:
+                self._note(model.name, model.advance())
+            except (RatoonError, OSError) as error:
+                if self._once or isinstance(error, ConfigError | RunInterruptedError):
+                    raise
+                self._note(model.name, f"It will be tried again. {error}", logging.WARNING)
+
+    def _note(self, name: str, news: Round | str, level: int = logging.INFO) -> None:
+        if isinstance(news, Round):
+            self.finished.append(news)
+            self.waiting.pop(name, None)
+            gc.collect()  # a model's modules refer to each other, and are large
+            level, text = logging.WARNING if news.state == "failed" else level, round_in_words(news)
+        elif self.waiting.get(name) != news:
+            self.waiting[name], text = news, f"{name}: {news}"
+        else:
+            return
+        if not self._once:  # where the result says it
+            logger.log(level, "%s", text)
+
+
+def _free_failed(store: Store, name: str) -> None:
+    for done in store.ledger.rounds(name):
+        if done.state == "failed" and not done.details.get("freed"):
+            store.ledger.advance(done, done.state, {"freed": True}, release=True)
+            logger.info("%s: the data of round %d is free again.", name, done.number)
