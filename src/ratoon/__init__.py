@@ -44,7 +44,9 @@ if TYPE_CHECKING:
     from ratoon.workflows.running.sweep import SweepResult, sweep
     from ratoon.workflows.running.train import dry_run, train
     from ratoon.workflows.serving.serve import serve_model
-    from ratoon.workflows.settings.config import EvalConfig, ModelConfig, TrainConfig
+    from ratoon.workflows.settings.exam import EvalConfig
+    from ratoon.workflows.settings.model import ModelConfig
+    from ratoon.workflows.settings.train import TrainConfig
     from ratoon.workflows.simulation.bridge import serve_bridge
     from ratoon.workflows.simulation.simulate import SimulateResult, simulate
     from ratoon.workflows.watching.result import WatchResult
@@ -132,7 +134,9 @@ _WORKFLOWS = {
     "simulation.bridge": ("serve_bridge",),
     "chat": ("Conversation",),
     "exams.compare": ("CompareResult", "compare"),
-    "settings.config": ("EvalConfig", "ModelConfig", "TrainConfig"),
+    "settings.exam": ("EvalConfig",),
+    "settings.model": ("ModelConfig",),
+    "settings.train": ("TrainConfig",),
     "logs.dataset": ("DatasetResult", "write_dataset"),
     "doctor": ("Check", "doctor"),
     "exams.evaluate": ("evaluate",),

@@ -3,7 +3,7 @@
 import pytest
 
 from ratoon.core.backend import Continuation, Example, Request, Sampling, Update
-from ratoon.workflows.settings.config import TrainConfig
+from ratoon.workflows.settings.train import TrainConfig
 from ratoon.workflows.setup.model import ModelSetup
 from tests.backends.conftest import CUDA
 from tests.backends.support import flat

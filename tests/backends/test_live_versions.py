@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from ratoon.backends.torch.loading import ADAPTER_WEIGHTS
 from ratoon.core.backend import Sampling
 from ratoon.core.errors import ModelError
-from ratoon.workflows.settings.config import ModelConfig
+from ratoon.workflows.settings.model import ModelConfig
 from ratoon.workflows.setup.model import ModelSetup
 from tests.backends.live import SYSTEM, assert_stock, begin, finish, make_adapter, stock_model
 

@@ -9,8 +9,9 @@ from ratoon.workflows.exams.compare_result import CompareResult, Latency, Showin
 from ratoon.workflows.exams.suite_history import add_run
 from ratoon.workflows.exams.suite_record import SavedSuite
 from ratoon.workflows.running.folder import RunFolder
-from ratoon.workflows.settings.config import ModelConfig, TrainConfig
 from ratoon.workflows.settings.layers import to_toml
+from ratoon.workflows.settings.model import ModelConfig
+from ratoon.workflows.settings.train import TrainConfig
 
 
 def begin_run(path, model="tiny", steps=4):

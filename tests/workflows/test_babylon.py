@@ -8,7 +8,7 @@ from ratoon.store import Store, StoreError
 from ratoon.workflows.logs.importing import import_logs
 from ratoon.workflows.logs.migrate import migrate
 from ratoon.workflows.logs.reading import load_cohorts
-from ratoon.workflows.settings.config import LogsConfig
+from ratoon.workflows.settings.logs import LogsConfig
 from ratoon.workflows.setup.store import open_store
 from tests.postgres import execute
 from tests.store.samples import NOON, babylon_database, record, write

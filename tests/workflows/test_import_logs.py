@@ -7,7 +7,7 @@ from ratoon.formats.limits import MAX_RECORD_CHARS
 from ratoon.store import Store
 from ratoon.workflows.logs.importing import import_logs
 from ratoon.workflows.logs.reading import stream_logs
-from ratoon.workflows.settings.config import LogsConfig
+from ratoon.workflows.settings.logs import LogsConfig
 from tests.store.samples import record, write
 
 

@@ -7,7 +7,7 @@ from ratoon.core.errors import DataError
 from ratoon.workflows.logs.importing import import_logs
 from ratoon.workflows.logs.reading import load_cohorts, stream_logs
 from ratoon.workflows.logs.windows import windows
-from ratoon.workflows.settings.config import LogsConfig
+from ratoon.workflows.settings.logs import LogsConfig
 from tests.store.samples import babylon_database, record, write
 
 

@@ -8,8 +8,8 @@ import ratoon
 from ratoon.tasks.trading import TradingTask
 from ratoon.workflows.running.checks import warn_of_unused
 from ratoon.workflows.running.defaults import run_defaults
-from ratoon.workflows.settings.config import TrainConfig
 from ratoon.workflows.settings.layers import overlay
+from ratoon.workflows.settings.train import TrainConfig
 
 PLAIN = TrainConfig()
 

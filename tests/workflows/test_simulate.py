@@ -9,7 +9,7 @@ import pytest
 import ratoon
 from ratoon.rewards import behaviour_metrics
 from ratoon.workflows.logs.reading import load_cohorts
-from ratoon.workflows.settings.config import LogsConfig
+from ratoon.workflows.settings.logs import LogsConfig
 from tests.market.worlds import snapshot, state
 from tests.workflows.support import contents
 

@@ -33,8 +33,10 @@ from ratoon.cli import (
 from ratoon.cli.old_flags import translate
 from ratoon.cli.running import FAILED, USAGE_ERROR, Json, Settings, Stop, Switch, run, stated
 from ratoon.cli.terminal import Notices, stderr
-from ratoon.workflows.settings.config import EvalConfig, ModelConfig, TrainConfig
+from ratoon.workflows.settings.exam import EvalConfig
 from ratoon.workflows.settings.layers import explain
+from ratoon.workflows.settings.model import ModelConfig
+from ratoon.workflows.settings.train import TrainConfig
 
 app = App(
     name="ratoon",

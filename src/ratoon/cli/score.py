@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 from cyclopts import Parameter
 
 from ratoon.cli.running import Json, Settings, run, stated
-from ratoon.workflows.settings.config import ScoreConfig
+from ratoon.workflows.settings.logs import ScoreConfig
 
 if TYPE_CHECKING:
     from ratoon.workflows.logs.score import ScoredCohort, ScoreResult

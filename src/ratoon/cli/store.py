@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from ratoon.cli.running import Json, Settings, Switch, run
 from ratoon.cli.tables import show_line, show_table
-from ratoon.workflows.settings.config import LogsConfig, StoreConfig
+from ratoon.workflows.settings.logs import LogsConfig, StoreConfig
 
 if TYPE_CHECKING:
     from ratoon.workflows.logs.importing import ImportResult

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import ratoon
 from ratoon.cli.running import Json, Settings, Stop, Switch, run, stated
 from ratoon.cli.tables import show_confusion, show_line, show_table
-from ratoon.workflows.settings.config import ExamConfig
+from ratoon.workflows.settings.exam import ExamConfig
 
 if TYPE_CHECKING:
     from ratoon import EvalResult, SuitesResult

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from ratoon.cli.running import FAILED, Json, Settings, Switch, run, stated
 from ratoon.cli.tables import show_line, show_standings
 from ratoon.core.progress import Progress
-from ratoon.workflows.settings.config import TrainConfig
+from ratoon.workflows.settings.train import TrainConfig
 
 if TYPE_CHECKING:
     from ratoon.workflows.running.sweep import SweepResult

@@ -9,8 +9,8 @@ from ratoon.core.seeds import derive_seed
 from ratoon.rollout.policy import check_length
 from ratoon.tokens import Exchange
 from ratoon.tokens.streaming import TextStream
-from ratoon.workflows.settings.config import ModelConfig
 from ratoon.workflows.settings.layers import overlay, validate
+from ratoon.workflows.settings.model import ModelConfig
 from ratoon.workflows.setup.model import ModelSetup
 
 

@@ -9,9 +9,9 @@ from ratoon.export import Trained
 from ratoon.export.mlx_adapter import to_peft
 from ratoon.workflows.registry.names import Registered, find_registered
 from ratoon.workflows.running.folder import RunFolder
-from ratoon.workflows.settings.config import ModelConfig
 from ratoon.workflows.settings.export import ExportConfig
 from ratoon.workflows.settings.layers import read_toml
+from ratoon.workflows.settings.model import ModelConfig
 from ratoon.workflows.setup.model import ModelSetup
 from ratoon.workflows.setup.store import open_store
 

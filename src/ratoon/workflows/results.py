@@ -11,8 +11,8 @@ from ratoon.evaluation.dumps import Dump
 from ratoon.evaluation.evidence import Evidence
 from ratoon.evaluation.slices import figures, slice_figures, slice_table
 from ratoon.workflows.exams.suite_history import History
-from ratoon.workflows.settings.config import TrainConfig
 from ratoon.workflows.settings.layers import saved_settings
+from ratoon.workflows.settings.train import TrainConfig
 
 if TYPE_CHECKING:
     from ratoon.workflows.running.token_estimate import TokenEstimate

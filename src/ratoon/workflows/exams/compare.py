@@ -17,8 +17,9 @@ from ratoon.workflows.exams.compare_result import CompareResult
 from ratoon.workflows.exams.compare_sides import Side, Weights, find_sides
 from ratoon.workflows.exams.exam import Exam, prepare_exam
 from ratoon.workflows.settings.compare import CompareConfig
-from ratoon.workflows.settings.config import ExamConfig, StoreConfig
+from ratoon.workflows.settings.exam import ExamConfig
 from ratoon.workflows.settings.layers import saved_settings, validate
+from ratoon.workflows.settings.logs import StoreConfig
 from ratoon.workflows.setup.logs_task import LogsOptions
 from ratoon.workflows.setup.store import open_store
 

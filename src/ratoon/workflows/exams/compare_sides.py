@@ -10,7 +10,7 @@ from ratoon.core.errors import ConfigError, ModelError
 from ratoon.rewards.chat_models import OPENAI_URL
 from ratoon.workflows.registry.names import find_registered
 from ratoon.workflows.running.folder import RunFolder
-from ratoon.workflows.settings.config import StoreConfig
+from ratoon.workflows.settings.logs import StoreConfig
 
 BASE_OF_THE_OTHER = "base"
 

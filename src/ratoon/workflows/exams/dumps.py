@@ -9,7 +9,7 @@ from ratoon.evaluation.dumps import Dump, Sorting, write_dump
 from ratoon.evaluation.suite import RECORDED_METRICS
 from ratoon.workflows.exams.exam import Exam
 from ratoon.workflows.running.trained_on import held_out_fields
-from ratoon.workflows.settings.config import EvalConfig
+from ratoon.workflows.settings.exam import EvalConfig
 
 _THRESHOLDS = {"success_at": 0.7, "failure_below": 0.3}
 _THRESHOLDS_OF_PROFIT = {"success_at": math.ulp(0), "failure_below": 0.0}

@@ -15,7 +15,7 @@ from ratoon.workflows.exams.exam import prepare_exam
 from ratoon.workflows.exams.suite_history import History, add_run, history
 from ratoon.workflows.results import EvalResult
 from ratoon.workflows.running.trained_on import warn_if_trained_on
-from ratoon.workflows.settings.config import EvalConfig
+from ratoon.workflows.settings.exam import EvalConfig
 from ratoon.workflows.settings.layers import flag
 from ratoon.workflows.setup.logs_task import LogsOptions
 from ratoon.workflows.setup.model import ModelSetup

@@ -13,8 +13,10 @@ from ratoon.evaluation.suite import RECORDED_METRICS, Suite
 from ratoon.rollout import Plays
 from ratoon.workflows.exams.suite_record import SavedSuite, read_suite
 from ratoon.workflows.exams.suite_task import reopen_task, suite_settings
-from ratoon.workflows.settings.config import ExamConfig, StoreConfig, TaskConfig
+from ratoon.workflows.settings.exam import ExamConfig
 from ratoon.workflows.settings.layers import overlay, validate
+from ratoon.workflows.settings.logs import StoreConfig
+from ratoon.workflows.settings.task import TaskConfig
 from ratoon.workflows.setup.logs_task import LogsOptions
 from ratoon.workflows.setup.store import open_store
 from ratoon.workflows.setup.task import TaskSetup, checked_problems, without_store

@@ -16,7 +16,7 @@ from ratoon.evaluation.slices import figures, slice_figures
 from ratoon.evaluation.trend import trend
 from ratoon.store import Saved, Store
 from ratoon.workflows.exams.suite_record import FORMAT_VERSION, check_version, damaged, read_suite
-from ratoon.workflows.settings.config import ModelConfig
+from ratoon.workflows.settings.model import ModelConfig
 
 TREND_RUNS = 5
 

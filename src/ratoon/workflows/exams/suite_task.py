@@ -21,7 +21,7 @@ from ratoon.tasks.should_respond import ShouldRespondTask
 from ratoon.tasks.trading import Roles, TradingTask
 from ratoon.workflows.exams.suite_code import code_fingerprint, code_of
 from ratoon.workflows.exams.suite_record import SavedSuite
-from ratoon.workflows.settings.config import ExamConfig
+from ratoon.workflows.settings.exam import ExamConfig
 from ratoon.workflows.settings.layers import flag, saved_settings
 from ratoon.workflows.setup.own_task import build_own_task
 from ratoon.workflows.setup.scoring import build_scorer

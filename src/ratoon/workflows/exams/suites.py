@@ -12,8 +12,9 @@ from ratoon.core.event_loop import EventLoop
 from ratoon.core.progress import Progress, no_progress
 from ratoon.store import Store
 from ratoon.workflows.exams.suite_history import History, histories, history
-from ratoon.workflows.settings.config import ExamConfig, StoreConfig
+from ratoon.workflows.settings.exam import ExamConfig
 from ratoon.workflows.settings.layers import flag, overlay, validate
+from ratoon.workflows.settings.logs import StoreConfig
 from ratoon.workflows.setup.store import open_store
 
 logger = logging.getLogger(__name__)

@@ -33,9 +33,9 @@ from ratoon.rewards.attribution import credit
 from ratoon.rewards.relative import rank_scores
 from ratoon.workflows.logs.diversity import Census, diversity_of, shortcomings
 from ratoon.workflows.logs.reading import load_cohorts, stream_logs
-from ratoon.workflows.settings.config import TaskConfig
 from ratoon.workflows.settings.dataset import DatasetConfig, DatasetFormat
 from ratoon.workflows.settings.layers import flag, overlay, validate
+from ratoon.workflows.settings.task import TaskConfig
 from ratoon.workflows.setup.scoring import build_scorer
 
 logger = logging.getLogger(__name__)

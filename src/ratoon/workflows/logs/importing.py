@@ -14,8 +14,8 @@ from ratoon.formats import Logged, read_trajectories
 from ratoon.store import BabylonTable, Store
 from ratoon.store.differences import TOLERANCE
 from ratoon.workflows.logs.files import Seen, conflict, existing
-from ratoon.workflows.settings.config import StoreConfig
 from ratoon.workflows.settings.layers import overlay, validate
+from ratoon.workflows.settings.logs import StoreConfig
 from ratoon.workflows.setup.store import open_database
 
 logger = logging.getLogger(__name__)

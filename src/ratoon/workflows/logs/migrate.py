@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ratoon.store import BabylonTable, StoreError
-from ratoon.workflows.settings.config import StoreConfig
 from ratoon.workflows.settings.layers import overlay, validate
+from ratoon.workflows.settings.logs import StoreConfig
 from ratoon.workflows.setup.store import open_database
 
 

@@ -21,7 +21,7 @@ from ratoon.workflows.logs.selection import (
     left_out,
     select,
 )
-from ratoon.workflows.settings.config import LogsConfig
+from ratoon.workflows.settings.logs import LogsConfig
 from ratoon.workflows.setup.store import open_database
 
 logger = logging.getLogger(__name__)

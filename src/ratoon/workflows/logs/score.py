@@ -12,8 +12,8 @@ from ratoon.core.progress import Progress, no_progress
 from ratoon.core.trajectories import Cohort
 from ratoon.rewards import Archetype, score_outcomes, score_trajectories
 from ratoon.workflows.logs.reading import load_cohorts
-from ratoon.workflows.settings.config import ScoreConfig
 from ratoon.workflows.settings.layers import overlay, validate
+from ratoon.workflows.settings.logs import ScoreConfig
 from ratoon.workflows.setup.scoring import build_scorer
 
 logger = logging.getLogger(__name__)

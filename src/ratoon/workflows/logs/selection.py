@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 
 from ratoon.store import Entry
-from ratoon.workflows.settings.config import LogsConfig
+from ratoon.workflows.settings.logs import LogsConfig
 
 _UNDATED = datetime.min.replace(tzinfo=UTC)
 

@@ -8,8 +8,8 @@ from typing import Any
 from ratoon.core.progress import Progress, no_progress
 from ratoon.workflows.logs.reading import open_logs, survey
 from ratoon.workflows.logs.selection import Window, left_out
-from ratoon.workflows.settings.config import LogsConfig
 from ratoon.workflows.settings.layers import overlay, validate
+from ratoon.workflows.settings.logs import LogsConfig
 
 
 @dataclass(frozen=True)

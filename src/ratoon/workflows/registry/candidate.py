@@ -11,8 +11,9 @@ from ratoon.core.errors import ModelError
 from ratoon.evaluation.evidence import START, Evidence
 from ratoon.workflows.running.folder import RunFolder
 from ratoon.workflows.running.trained_on import read_trained_on
-from ratoon.workflows.settings.config import ModelConfig, TrainConfig
 from ratoon.workflows.settings.layers import read_toml, saved_settings, validate
+from ratoon.workflows.settings.model import ModelConfig
+from ratoon.workflows.settings.train import TrainConfig
 from ratoon.workflows.setup.model import ModelSetup
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ratoon.store import BASE, NotFoundError
-from ratoon.workflows.settings.config import StoreConfig
+from ratoon.workflows.settings.logs import StoreConfig
 from ratoon.workflows.setup.store import open_store
 
 _SPELLING = re.compile(r"(.+)@([0-9]{1,9}|live|canary)", re.DOTALL)

@@ -13,7 +13,7 @@ from ratoon.workflows.exams.suite_task import OF_THE_POLICY
 from ratoon.workflows.registry.candidate import Candidate
 from ratoon.workflows.registry.results import PromoteResult
 from ratoon.workflows.running.trained_on import count_trained_on
-from ratoon.workflows.settings.config import ExamConfig
+from ratoon.workflows.settings.exam import ExamConfig
 from ratoon.workflows.settings.registry import GateConfig
 from ratoon.workflows.setup.logs_task import LogsOptions
 from ratoon.workflows.setup.store import open_store

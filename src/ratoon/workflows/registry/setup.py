@@ -10,9 +10,10 @@ from ratoon.workflows.exams.exam import Exam, prepare_exam
 from ratoon.workflows.exams.suite_task import FIXED
 from ratoon.workflows.registry.candidate import Candidate, read_candidate
 from ratoon.workflows.registry.names import find_registered
-from ratoon.workflows.settings.config import ExamConfig, TrainConfig
+from ratoon.workflows.settings.exam import ExamConfig
 from ratoon.workflows.settings.layers import flag, overlay, validate
 from ratoon.workflows.settings.registry import GateConfig, PromoteConfig
+from ratoon.workflows.settings.train import TrainConfig
 from ratoon.workflows.setup.hybrid import adds_logs, without_logs
 from ratoon.workflows.setup.logs_task import LogsOptions
 from ratoon.workflows.setup.store import open_store

@@ -6,8 +6,8 @@ from typing import Any
 
 from ratoon.core.errors import ConfigError
 from ratoon.workflows.running.defaults import OF_PLAY
-from ratoon.workflows.settings.config import TrainConfig
 from ratoon.workflows.settings.layers import flag
+from ratoon.workflows.settings.train import TrainConfig
 
 logger = logging.getLogger(__name__)
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from ratoon.core.errors import TaskError
 from ratoon.core.task import Task
-from ratoon.workflows.settings.config import GrpoConfig, TrainConfig
 from ratoon.workflows.settings.layers import flag, overlay
+from ratoon.workflows.settings.train import GrpoConfig, TrainConfig
 
 STAGE_DEFAULTS = {
     "sft_batch_size": 8,

@@ -16,8 +16,8 @@ from ratoon.workflows.running.checks import check_consistent, warn_of_unused
 from ratoon.workflows.running.defaults import STAGE_DEFAULTS, run_defaults
 from ratoon.workflows.running.limits import fixed_settings, note_overruled
 from ratoon.workflows.running.trained_on import count_trained_on, leaks, marks_of, read_trained_on
-from ratoon.workflows.settings.config import TrainConfig
 from ratoon.workflows.settings.layers import flag, overlay, validate
+from ratoon.workflows.settings.train import TrainConfig
 from ratoon.workflows.setup.hybrid import adds_logs, mode_defaults, read_logs, without_logs
 from ratoon.workflows.setup.logs_task import LogsOptions
 from ratoon.workflows.setup.model import ModelSetup

@@ -4,9 +4,9 @@ from ratoon.core.errors import ConfigError
 from ratoon.training.loop import RunState
 from ratoon.workflows.running.folder import RunFolder
 from ratoon.workflows.running.plan import Plan
-from ratoon.workflows.settings.config import TrainConfig
 from ratoon.workflows.settings.layers import flag, read_toml, validate
 from ratoon.workflows.settings.services import ServiceConfig
+from ratoon.workflows.settings.train import TrainConfig
 
 _MAY_CHANGE = {
     "output",

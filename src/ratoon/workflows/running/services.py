@@ -20,9 +20,9 @@ from ratoon.serve.listening import Server, listen
 from ratoon.services.atropos import AtroposApi
 from ratoon.services.json_server import JsonServer, plain_url
 from ratoon.services.processes import Service, check_free, running
-from ratoon.workflows.settings.config import TrainConfig
 from ratoon.workflows.settings.layers import validate
 from ratoon.workflows.settings.services import AtroposApiConfig
+from ratoon.workflows.settings.train import TrainConfig
 
 logger = logging.getLogger(__name__)
 

@@ -20,7 +20,7 @@ from ratoon.training.outcomes import Outcomes
 from ratoon.training.schedule import Schedule
 from ratoon.training.supervised import Supervised
 from ratoon.workflows.running.plan import Plan
-from ratoon.workflows.settings.config import TrainConfig
+from ratoon.workflows.settings.train import TrainConfig
 
 
 def build_stages(plan: Plan, player: Plays) -> Iterator[Stage]:

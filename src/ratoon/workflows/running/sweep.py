@@ -15,8 +15,8 @@ from ratoon.rewards import load_archetypes
 from ratoon.workflows.results import TrainResult
 from ratoon.workflows.running.folder import RunFolder
 from ratoon.workflows.running.train import dry_run, train
-from ratoon.workflows.settings.config import TrainConfig
 from ratoon.workflows.settings.layers import overlay, read_toml, validate
+from ratoon.workflows.settings.train import TrainConfig
 
 logger = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from ratoon.core.errors import ConfigError, RunError
 from ratoon.core.seeds import derive_seed
 from ratoon.training.journal import Listener
-from ratoon.workflows.settings.config import TrainConfig
 from ratoon.workflows.settings.layers import saved_settings
+from ratoon.workflows.settings.train import TrainConfig
 
 logger = logging.getLogger(__name__)
 

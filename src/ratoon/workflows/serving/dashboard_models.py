@@ -9,7 +9,7 @@ from ratoon.store import NotFoundError, Store
 from ratoon.workflows.logs.selection import describe_reasons, left_out, select
 from ratoon.workflows.registry.results import Model
 from ratoon.workflows.serving.dashboard_runs import RunPages
-from ratoon.workflows.settings.config import LogsConfig
+from ratoon.workflows.settings.logs import LogsConfig
 
 
 @dataclass(frozen=True)

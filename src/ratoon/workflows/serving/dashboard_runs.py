@@ -19,8 +19,8 @@ from ratoon.serve.dashboard.groups import surroundings
 from ratoon.serve.dashboard.journal import END, Place, SortedLines
 from ratoon.store import NotFoundError
 from ratoon.workflows.running.folder import RunFolder
-from ratoon.workflows.settings.config import TrainConfig
 from ratoon.workflows.settings.layers import read_toml, saved_settings
+from ratoon.workflows.settings.train import TrainConfig
 
 MAX_DEPTH = 3
 IDLE_SECONDS = 600

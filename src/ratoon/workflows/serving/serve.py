@@ -17,8 +17,8 @@ from ratoon.services.json_server import read_token
 from ratoon.store import Store
 from ratoon.workflows.serving.dashboard import dashboard
 from ratoon.workflows.serving.upstream import upstream_service
-from ratoon.workflows.settings.config import ModelConfig
 from ratoon.workflows.settings.layers import flag, overlay, validate
+from ratoon.workflows.settings.model import ModelConfig
 from ratoon.workflows.settings.serve import ServeConfig
 from ratoon.workflows.setup.store import open_store
 

@@ -1,1 +1,1 @@
-"""What each command can be told. A flag, a TOML key and a Python argument share one name."""
+"""Every setting of every command. A flag, a TOML key and a Python argument share one name."""

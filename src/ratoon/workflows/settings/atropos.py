@@ -5,8 +5,8 @@ from typing import Annotated
 from pydantic import Field
 
 from ratoon.workflows.settings.base import Count, Positive
-from ratoon.workflows.settings.config import TaskConfig
 from ratoon.workflows.settings.services import AtroposApiConfig
+from ratoon.workflows.settings.task import TaskConfig
 
 
 class OfferConfig(AtroposApiConfig, TaskConfig):

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from ratoon.workflows.settings.base import Count
-from ratoon.workflows.settings.config import ExamConfig
+from ratoon.workflows.settings.exam import ExamConfig
 
 
 class CompareConfig(ExamConfig):

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Literal
 
 from ratoon.workflows.settings.base import Count
-from ratoon.workflows.settings.config import CallsConfig, LogsConfig, ScoringConfig
+from ratoon.workflows.settings.logs import CallsConfig, LogsConfig, ScoringConfig
 
 DatasetFormat = Literal["chat", "csv", "preference", "calls", "trajectories"]
 

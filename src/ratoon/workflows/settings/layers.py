@@ -12,7 +12,7 @@ from pydantic import ValidationError
 
 from ratoon.core.errors import ConfigError
 from ratoon.workflows.settings.base import Settings
-from ratoon.workflows.settings.config import TrainConfig
+from ratoon.workflows.settings.train import TrainConfig
 
 Config = TypeVar("Config", bound=Settings)
 

@@ -4,7 +4,8 @@ from typing import Annotated
 
 from pydantic import Field
 
-from ratoon.workflows.settings.config import ExamConfig, StoreConfig
+from ratoon.workflows.settings.exam import ExamConfig
+from ratoon.workflows.settings.logs import StoreConfig
 
 Name = Annotated[str, Field(min_length=1, max_length=256)]
 

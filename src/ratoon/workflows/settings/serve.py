@@ -6,7 +6,8 @@ from typing import Annotated
 from pydantic import Field
 
 from ratoon.workflows.settings.base import Count, NonNegative, Positive
-from ratoon.workflows.settings.config import ModelConfig, StoreConfig
+from ratoon.workflows.settings.logs import StoreConfig
+from ratoon.workflows.settings.model import ModelConfig
 
 
 class ServeConfig(StoreConfig, ModelConfig):

@@ -5,7 +5,8 @@ from typing import Annotated
 
 from ratoon.core.task import Split
 from ratoon.workflows.settings.base import Count
-from ratoon.workflows.settings.config import LogsConfig, ModelConfig
+from ratoon.workflows.settings.logs import LogsConfig
+from ratoon.workflows.settings.model import ModelConfig
 from ratoon.workflows.settings.trading import MarketConfig, Repeatable
 
 

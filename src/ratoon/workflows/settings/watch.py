@@ -6,8 +6,9 @@ from typing import Annotated
 from pydantic import Field
 
 from ratoon.workflows.settings.base import Count
-from ratoon.workflows.settings.config import SuiteConfig, TrainConfig
+from ratoon.workflows.settings.exam import SuiteConfig
 from ratoon.workflows.settings.registry import GateConfig
+from ratoon.workflows.settings.train import TrainConfig
 
 
 class WatchConfig(GateConfig, SuiteConfig, TrainConfig):

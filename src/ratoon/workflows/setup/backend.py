@@ -9,7 +9,7 @@ from ratoon.backends.torch import TorchBackend, TorchSettings, hardware, loading
 from ratoon.core.backend import Backend
 from ratoon.core.errors import ModelError
 from ratoon.tokens import Renderer
-from ratoon.workflows.settings.config import ModelConfig
+from ratoon.workflows.settings.model import ModelConfig
 from ratoon.workflows.setup.extras import require_extra
 
 TINKER_MODEL = "Qwen/Qwen3.5-4B"

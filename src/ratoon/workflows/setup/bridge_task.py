@@ -5,8 +5,9 @@ from ratoon.core.task import Task
 from ratoon.services import BridgeClient
 from ratoon.tasks.trading.bridged import BridgedTradingTask
 from ratoon.workflows.settings.bridge import BridgeConfig
-from ratoon.workflows.settings.config import LogsConfig, TaskConfig
 from ratoon.workflows.settings.layers import flag
+from ratoon.workflows.settings.logs import LogsConfig
+from ratoon.workflows.settings.task import TaskConfig
 
 _OF_WORLDS = (
     "difficulty",

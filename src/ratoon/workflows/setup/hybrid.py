@@ -10,8 +10,9 @@ from ratoon.core.episodes import Problem
 from ratoon.core.errors import ConfigError
 from ratoon.core.task import Split
 from ratoon.tasks.logs import LogsTask
-from ratoon.workflows.settings.config import CallsConfig, LogsConfig, ScoringConfig, TrainConfig
 from ratoon.workflows.settings.layers import overlay, validate
+from ratoon.workflows.settings.logs import CallsConfig, LogsConfig, ScoringConfig
+from ratoon.workflows.settings.train import TrainConfig
 from ratoon.workflows.setup.logs_task import LogsOptions, logs_defaults
 from ratoon.workflows.setup.task import TaskSetup
 

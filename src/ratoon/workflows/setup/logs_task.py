@@ -17,7 +17,8 @@ from ratoon.tasks.chat import TRIAL_REPLY, try_rewards
 from ratoon.tasks.logs import LogsTask, Poser, ScoredCohort, Use, split_by_time
 from ratoon.workflows.logs.call_groups import group_calls, separate_calls, split_calls
 from ratoon.workflows.logs.reading import load_cohorts
-from ratoon.workflows.settings.config import CallsConfig, TaskConfig
+from ratoon.workflows.settings.logs import CallsConfig
+from ratoon.workflows.settings.task import TaskConfig
 from ratoon.workflows.setup.scoring import build_scorer
 
 logger = logging.getLogger(__name__)

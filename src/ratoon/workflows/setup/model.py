@@ -13,7 +13,8 @@ from ratoon.core.live import LiveSampler
 from ratoon.core.task import Task
 from ratoon.rollout import Player
 from ratoon.tokens import Renderer
-from ratoon.workflows.settings.config import ModelConfig, TrainConfig
+from ratoon.workflows.settings.model import ModelConfig
+from ratoon.workflows.settings.train import TrainConfig
 from ratoon.workflows.setup.backend import backend_setup
 from ratoon.workflows.setup.task import read_text
 

@@ -5,7 +5,8 @@ import weakref
 from ratoon.core.errors import ConfigError
 from ratoon.rewards import Judge, Scorer, load_archetypes
 from ratoon.rewards.judge import Cache, ChatModel
-from ratoon.workflows.settings.config import ModelConfig, ScoringConfig, StoreConfig
+from ratoon.workflows.settings.logs import ScoringConfig, StoreConfig
+from ratoon.workflows.settings.model import ModelConfig
 
 
 def build_scorer(config: ScoringConfig) -> Scorer:

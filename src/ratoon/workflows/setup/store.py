@@ -3,7 +3,7 @@
 from contextlib import ExitStack
 
 from ratoon.store import LOCAL_URL, BabylonTable, Database, Store, is_babylon
-from ratoon.workflows.settings.config import StoreConfig
+from ratoon.workflows.settings.logs import StoreConfig
 
 
 def open_database(config: StoreConfig) -> Store | BabylonTable:

@@ -17,15 +17,11 @@ from ratoon.tasks.function import AgentFunction, PlayFunction
 from ratoon.tasks.preferences import PreferenceTask
 from ratoon.tasks.should_respond import PromptTemplate, ShouldRespondTask
 from ratoon.workflows.settings.bridge import BridgeConfig
-from ratoon.workflows.settings.config import (
-    CallsConfig,
-    LogsConfig,
-    ScoringConfig,
-    TaskConfig,
-    TrainConfig,
-)
 from ratoon.workflows.settings.layers import flag
+from ratoon.workflows.settings.logs import CallsConfig, LogsConfig, ScoringConfig
+from ratoon.workflows.settings.task import TaskConfig
 from ratoon.workflows.settings.trading import TradingConfig
+from ratoon.workflows.settings.train import TrainConfig
 from ratoon.workflows.setup.bridge_task import bridged_task
 from ratoon.workflows.setup.logs_task import LogsOptions, build_logs_task, logs_defaults
 from ratoon.workflows.setup.own_task import build_own_task, check_arguments

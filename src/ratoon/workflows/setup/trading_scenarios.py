@@ -16,8 +16,8 @@ from ratoon.market import (
     scenario_ids,
     scenario_like,
 )
-from ratoon.workflows.settings.config import LogsConfig
 from ratoon.workflows.settings.layers import flag
+from ratoon.workflows.settings.logs import LogsConfig
 from ratoon.workflows.settings.trading import MarketConfig
 
 logger = logging.getLogger(__name__)

@@ -5,7 +5,7 @@ from ratoon.core.progress import Progress
 from ratoon.core.task import Split, Task
 from ratoon.rewards import load_archetypes
 from ratoon.tasks.trading import Roles, TradingTask
-from ratoon.workflows.settings.config import TaskConfig
+from ratoon.workflows.settings.task import TaskConfig
 from ratoon.workflows.setup.trading_scenarios import check_difficulty_applies, own_scenarios, pool
 
 SIZES: dict[Split, int] = {"train": 1200, "validation": 100, "test": 400}

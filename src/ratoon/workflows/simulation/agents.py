@@ -15,8 +15,8 @@ from ratoon.market import AGENTS
 from ratoon.tasks.function import FunctionTask
 from ratoon.tasks.trading.schema import reply_schema
 from ratoon.tasks.trading.seat import Seat
-from ratoon.workflows.settings.config import ModelConfig
 from ratoon.workflows.settings.layers import flag
+from ratoon.workflows.settings.model import ModelConfig
 from ratoon.workflows.settings.simulate import SimulateConfig
 
 MODEL = "model"

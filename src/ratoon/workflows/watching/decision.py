@@ -17,7 +17,7 @@ from ratoon.workflows.registry.promotion import promote_on
 from ratoon.workflows.registry.results import PromoteResult
 from ratoon.workflows.running.folder import RunFolder
 from ratoon.workflows.running.plan import Plan
-from ratoon.workflows.settings.config import ExamConfig
+from ratoon.workflows.settings.exam import ExamConfig
 from ratoon.workflows.settings.layers import validate
 from ratoon.workflows.settings.watch import WatchConfig
 from ratoon.workflows.setup.logs_task import LogsOptions

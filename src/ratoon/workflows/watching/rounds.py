@@ -23,8 +23,8 @@ from ratoon.core.progress import Progress
 from ratoon.store import ConflictError, Round, Store, StoreError
 from ratoon.workflows.running.folder import RunFolder
 from ratoon.workflows.running.run import Run
-from ratoon.workflows.settings.config import ModelConfig
 from ratoon.workflows.settings.layers import validate
+from ratoon.workflows.settings.model import ModelConfig
 from ratoon.workflows.setup.logs_task import LogsOptions
 from ratoon.workflows.setup.model import ModelSetup
 from ratoon.workflows.watching.decision import decide, recorded_decision

@@ -10,8 +10,8 @@ from ratoon.core.seeds import derive_seed
 from ratoon.store import Registry
 from ratoon.workflows.running.checks import check_consistent
 from ratoon.workflows.running.sweep import named_archetypes
-from ratoon.workflows.settings.config import TrainConfig
 from ratoon.workflows.settings.layers import overlay, validate
+from ratoon.workflows.settings.train import TrainConfig
 from ratoon.workflows.settings.watch import WatchConfig
 from ratoon.workflows.setup.hybrid import mode_defaults
 from ratoon.workflows.setup.task import TaskSetup
