@@ -3,23 +3,23 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from ratoon.core.chats import Chat, Message, Tool, ToolCall
-from ratoon.core.episodes import Episode, Group, Outcome, Problem, RecordedCall, Recording, Turn
-from ratoon.core.errors import (
-    ConfigError,
-    DataError,
-    ModelError,
-    RatoonError,
-    RunError,
-    RunInterruptedError,
-    ServiceError,
-    TaskError,
-)
-from ratoon.core.task import Policy, Reply, Split, Task
-from ratoon.core.trajectories import Action, Call, Cohort, Step, Trajectory
-from ratoon.rewards import Reward
-
 if TYPE_CHECKING:
+    from ratoon.core.chats import Chat, Message, Tool, ToolCall
+    from ratoon.core.episodes import Episode, Group, Outcome, Problem, RecordedCall, Recording, Turn
+    from ratoon.core.errors import (
+        ConfigError,
+        DataError,
+        ModelError,
+        RatoonError,
+        RunError,
+        RunInterruptedError,
+        ServiceError,
+        TaskError,
+        WriteError,
+    )
+    from ratoon.core.task import Policy, Reply, Split, Task
+    from ratoon.core.trajectories import Action, Call, Cohort, Step, Trajectory
+    from ratoon.rewards import Reward
     from ratoon.workflows.atropos import OfferResult, offer_task
     from ratoon.workflows.chat import Conversation
     from ratoon.workflows.doctor import Check, doctor
@@ -105,6 +105,7 @@ __all__ = [
     "Turn",
     "WatchResult",
     "WindowsResult",
+    "WriteError",
     "compare",
     "doctor",
     "dry_run",
@@ -128,39 +129,62 @@ __all__ = [
     "write_dataset",
 ]
 
-# Most workflows load torch, which takes seconds, so each is imported on first use.
-_WORKFLOWS = {
-    "atropos": ("OfferResult", "offer_task"),
-    "simulation.bridge": ("serve_bridge",),
-    "chat": ("Conversation",),
-    "exams.compare": ("CompareResult", "compare"),
-    "settings.exam": ("EvalConfig",),
-    "settings.model": ("ModelConfig",),
-    "settings.train": ("TrainConfig",),
-    "logs.dataset": ("DatasetResult", "write_dataset"),
-    "doctor": ("Check", "doctor"),
-    "exams.evaluate": ("evaluate",),
-    "export": ("ExportResult", "export_adapter"),
-    "logs.importing": ("ImportResult", "import_logs"),
-    "logs.migrate": ("MigrateResult", "migrate"),
-    "logs.recorder": ("Recorder",),
-    "registry.commands": ("ModelsResult", "PromoteResult", "models", "promote", "rollback"),
-    "results": ("DryRun", "EvalResult", "TrainResult"),
-    "logs.score": ("ScoreResult", "score"),
-    "serving.serve": ("serve_model",),
-    "simulation.simulate": ("SimulateResult", "simulate"),
-    "exams.suites": ("SuitesResult", "suites"),
-    "running.sweep": ("SweepResult", "sweep"),
-    "running.train": ("dry_run", "train"),
-    "watching.watch": ("watch",),
-    "watching.result": ("WatchResult",),
-    "logs.windows": ("WindowsResult", "windows"),
+# Each is imported on first use: most workflows load torch, which takes seconds.
+_HOMES = {
+    "core.chats": ("Chat", "Message", "Tool", "ToolCall"),
+    "core.episodes": (
+        "Episode",
+        "Group",
+        "Outcome",
+        "Problem",
+        "RecordedCall",
+        "Recording",
+        "Turn",
+    ),
+    "core.errors": tuple(name for name in __all__ if name.endswith("Error")),
+    "core.task": ("Policy", "Reply", "Split", "Task"),
+    "core.trajectories": ("Action", "Call", "Cohort", "Step", "Trajectory"),
+    "rewards": ("Reward",),
+    "workflows.atropos": ("OfferResult", "offer_task"),
+    "workflows.chat": ("Conversation",),
+    "workflows.doctor": ("Check", "doctor"),
+    "workflows.exams.compare": ("CompareResult", "compare"),
+    "workflows.exams.evaluate": ("evaluate",),
+    "workflows.exams.suites": ("SuitesResult", "suites"),
+    "workflows.export": ("ExportResult", "export_adapter"),
+    "workflows.logs.dataset": ("DatasetResult", "write_dataset"),
+    "workflows.logs.importing": ("ImportResult", "import_logs"),
+    "workflows.logs.migrate": ("MigrateResult", "migrate"),
+    "workflows.logs.recorder": ("Recorder",),
+    "workflows.logs.score": ("ScoreResult", "score"),
+    "workflows.logs.windows": ("WindowsResult", "windows"),
+    "workflows.registry.commands": (
+        "ModelsResult",
+        "PromoteResult",
+        "models",
+        "promote",
+        "rollback",
+    ),
+    "workflows.results": ("DryRun", "EvalResult", "TrainResult"),
+    "workflows.running.sweep": ("SweepResult", "sweep"),
+    "workflows.running.train": ("dry_run", "train"),
+    "workflows.serving.serve": ("serve_model",),
+    "workflows.settings.exam": ("EvalConfig",),
+    "workflows.settings.model": ("ModelConfig",),
+    "workflows.settings.train": ("TrainConfig",),
+    "workflows.simulation.bridge": ("serve_bridge",),
+    "workflows.simulation.simulate": ("SimulateResult", "simulate"),
+    "workflows.watching.result": ("WatchResult",),
+    "workflows.watching.watch": ("watch",),
 }
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        for module, names in _WORKFLOWS.items():
+        for module, names in _HOMES.items():
             if name in names:
-                return getattr(import_module(f"ratoon.workflows.{module}"), name)
+                return getattr(import_module(f"ratoon.{module}"), name)
         raise AttributeError(f"module 'ratoon' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

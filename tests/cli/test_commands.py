@@ -138,14 +138,17 @@ def test_doctor_says_what_the_machine_can_run(cli):
 
 
 @pytest.mark.parametrize(
-    "arguments",
-    [["-c", "import ratoon"], ["-m", "ratoon", "--help"], ["-m", "ratoon", "train", "--help"]],
-    ids=" ".join,
+    ("arguments", "slow"),
+    [
+        (["-c", "import ratoon"], {"pydantic", "numpy"}),
+        (["-m", "ratoon", "--help"], {"pydantic", "cyclopts", "rich"}),
+        (["-m", "ratoon", "watch", "--help"], {"numpy", "sqlalchemy", "httpx"}),
+    ],
 )
-def test_importing_and_asking_for_help_load_no_torch(arguments):
+def test_importing_and_asking_for_help_load_nothing_slow(arguments, slow):
     command = [sys.executable, "-X", "importtime", *arguments]
     log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
 
     imported = {line.rpartition("|")[2].strip() for line in log.splitlines()}
     assert "ratoon" in imported
-    assert not imported & {"torch", "transformers", "peft"}
+    assert not imported & {"torch", "transformers", "peft", *slow}

@@ -35,7 +35,7 @@ def test_stop_texts_are_taken_as_they_are(cli, monkeypatch):
     watch = Mock(return_value=ratoon.WatchResult((), {}, ()))
     monkeypatch.setattr(ratoon, "watch", watch)
     assert cli("watch", "--stop", "[1]", "--stop", "-x").code == 0
-    assert watch.call_args.kwargs["stop"] == ["[1]", "-x"]
+    assert watch.call_args.kwargs["stop"] == ("[1]", "-x")
 
 
 def test_a_model_that_only_the_hardware_chose_is_named(cli, tiny_model, monkeypatch):

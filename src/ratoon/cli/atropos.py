@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Annotated
 
 import ratoon
-from ratoon.cli.running import Json, Settings, Stop, run, stated
+from ratoon.cli.running import Json, Settings, run, stated
 from ratoon.cli.tables import show_line
 from ratoon.workflows.settings.atropos import OfferConfig
 
@@ -14,16 +14,16 @@ if TYPE_CHECKING:
 def atropos(
     *,
     as_json: Json = False,
-    stop: Stop = None,
     settings: Annotated[OfferConfig | None, Settings] = None,
 ) -> int:
     """Offer a task as an Atropos environment to another trainer.
 
-    Example: `ratoon atropos --task trading --model Qwen/Qwen2.5-0.5B-Instruct`
+    Example:
+      ratoon atropos --task trading --model Qwen/Qwen2.5-0.5B-Instruct
 
     For the other way round, use `ratoon train --task atropos`.
     """
-    given = {**stated(settings), "stop": stop}
+    given = stated(settings)
     return run(lambda p: ratoon.offer_task(progress=p, **given), _show, as_json)
 
 

@@ -3,6 +3,7 @@
 import json
 from typing import Annotated
 
+import ratoon
 from ratoon.cli.running import Json, Settings, stated
 from ratoon.workflows.settings.bridge import BridgeServerConfig
 
@@ -12,12 +13,12 @@ def bridge(
 ) -> int:
     """Serve the simulated market behind Babylon's bridge protocol, until Ctrl-C.
 
-    Example: `ratoon bridge --difficulty medium --port 3001`
+    Example:
+      ratoon bridge --difficulty medium --port 3001
     """
-    from ratoon.workflows.simulation.bridge import serve_bridge
 
     def show(url: str) -> None:
         print(json.dumps({"url": url}) if as_json else f"The bridge is at {url}", flush=True)
 
-    serve_bridge(listening=show, **stated(settings))
+    ratoon.serve_bridge(listening=show, **stated(settings))
     return 0

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Annotated
 
 import ratoon
-from ratoon.cli.running import Json, Settings, Stop, run, stated
+from ratoon.cli.running import Json, Settings, run, stated
 from ratoon.cli.tables import show_line, show_table
 from ratoon.workflows.settings.compare import CompareConfig
 
@@ -17,12 +17,12 @@ def compare(
     /,
     *,
     as_json: Json = False,
-    stop: Stop = None,
     settings: Annotated[CompareConfig | None, Settings] = None,
 ) -> int:
     """Test whether B is better than A, on the same problems with the same randomness.
 
-    Example: `ratoon compare base runs/first --task should-respond`
+    Example:
+      ratoon compare base runs/first --task should-respond
 
     Args:
         a: The baseline: the folder of a run, an adapter or a model, a hub name, `base` for the
@@ -30,7 +30,7 @@ def compare(
             like `http://localhost:8080/v1#MODEL`, whose key is RATOON_KEY_A.
         b: The candidate, which the verdict is about. An endpoint's key is RATOON_KEY_B.
     """
-    given = {**stated(settings), "stop": stop}
+    given = stated(settings)
     return run(lambda p: ratoon.compare(a, b, progress=p, **given), _show, as_json)
 
 

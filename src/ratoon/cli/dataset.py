@@ -2,7 +2,9 @@
 
 from typing import TYPE_CHECKING, Annotated, Any
 
+import ratoon
 from ratoon.cli.running import Json, Settings, run, stated
+from ratoon.cli.tables import printable
 from ratoon.workflows.settings.dataset import DatasetConfig
 
 if TYPE_CHECKING:
@@ -16,12 +18,11 @@ def dataset(
 ) -> int:
     """Write logs as chats, CSV, preference pairs, single calls or whole trajectories.
 
-    Example: `ratoon dataset --data examples/logs --format chat --output chats.jsonl`
+    Example:
+      ratoon dataset --data examples/logs --format chat --output chats.jsonl
     """
-    from ratoon.workflows.logs.dataset import write_dataset
-
     given = stated(settings)
-    return run(lambda p: write_dataset(progress=p, **given), _show, as_json)
+    return run(lambda p: ratoon.write_dataset(progress=p, **given), _show, as_json)
 
 
 def _show(result: "DatasetResult") -> None:
@@ -34,6 +35,5 @@ def _show(result: "DatasetResult") -> None:
 def _figures(value: Any) -> str:
     if not isinstance(value, dict):
         return f"{value:g}" if isinstance(value, float) else str(value)
-    # A name comes from a log, and must hold no control character for the terminal to obey.
-    shown = [f"{k if k.isprintable() else repr(k)} {_figures(v)}" for k, v in value.items()]
+    shown = [f"{printable(name)} {_figures(figure)}" for name, figure in value.items()]
     return ", ".join(shown[:_NAMES_SHOWN] + ["..."] * (len(shown) > _NAMES_SHOWN))

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Annotated
 
+import ratoon
 from ratoon.cli.running import Json, Settings, run, stated
 from ratoon.workflows.settings.export import ExportConfig
 
@@ -18,15 +19,14 @@ def export(
 ) -> int:
     """Write a trained model for PEFT, transformers, llama.cpp or Ollama, and check it.
 
-    Example: `ratoon export runs/first --format gguf --output first-gguf`
+    Example:
+      ratoon export runs/first --format gguf --output first-gguf
 
     Args:
         adapter: The folder of a run, an adapter or a whole model. Or NAME@3, or NAME@live.
     """
-    from ratoon.workflows.export import export_adapter
-
     given = stated(settings)
-    return run(lambda p: export_adapter(adapter, progress=p, **given), _show, as_json)
+    return run(lambda p: ratoon.export_adapter(adapter, progress=p, **given), _show, as_json)
 
 
 def _show(result: "ExportResult") -> None:

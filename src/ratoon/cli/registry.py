@@ -4,9 +4,8 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Any
 
 import ratoon
-from ratoon.cli.running import FAILED, Json, Settings, Stop, Switch, run, stated
+from ratoon.cli.running import Json, Settings, Switch, run, stated
 from ratoon.cli.tables import show_line, show_table
-from ratoon.core.progress import Progress
 from ratoon.workflows.settings.registry import ModelsConfig, PromoteConfig, RegistryConfig
 
 if TYPE_CHECKING:
@@ -19,9 +18,10 @@ def models(
 ) -> int:
     """List each model's versions, with their data and evidence, and its history.
 
-    Example: `ratoon models --name default`
+    Example:
+      ratoon models --name default
     """
-    return run(lambda _: ratoon.models(**dict(settings or {})), _show_models, as_json)
+    return run(lambda _: ratoon.models(**stated(settings)), _show_models, as_json)
 
 
 def promote(
@@ -30,25 +30,24 @@ def promote(
     *,
     force: Switch = False,
     as_json: Json = False,
-    stop: Stop = None,
     settings: Annotated[PromoteConfig | None, Settings] = None,
 ) -> int:
     """Make an adapter live, if it is measurably better than the live one and breaks no guard.
 
-    Example: `ratoon promote runs/first --suite nightly --guard safety`
+    Example:
+      ratoon promote runs/first --suite nightly --guard safety
 
     Args:
         candidate: A run's folder, a PEFT folder, or a version's number.
         force: Go ahead whatever the evidence. The history says so.
     """
-    given = {**stated(settings), "stop": stop}
-    results: list[PromoteResult] = []
-
-    def work(progress: Progress) -> "PromoteResult":
-        results.append(ratoon.promote(candidate, force=force, progress=progress, **given))
-        return results[0]
-
-    return run(work, _show_decision, as_json) or (0 if results[0].passed else FAILED)
+    given = stated(settings)
+    return run(
+        lambda p: ratoon.promote(candidate, force=force, progress=p, **given),
+        _show_decision,
+        as_json,
+        failed=lambda result: not result.passed,
+    )
 
 
 def rollback(
@@ -56,9 +55,10 @@ def rollback(
 ) -> int:
     """End the canary, or without one go back to the previous live version.
 
-    Example: `ratoon rollback --name default`
+    Example:
+      ratoon rollback --name default
     """
-    return run(lambda _: ratoon.rollback(**dict(settings or {})), _show_decision, as_json)
+    return run(lambda _: ratoon.rollback(**stated(settings)), _show_decision, as_json)
 
 
 def _show_decision(result: "PromoteResult") -> None:

@@ -4,21 +4,17 @@ import json
 from collections.abc import Callable
 from typing import Annotated, Any, Protocol, TypeVar
 
-from cyclopts import Group, Parameter
+from cyclopts import Parameter
 from pydantic import BaseModel
 
 from ratoon.cli.terminal import showing_progress, stderr, stdout_to_stderr
 from ratoon.core.progress import Progress
 
-FAILED, USAGE_ERROR = 1, 2
-
-Settings = Parameter(name="*", group=Group("Settings"))
+Settings = Parameter(name="*")
 Json = Annotated[
     bool, Parameter(name="--json", negative=(), help="Print the result as one JSON object.")
 ]
 Switch = Annotated[bool, Parameter(negative=())]
-# Takes --stop ahead of the settings, where a text like "[1]" would be read as JSON.
-Stop = Annotated[list[str] | None, Parameter(show=False, allow_leading_hyphen=True)]
 
 
 class Result(Protocol):
@@ -36,7 +32,12 @@ def stated(settings: BaseModel | None) -> dict[str, Any]:
     return settings.model_dump(exclude_unset=True) if settings else {}
 
 
-def run(work: Callable[[Progress], R], show: Callable[[R], None], as_json: bool) -> int:
+def run(
+    work: Callable[[Progress], R],
+    show: Callable[[R], None],
+    as_json: bool,
+    failed: Callable[[R], object] = lambda _: False,
+) -> int:
     """Do the work with progress on stderr, print its result, and return the exit code."""
     with stdout_to_stderr(), showing_progress() as progress:
         result = work(progress)
@@ -46,4 +47,4 @@ def run(work: Callable[[Progress], R], show: Callable[[R], None], as_json: bool)
         show(result)
     if result.refused:
         stderr.print(f"Records refused, as listed above: {len(result.refused)}.", style="yellow")
-    return FAILED if result.refused else 0
+    return 1 if result.refused or failed(result) else 0

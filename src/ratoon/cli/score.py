@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
 
+import ratoon
 from ratoon.cli.running import Json, Settings, run, stated
+from ratoon.cli.tables import printable
 from ratoon.workflows.settings.logs import ScoreConfig
 
 if TYPE_CHECKING:
@@ -30,15 +32,14 @@ def score(
 ) -> int:
     """Rank the trajectories of each window, and show every part of their rewards.
 
-    Example: `ratoon score --data examples/logs --archetype degen`
+    Example:
+      ratoon score --data examples/logs --archetype degen
 
     Args:
         whole: List every trajectory, and not only the best and worst of the latest windows.
     """
-    from ratoon.workflows.logs import score as workflow
-
     given = stated(settings)
-    return run(lambda p: workflow.score(progress=p, **given), partial(_show, whole=whole), as_json)
+    return run(lambda p: ratoon.score(progress=p, **given), partial(_show, whole=whole), as_json)
 
 
 def _show(result: "ScoreResult", whole: bool) -> None:
@@ -50,7 +51,7 @@ def _show(result: "ScoreResult", whole: bool) -> None:
         print(f"These are the last {len(shown)} groups. --all or --json lists every one.")
     total = sum(len(cohort.trajectories) for cohort in cohorts)
     print(f"Trajectories: {total}. Groups: {len(cohorts)}.")
-    print(_REWARDS[result.method].format(_plain(result.archetype.name)))
+    print(_REWARDS[result.method].format(printable(result.archetype.name)))
     if result.method == "judge":
         print("Judged: {judged} ({cached} cached). Fell back to P&L: {fallbacks}.".format(**counts))
 
@@ -60,7 +61,7 @@ def _heading(cohort: "ScoredCohort") -> str:
     notes += [f"scenario {cohort.scenario_id}"] if cohort.scenario_id else []
     notes += ["for evaluation"] if cohort.is_evaluation else []
     notes += ["fell back to P&L"] if cohort.fell_back else []
-    return _plain(", ".join(notes))
+    return printable(", ".join(notes))
 
 
 def _table(cohort: "ScoredCohort", whole: bool) -> Iterator[str]:
@@ -71,7 +72,7 @@ def _table(cohort: "ScoredCohort", whole: bool) -> Iterator[str]:
     for member in cohort.trajectories:
         figures = [member.reward, *map(member.parts.get, parts)]
         cells = ["-" if figure is None else f"{figure:.2f}" for figure in figures]
-        rows.append([_plain(member.id), str(member.rank or "-"), *cells])
+        rows.append([printable(member.id), str(member.rank or "-"), *cells])
     lines = _align(rows)
     if not whole and (hidden := len(cohort.trajectories) - 2 * _ROWS_AT_EACH_END) > 1:
         lines[1 + _ROWS_AT_EACH_END : -_ROWS_AT_EACH_END] = [f"({hidden} more, which --all lists)"]
@@ -81,8 +82,3 @@ def _table(cohort: "ScoredCohort", whole: bool) -> Iterator[str]:
 def _align(rows: Sequence[Sequence[str]]) -> list[str]:
     first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))
     return ["  ".join([row[0].ljust(first), *map(str.rjust, row[1:], others)]) for row in rows]
-
-
-def _plain(text: str) -> str:
-    """A name from a log, with no control character left for the terminal to obey."""
-    return text if text.isprintable() else repr(text)

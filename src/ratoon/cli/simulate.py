@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Annotated
 
+import ratoon
 from ratoon.cli.running import Json, Settings, run, stated
 from ratoon.cli.tables import show_line, show_standings
 from ratoon.workflows.settings.simulate import SimulateConfig
@@ -15,12 +16,11 @@ def simulate(
 ) -> int:
     """Let scripted agents or models play the market, and write their trajectories.
 
-    Example: `ratoon simulate --agent informed --agent random --episodes 200 --output logs`
+    Example:
+      ratoon simulate --agent informed --agent random --episodes 200 --output logs
     """
-    from ratoon.workflows.simulation import simulate as workflow
-
     given = stated(settings)
-    return run(lambda p: workflow.simulate(progress=p, **given), _show, as_json)
+    return run(lambda p: ratoon.simulate(progress=p, **given), _show, as_json)
 
 
 def _show(result: "SimulateResult") -> None:

@@ -3,7 +3,8 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from ratoon.cli.running import Json, Settings, Switch, run
+import ratoon
+from ratoon.cli.running import Json, Settings, Switch, run, stated
 from ratoon.cli.tables import show_line, show_table
 from ratoon.workflows.settings.logs import LogsConfig, StoreConfig
 
@@ -33,7 +34,8 @@ def import_logs(
 ) -> int:
     """Put agents' logs into the store. It is safe to repeat.
 
-    Example: `ratoon import logs/ --dry-run`
+    Example:
+      ratoon import logs/ --dry-run
 
     Args:
         paths: Files or folders of logs.
@@ -43,10 +45,8 @@ def import_logs(
         babylon: Write to the table of Babylon's own database.
         verbose: Say what became of each record.
     """
-    from ratoon.workflows.logs.importing import import_logs
-
     return run(
-        lambda progress: import_logs(
+        lambda progress: ratoon.import_logs(
             *paths,
             *filter(None, [source]),
             dry_run=dry_run,
@@ -54,7 +54,7 @@ def import_logs(
             babylon=babylon,
             verbose=verbose,
             progress=progress,
-            **dict(settings or {}),
+            **stated(settings),
         ),
         _show_import,
         as_json,
@@ -66,11 +66,10 @@ def migrate(
 ) -> int:
     """Create the store's tables, or upgrade those of an older release.
 
-    Example: `ratoon migrate --database-url postgresql://localhost/ratoon`
+    Example:
+      ratoon migrate --database-url postgresql://localhost/ratoon
     """
-    from ratoon.workflows.logs.migrate import migrate
-
-    return run(lambda _: migrate(**dict(settings or {})), _show_migration, as_json)
+    return run(lambda _: ratoon.migrate(**stated(settings)), _show_migration, as_json)
 
 
 def windows(
@@ -78,11 +77,10 @@ def windows(
 ) -> int:
     """List the windows that are ready to train on, and why the rest is not.
 
-    Example: `ratoon windows --lookback-hours 72 --min-agents 4`
+    Example:
+      ratoon windows --lookback-hours 72 --min-agents 4
     """
-    from ratoon.workflows.logs.windows import windows
-
-    return run(lambda p: windows(progress=p, **dict(settings or {})), _show_windows, as_json)
+    return run(lambda p: ratoon.windows(progress=p, **stated(settings)), _show_windows, as_json)
 
 
 def _show_import(result: "ImportResult") -> None:
@@ -99,8 +97,8 @@ def _show_windows(result: "WindowsResult") -> None:
 
     rows = [
         [
-            _printable(window.window_id),
-            _printable(window.scenario_id or ""),
+            window.window_id,
+            window.scenario_id or "",
             str(len(window.ready)),
             str(len(window.evaluation)),
             describe_reasons(window.left_out),
@@ -115,8 +113,3 @@ def _show_windows(result: "WindowsResult") -> None:
     )
     if not result.enough:
         show_line(f"Training needs at least {result.min_trajectories}.")
-
-
-def _printable(name: str) -> str:
-    """Keep a logged name's control characters from reaching the terminal."""
-    return name if name.isprintable() else repr(name)

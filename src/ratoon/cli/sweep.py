@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from ratoon.cli.running import FAILED, Json, Settings, Switch, run, stated
+import ratoon
+from ratoon.cli.running import Json, Settings, Switch, run, stated
 from ratoon.cli.tables import show_line, show_standings
-from ratoon.core.progress import Progress
 from ratoon.workflows.settings.train import TrainConfig
 
 if TYPE_CHECKING:
@@ -22,24 +22,20 @@ def sweep(
 ) -> int:
     """Train an adapter for each archetype in turn, by default for all, and compare them.
 
-    Example: `ratoon sweep --archetype trader,degen --output runs/roles`
+    Example:
+      ratoon sweep --archetype trader,degen --output runs/roles
 
     Args:
         config: A TOML file of settings. Flags override it.
         resume: Go on with the sweep in --output, given the same settings.
     """
-    from ratoon.workflows.running import sweep as workflow
-
     given = stated(settings)
-    failures: list[str] = []
-
-    def work(progress: Progress) -> "SweepResult":
-        result = workflow.sweep(config, resume=resume, progress=progress, **given)
-        failures.extend(result.failures)
-        return result
-
-    code = run(work, _show, as_json)
-    return FAILED if failures else code
+    return run(
+        lambda p: ratoon.sweep(config, resume=resume, progress=p, **given),
+        _show,
+        as_json,
+        failed=lambda result: result.failures,
+    )
 
 
 def _show(result: "SweepResult") -> None:

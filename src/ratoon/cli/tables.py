@@ -8,36 +8,13 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from ratoon.workflows.settings.layers import to_toml
-
 if TYPE_CHECKING:
-    from ratoon import Check, DryRun, TrainResult
     from ratoon.evaluation import Estimate, Evaluation
 
 stdout = Console(markup=False, emoji=False, highlight=False)
 
 _PARTS = {"stake": "Bet size", "trades_per_turn": "Trades a turn"}
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
-
-def show_training(result: "TrainResult") -> None:
-    show_table(result.evidence.table())
-    show_table(result.evidence.slice_table())
-    show_confusion(result.evidence.last)
-    for sentence in (result.evidence.conclusion, *result.evidence.baselines):
-        show_line(sentence)
-    show_line(f"Weights: {result.adapter}")
-    if result.best_checkpoint:
-        show_line(f"Best on validation: {result.best_checkpoint}")
-    show_line(f"Report: {result.report}")
-
-
-def show_dry_run(result: "DryRun") -> None:
-    show_line(to_toml(result.config))
-    show_line("# Problems: " + ", ".join(f"{n} {split}" for split, n in result.problems.items()))
-    if result.tokens:
-        counts = (f"{count:,} to {name}" for name, count in vars(result.tokens).items())
-        show_line(f"# Tokens, for one turn and the longest answers: about {', '.join(counts)}")
 
 
 def show_standings(title: str, results: Mapping[str, "Evaluation"]) -> None:
@@ -58,11 +35,6 @@ def _briefly(mean: "Estimate | None") -> str:
     return f"{mean.value:.2f}{margin}"
 
 
-def show_checks(checks: Sequence["Check"]) -> None:
-    rows = [[check.name, "yes" if check.ok else "no", check.detail] for check in checks]
-    show_table([["Part", "Ready", "Detail"], *rows])
-
-
 def show_confusion(evaluation: "Evaluation") -> None:
     if confusion := evaluation.confusion:
         header = ["Label \\ chosen", *next(iter(confusion.values()))]
@@ -75,18 +47,18 @@ def show_table(rows: Sequence[Sequence[str]]) -> None:
     """The first row is the header. Without one, nothing is shown."""
     if not rows:
         return
-    table = Table(*map(_printable, rows[0]), box=box.SIMPLE_HEAD, pad_edge=False)
+    table = Table(*map(printable, rows[0]), box=box.SIMPLE_HEAD, pad_edge=False)
     for column in table.columns:
         column.overflow = "fold"
     for row in rows[1:]:
-        table.add_row(*map(_printable, row))
+        table.add_row(*map(printable, row))
     stdout.print(table)
 
 
 def show_line(text: str) -> None:
-    stdout.print(_printable(text), soft_wrap=True)
+    stdout.print(printable(text), soft_wrap=True)
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """A name from the user's data or a model's answer must not be able to steer the terminal."""
     return _CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", text)

@@ -4,9 +4,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import ratoon
-from ratoon.cli.running import FAILED, Json, Settings, Stop, Switch, run, stated
+from ratoon.cli.running import Json, Settings, Switch, run, stated
 from ratoon.cli.tables import show_line
-from ratoon.core.progress import Progress
 from ratoon.workflows.settings.watch import WatchConfig
 
 if TYPE_CHECKING:
@@ -20,12 +19,12 @@ def watch(
     once: Switch = False,
     retry_failed: Switch = False,
     as_json: Json = False,
-    stop: Stop = None,
     settings: Annotated[WatchConfig | None, Settings] = None,
 ) -> int:
     """Train on new windows as they close, and promote a result that beats the live version.
 
-    Example: `ratoon watch --min-trajectories 500 --suite nightly --canary 0.1`
+    Example:
+      ratoon watch --min-trajectories 500 --suite nightly --canary 0.1
 
     Args:
         config: A TOML file of settings. Flags override it.
@@ -33,17 +32,12 @@ def watch(
         retry_failed: First free the data of the rounds that failed.
     """
     given = stated(settings)
-    given["stop"] = stop
-    results: list[WatchResult] = []
-
-    def work(progress: Progress) -> "WatchResult":
-        results.append(
-            ratoon.watch(config, once=once, retry_failed=retry_failed, progress=progress, **given)
-        )
-        return results[0]
-
-    code = run(work, _show, as_json)
-    return FAILED if results[0].failed else code
+    return run(
+        lambda p: ratoon.watch(config, once=once, retry_failed=retry_failed, progress=p, **given),
+        _show,
+        as_json,
+        failed=lambda result: result.failed,
+    )
 
 
 def _show(result: "WatchResult") -> None:

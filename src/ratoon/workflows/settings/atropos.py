@@ -10,7 +10,7 @@ from ratoon.workflows.settings.task import TaskConfig
 
 
 class OfferConfig(AtroposApiConfig, TaskConfig):
-    """The settings of `offer_task`."""
+    """What is offered to an Atropos trainer."""
 
     model: str | None = None
     """The trainer's model, of which only the tokenizer is read."""

@@ -11,8 +11,15 @@ NonNegative = Annotated[float, Field(ge=0)]
 
 
 class Settings(BaseModel):
-    """Unknown names are refused, and the line under each setting is its help."""
+    """Unknown names are refused, and the line under each setting is its help.
+
+    In a command's help, the first line of a class's docstring is the heading of its settings.
+    """
 
     model_config = ConfigDict(
-        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+        defer_build=True,
     )

@@ -8,7 +8,7 @@ from ratoon.workflows.settings.base import Count, Positive, Settings
 
 
 class BridgeConfig(Settings):
-    """The settings of training through a bridge."""
+    """Trading through a bridge."""
 
     bridge_url: Annotated[str | None, Field(repr=False)] = None
     """For trading: play in the world of this simulation bridge, in place of the simulator's."""
@@ -21,7 +21,7 @@ class BridgeConfig(Settings):
 
 
 class BridgeServerConfig(Settings):
-    """The settings of `serve_bridge`."""
+    """Where the bridge listens, and what it plays."""
 
     host: Annotated[str, Field(min_length=1)] = "127.0.0.1"
     """The address to listen on. Beyond this machine, set SIMULATION_BRIDGE_TOKEN."""

@@ -10,7 +10,7 @@ DatasetFormat = Literal["chat", "csv", "preference", "calls", "trajectories"]
 
 
 class DatasetConfig(ScoringConfig, CallsConfig, LogsConfig):
-    """The settings of `write_dataset`."""
+    """What is written."""
 
     min_agents: Count = 1
     """Leave out a window's scenario if fewer agents played it."""

@@ -27,7 +27,7 @@ class ExamConfig(SuiteConfig, TaskConfig):
 
 
 class EvalConfig(ExamConfig):
-    """The settings of `evaluate`."""
+    """What is kept of an evaluation."""
 
     baseline: bool = False
     """Make this run the one that the suite's others are held against. By default the first is."""

@@ -9,7 +9,7 @@ ExportFormat = Literal["peft", "merged", "mlx", "gguf"]
 
 
 class ExportConfig(RegistryConfig):
-    """The settings of `export_adapter`."""
+    """What is written."""
 
     format: ExportFormat = "peft"
     """The adapter for PEFT or mlx-lm, or a whole model for transformers or llama.cpp."""

@@ -10,7 +10,7 @@ Share = Annotated[float, Field(ge=0, le=1)]
 
 
 class OnlineConfig(Settings):
-    """The settings of credit, curriculum and hybrid training."""
+    """Hybrid training, credit and the curriculum."""
 
     mode: Literal["offline", "online", "hybrid"] | None = None
     """Learn from logs, by playing the task, or both. By default only --task logs is offline."""

@@ -11,7 +11,7 @@ Name = Annotated[str, Field(min_length=1, max_length=256)]
 
 
 class ModelsConfig(StoreConfig):
-    """The settings of `models`."""
+    """Which models are listed."""
 
     name: Name | None = None
     """List only the model of this name. By default all."""

@@ -11,7 +11,7 @@ from ratoon.workflows.settings.model import ModelConfig
 
 
 class ServeConfig(StoreConfig, ModelConfig):
-    """The settings of `serve_model`."""
+    """What is served, and where."""
 
     model: str | None = None
     """A hub name or a folder, by default the live version's base. Or a model at --upstream."""

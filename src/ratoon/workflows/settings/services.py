@@ -19,7 +19,7 @@ class AtroposApiConfig(Settings):
 
 
 class ServiceConfig(AtroposApiConfig):
-    """The settings of a remote sampler, and of training on Atropos environments."""
+    """Sampling from vLLM, and training on Atropos environments."""
 
     weight_sync_interval: Count = 1
     """Steps between updates of the weights that draw answers for training."""

@@ -11,6 +11,8 @@ from ratoon.workflows.settings.trading import MarketConfig, Repeatable
 
 
 class _Simulation(MarketConfig):
+    """Who plays, and for how long."""
+
     agent: Annotated[tuple[str, ...], Repeatable] = ()
     """wait, random, momentum, informed, a model or an adapter. Repeat it for more in one world."""
     episodes: Count = 100

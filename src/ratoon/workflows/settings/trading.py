@@ -31,7 +31,7 @@ class MarketConfig(Settings):
 
 
 class TradingConfig(MarketConfig):
-    """The settings of the trading task."""
+    """What trading rewards."""
 
     profit: Literal["expected", "realised"] = "expected"
     """For trading: the profit that training rewards. The score is always the realised one."""

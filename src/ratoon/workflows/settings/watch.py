@@ -12,7 +12,7 @@ from ratoon.workflows.settings.train import TrainConfig
 
 
 class WatchConfig(GateConfig, SuiteConfig, TrainConfig):
-    """The settings of `watch`: when a round begins and what it must pass, and those of `train`."""
+    """When a round begins, and what it trains and is tested on."""
 
     task: str | None = "logs"
     """logs tests on the latest of a round's data. trading or file.py:name tests in that world."""
