@@ -1,8 +1,12 @@
 """Files and folders are whole or absent."""
 
+import errno
+from pathlib import Path
+
 import pytest
 
-from ratoon.core.files import publishing, write_atomically
+from ratoon.core.errors import WriteError
+from ratoon.core.files import publishing, write_atomically, writing
 
 
 def contents(root):
@@ -49,3 +53,27 @@ def test_a_published_folder_may_hold_folders(tmp_path):
         (draft / "additional_chat_templates" / "tool_use.jinja").write_text("1")
 
     assert contents(tmp_path) == {"adapter/additional_chat_templates/tool_use.jinja": "1"}
+
+
+def test_a_folder_that_was_moved_aside_comes_back_if_the_new_one_cannot_take_its_name(
+    tmp_path, monkeypatch
+):
+    def rename(source, target, rename=Path.rename):
+        if source.suffix == ".partial":
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return rename(source, target)
+
+    with publishing(tmp_path / "adapter") as draft:
+        (draft / "weights").write_text("old")
+    monkeypatch.setattr(Path, "rename", rename)
+
+    with pytest.raises(WriteError, match="No space"), publishing(tmp_path / "adapter") as draft:
+        (draft / "weights").write_text("new")
+
+    assert contents(tmp_path) == {"adapter/weights": "old"}
+
+
+@pytest.mark.parametrize("error", [ValueError("a bug"), FileNotFoundError(errno.ENOENT, "input")])
+def test_other_errors_are_not_taken_for_a_failed_write(tmp_path, error):
+    with pytest.raises(type(error)), writing(tmp_path):
+        raise error

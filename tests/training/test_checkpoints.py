@@ -81,3 +81,13 @@ def test_a_checkpoint_of_a_newer_format_is_refused_and_not_passed_over(checkpoin
 
     with pytest.raises(RunError, match="newer Ratoon"):
         checkpoints.latest()
+
+
+def test_a_kill_while_the_only_checkpoint_is_replaced_does_not_lose_it(checkpoints):
+    save(checkpoints, 1)
+    checkpoints.folder(1).rename(checkpoints.root / ".step-000001.old")
+    (checkpoints.root / ".step-000001.partial").mkdir()
+
+    assert checkpoints.latest().state == {"step": 1}
+    save(checkpoints, 2)
+    assert names(checkpoints) == ["step-000001", "step-000002"]

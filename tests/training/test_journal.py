@@ -5,6 +5,7 @@ import json
 import pytest
 
 from ratoon.core.episodes import Episode, Group, Outcome, Problem, Turn
+from ratoon.core.errors import RunError
 from ratoon.training.journal import Journal
 
 
@@ -44,3 +45,14 @@ def test_played_episodes_are_recorded_whatever_their_text_and_demonstrations_are
     (rollout,) = read(tmp_path / "rollouts.jsonl")
     assert (rollout["problem"], rollout["group"], rollout["reward"]) == ("greet", 1, 0.5)
     assert rollout["messages"][0]["content"] == text
+
+
+def test_rubbish_after_the_checkpoint_is_dropped_and_rubbish_before_it_is_named(tmp_path):
+    path = tmp_path / "metrics.jsonl"
+    text = '{"step": 1}\n\0\0\0\0: 2}\n{"step": 3}\n'
+    path.write_text(text)
+
+    with pytest.raises(RunError, match=r"metrics.jsonl:2 is damaged"):
+        Journal(tmp_path, 3)
+    assert path.read_text() == text
+    assert Journal(tmp_path, 1).lines == [{"step": 1}]

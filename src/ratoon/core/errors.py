@@ -4,6 +4,9 @@ import sysconfig
 import traceback
 from pathlib import Path
 
+NEWER = "was written by a newer Ratoon. Upgrade to open it."
+"""What is said of stored data whose version this release does not know."""
+
 _NOT_USERS_CODE = (
     "<",
     str(Path(__file__).parents[1]),
@@ -46,6 +49,10 @@ class TaskError(RatoonError):
 
 class ServiceError(RatoonError):
     """A server that the work depends on hangs, has restarted, or answers nonsense."""
+
+
+class WriteError(RatoonError, OSError):
+    """A file could not be written, as when the disk is full. What was there before stays."""
 
 
 class RunError(RatoonError):

@@ -7,7 +7,7 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any
 
-from ratoon.core.errors import DataError
+from ratoon.core.errors import NEWER, DataError
 from ratoon.core.trajectories import Trajectory
 from ratoon.formats.json_text import parse_json, to_json
 from ratoon.formats.log_calls import GATHERED, calls_episode, is_call
@@ -99,6 +99,8 @@ def _as_episode(record: Mapping[str, Any]) -> Mapping[str, Any]:
         return with_scored_answer(record)
     if record.get("format") == GATHERED:
         return calls_episode(record.get("calls"))
+    if str(record.get("format")).startswith(GATHERED.removesuffix("1")):
+        raise DataError(NEWER)
     if is_call(record):
         return calls_episode([record])
     if is_art_row(record):

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, Literal
 
-from ratoon.core.errors import DataError
+from ratoon.core.errors import NEWER, DataError
 from ratoon.formats.json_text import Snippet, to_json
 
 Column = Literal["text", "number", "integer", "boolean", "time", "messages", "json"]
@@ -13,7 +13,7 @@ PARQUET_MAGIC = b"PAR1"
 WHOLE_RECORD = "record_json"
 """A column that holds the whole record, of which the other columns are a summary."""
 
-_FILE_MARK = {b"ratoon.version": b"1"}
+_VERSION_KEY, _VERSION = b"ratoon.version", b"1"
 _JSON_MARK = {b"ratoon.encoding": b"json"}
 _ROWS_READ_AT_ONCE = 16
 _ROW_GROUP_CHARS = 8_000_000
@@ -27,6 +27,8 @@ def parquet_snippets(file: BinaryIO, path: Path) -> Iterator[Snippet]:
 
     try:
         table = pq.ParquetFile(file, pre_buffer=False)
+        if (table.schema_arrow.metadata or {}).get(_VERSION_KEY, _VERSION) != _VERSION:
+            raise DataError(NEWER, str(path))
         as_json = {field.name for field in table.schema_arrow if field.metadata == _JSON_MARK}
         batches = table.iter_batches(_ROWS_READ_AT_ONCE, use_threads=False)
         for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
@@ -56,7 +58,8 @@ def write_parquet(
         pa.field(name, types[column], metadata=_JSON_MARK if name in as_json else None)
         for name, column in columns.items()
     ]
-    with pq.ParquetWriter(path, pa.schema(fields, _FILE_MARK), compression="zstd") as writer:
+    schema = pa.schema(fields, {_VERSION_KEY: _VERSION})
+    with pq.ParquetWriter(path, schema, compression="zstd") as writer:
         for group in _row_groups(rows, as_json):
             writer.write_table(pa.Table.from_pylist(group, writer.schema))
 

@@ -2,13 +2,11 @@
 
 import csv
 import gzip
-import os
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, TextIO
 
-from ratoon.core.files import sync
+from ratoon.core.files import replacing, sync
 from ratoon.formats.formulas import guard_formula
 from ratoon.formats.json_text import to_json
 from ratoon.formats.parquet import WHOLE_RECORD, Column, write_parquet
@@ -23,16 +21,18 @@ def write_rows(
     path: Path, rows: Iterable[Mapping[str, Any]], columns: Mapping[str, Column], *, as_csv: bool
 ) -> None:
     """Stream rows into a file: Parquet if it is named so, and gzipped text if it ends in .gz."""
-    with _replacing(path) as draft:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path, shared=True) as draft:
         if suffix_of(path) == ".parquet":
             write_parquet(draft, rows, columns)
-            return
-        opener = gzip.open if path.suffix.lower() == ".gz" else open
-        with opener(draft, "wt", encoding="utf-8", newline="") as file:
-            if as_csv:
-                _write_csv(file, rows, list(columns))
-            else:
-                file.writelines(f"{_line(row)}\n" for row in rows)
+        else:
+            opener = gzip.open if path.suffix.lower() == ".gz" else open
+            with opener(draft, "wt", encoding="utf-8", newline="") as file:
+                if as_csv:
+                    _write_csv(file, rows, list(columns))
+                else:
+                    file.writelines(f"{_line(row)}\n" for row in rows)
+        sync(draft)
 
 
 def _line(row: Mapping[str, Any]) -> str:
@@ -46,15 +46,3 @@ def _write_csv(file: TextIO, rows: Iterable[Mapping[str, Any]], names: list[str]
     for row in rows:
         cells = map(row.get, names)
         writer.writerow(guard_formula(cell) if isinstance(cell, str) else cell for cell in cells)
-
-
-@contextmanager
-def _replacing(path: Path) -> Iterator[Path]:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        yield draft
-        sync(draft)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)

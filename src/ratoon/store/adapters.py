@@ -1,13 +1,13 @@
 """Adapters, kept in the database so that every machine which reaches it can serve them."""
 
 import hashlib
-import uuid
 from contextlib import suppress
 from pathlib import Path
 
 import sqlalchemy as sql
 
-from ratoon.core.errors import ModelError
+from ratoon.core.errors import ModelError, WriteError
+from ratoon.core.files import replacing
 from ratoon.store.database import Database, StoreError
 from ratoon.store.tables import adapters
 
@@ -73,9 +73,10 @@ def unpack(database: Database, key: str) -> Path:
         for stray in FILES - files.keys():
             (folder / stray).unlink(missing_ok=True)
         for name, content in files.items():
-            draft = folder / f".{uuid.uuid4().hex}.partial"  # other processes may be at it too
-            draft.write_bytes(content)
-            draft.replace(folder / name)
+            with replacing(folder / name, shared=True) as draft:
+                draft.write_bytes(content)
+    except WriteError as error:
+        raise StoreError(str(error)) from None
     except OSError as error:
         raise StoreError(f"Cannot unpack an adapter into {folder}: {error.strerror}.") from None
     return folder

@@ -54,7 +54,9 @@ class Document(sql.TypeDecorator[dict[str, Any]]):
             match json.loads(value or ""):
                 case {"format": version, "content": dict(content)} if version == FORMAT:
                     return content
-        raise StoreError("The store holds a record that is damaged, or from a newer release.")
+                case {"format": int(version)} if version > FORMAT:
+                    raise StoreError("The store holds a record of a newer release. Upgrade Ratoon.")
+        raise StoreError("The store holds a record that is damaged.")
 
 
 metadata = sql.MetaData()

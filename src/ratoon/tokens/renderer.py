@@ -16,13 +16,14 @@ from transformers import AutoTokenizer, GenerationConfig, PreTrainedTokenizerBas
 from ratoon.core.backend import Completion, Tokens
 from ratoon.core.chats import Chat, Message, Tool
 from ratoon.core.episodes import Turn
-from ratoon.core.errors import DataError, ModelError
+from ratoon.core.errors import NEWER, DataError, ModelError
 from ratoon.core.task import Reply
 from ratoon.tokens.schemas import Schemas
 from ratoon.tokens.tools import parse_tool_calls, spell_out_tools
 
 logger = logging.getLogger(__name__)
 
+RENDERING_VERSION = 1
 RENDERING_FILE = "ratoon-rendering.json"
 _MARK = "RatoonMark"
 
@@ -90,6 +91,8 @@ class Renderer:
             trained = json.loads(saved.read_bytes()) if saved.is_file() else {}
         except (OSError, ValueError) as error:
             raise ModelError(f"Cannot load the tokenizer of {model!r}: {error}") from error
+        if trained.get("version", RENDERING_VERSION) != RENDERING_VERSION:
+            raise ModelError(f"{saved} {NEWER}")
         tokenizer.chat_template = template or trained.get("template") or tokenizer.chat_template
         template_args = {**trained.get("template_args", {}), **(template_args or {})}
         return cls(tokenizer, template_args, _end_tokens(model))
@@ -98,7 +101,7 @@ class Renderer:
         """Write the tokenizer, the template and its arguments beside trained weights."""
         self.portable_tokenizer().save_pretrained(folder)
         rendering = {
-            "version": 1,
+            "version": RENDERING_VERSION,
             "template": self.template,
             "template_args": self._template_args,
         }

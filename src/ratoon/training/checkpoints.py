@@ -11,12 +11,14 @@ from typing import Any
 
 from ratoon.core.backend import Backend
 from ratoon.core.errors import RunError
-from ratoon.core.files import publishing
+from ratoon.core.files import publishing, restore, tidy
 
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 MANIFEST = "checkpoint.json"
+
+_PUBLISHED = r"step-(\d+)"
 
 
 @dataclass(frozen=True)
@@ -48,14 +50,18 @@ class Checkpoints:
             sizes = {path.name: path.stat().st_size for path in draft.iterdir() if path.is_file()}
             manifest = {"version": FORMAT_VERSION, "files": sizes, "state": state}
             (draft / MANIFEST).write_text(json.dumps(manifest, indent=2))
-        earlier = [other for other in self._steps() if other <= step]
+        earlier = [other for other in self._numbered(_PUBLISHED) if other <= step]
         whole = [other for other in earlier if self._open(other)]
         for other in set(earlier) - {*whole[-self.keep :], best}:
             shutil.rmtree(self.folder(other))
+        for other in self._numbered(r"\.step-(\d+)\.(?:partial|old)"):
+            tidy(self.folder(other))
 
     def latest(self) -> Checkpoint | None:
         """The newest whole checkpoint."""
-        for step in reversed(self._steps()):
+        for step in self._numbered(r"\.step-(\d+)\.old"):
+            restore(self.folder(step))
+        for step in reversed(self._numbered(_PUBLISHED)):
             if checkpoint := self._open(step):
                 return checkpoint
             logger.warning("%s is incomplete, so it is passed over.", self.folder(step))
@@ -69,9 +75,9 @@ class Checkpoints:
                 raise RunError(f"{folder} was written by a newer Ratoon. Upgrade to resume it.")
             sizes = {name: (folder / name).stat().st_size for name in manifest["files"]}
             return Checkpoint(folder, manifest["state"]) if sizes == manifest["files"] else None
-        except (FileNotFoundError, KeyError, ValueError):
+        except (FileNotFoundError, KeyError, TypeError, ValueError):
             return None
 
-    def _steps(self) -> list[int]:
-        names = (re.fullmatch(r"step-(\d+)", path.name) for path in self.root.glob("step-*"))
+    def _numbered(self, pattern: str) -> list[int]:
+        names = (re.fullmatch(pattern, path.name) for path in self.root.glob("*"))
         return sorted(int(name[1]) for name in names if name)

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from ratoon.core.episodes import Group
-from ratoon.core.files import sync, write_atomically
+from ratoon.core.errors import RunError
+from ratoon.core.files import sync, write_atomically, writing
 
 Listener = Callable[[Mapping[str, Any]], None]
 
@@ -54,12 +55,13 @@ class Journal:
 
     def sync(self) -> None:
         """Make sure that the record reaches the disk before a checkpoint does."""
-        sync(self._metrics)
-        sync(self._rollouts)
+        for path in (self._metrics, self._rollouts):
+            with writing(path):
+                sync(path)
 
 
 def _append(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
-    with path.open("a") as file:
+    with writing(path), path.open("a") as file:
         file.writelines(map(_as_line, records))
 
 
@@ -68,11 +70,24 @@ def _as_line(record: Mapping[str, Any]) -> str:
 
 
 def _rewind(path: Path, step: int) -> None:
+    """What follows ``step`` was never synced, so a crash may have left anything there."""
     path.touch()
     with path.open("r+b") as file:
-        size = 0
-        for line in file:
-            if not line.endswith(b"\n") or json.loads(line)["step"] > step:
+        size = damaged = 0
+        for number, line in enumerate(file, 1):
+            if (found := _step_of(line)) is None:
+                damaged = damaged or number
+            elif found > step:
                 break
-            size += len(line)
+            elif damaged:
+                raise RunError(f"{path}:{damaged} is damaged. Delete that line, and resume again.")
+            else:
+                size += len(line)
         file.truncate(size)
+
+
+def _step_of(line: bytes) -> int | None:
+    try:
+        return int(json.loads(line)["step"]) if line.endswith(b"\n") else None
+    except (KeyError, TypeError, ValueError):
+        return None

@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from ratoon.core.errors import ConfigError
-from ratoon.core.files import sync
+from ratoon.core.files import sync, writing
 from ratoon.core.progress import Progress, no_progress
 from ratoon.export import Agreement, Format, Trained, export
 from ratoon.export.hugging_face import MergedFormat, PeftFormat
@@ -65,7 +65,10 @@ def export_adapter(
     _check_unused(targets, may_be_folder=not loose)
 
     output.parent.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(".partial", f".{output.name}.", output.parent) as scratch:
+    with (
+        writing(output),
+        TemporaryDirectory(".partial", f".{output.name}.", output.parent) as scratch,
+    ):
         trained = find_trained(adapter, config, Path(scratch))
         form = _format(config, trained, output.name if loose else "model.gguf")
         draft = Path(scratch, "export")

@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from ratoon.core.errors import ConfigError
+from ratoon.core.files import replacing
 from ratoon.core.trajectories import Trajectory
 from ratoon.formats import to_babylon_row
 from ratoon.formats.json_text import to_json
@@ -51,8 +52,8 @@ class Recorder:
             extra={"rewardComponents": {"environmentReward": played.total_reward}},
         )
         self._folder.mkdir(parents=True, exist_ok=True)
-        with (self._folder / f"{trajectory.id}.json").open("x", encoding="utf-8") as file:
-            file.write(_text(trajectory))
+        with replacing(self._folder / f"{trajectory.id}.json") as draft:
+            draft.write_text(_text(trajectory), encoding="utf-8")
         self.written += 1
 
 
