@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from ratoon.backends.torch import loading
+from ratoon.backends.torch.layers import FusedLora
 from ratoon.backends.torch.learner import Learner
 from ratoon.backends.torch.loss import Loss, Scores
 from ratoon.backends.torch.plain_engine import PlainEngine
@@ -38,6 +39,7 @@ class TorchBackend(Learner):
     def __init__(self, settings: TorchSettings) -> None:
         super().__init__(loading.load_model(settings), settings)
         self._autocast = settings.tuning == "full" and settings.precision == "bfloat16"
+        self._fold()
         self.engine = (
             choose_engine(self._model, settings.token_budget, settings.cache_tokens)
             if settings.prefix_tree
@@ -103,6 +105,11 @@ class TorchBackend(Learner):
         self._read_with = None
         self.engine.forget()
 
+    def _fold(self) -> None:
+        for layer in self._model.modules():
+            if isinstance(layer, FusedLora):
+                layer.fold()
+
     @contextmanager
     def _running(self, version: str) -> Iterator[None]:
         """Put a version's weights in the model, and compute at the chosen precision."""
@@ -111,6 +118,7 @@ class TorchBackend(Learner):
         try:
             for name, tensor in weights.items():
                 self.parameters[name].data = tensor
+            self._fold()
             with torch.autocast(self._device.type, torch.bfloat16, enabled=self._autocast):
                 yield
         except torch.OutOfMemoryError as error:

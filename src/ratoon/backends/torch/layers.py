@@ -1,15 +1,23 @@
 """Quicker layers, with the weights and files of the stock ones."""
 
 from dataclasses import dataclass
-from typing import Any, Self, cast
+from typing import Any, cast
 
 import torch
 from peft import LoraConfig
 from peft.tuners import lora
 from torch import Tensor
 
-STRIPES = 8
-FEW_ROWS = 64
+from ratoon.backends.torch.products import PackedLinear, lay_out, product
+
+
+@dataclass(frozen=True)
+class _Fold:
+    """The sum of a layer's weights and of the adapter ``up @ down``, laid out for oneDNN."""
+
+    down: Tensor
+    up: Tensor
+    weight: Tensor
 
 
 class FusedLora(lora.Linear):
@@ -19,84 +27,73 @@ class FusedLora(lora.Linear):
     adapter that is never switched off, and has no dropout.
     """
 
+    _fold: _Fold | None = None
+
+    def fold(self) -> None:
+        """Make one product of the two, from now on. Call it again if the adapter may have changed.
+
+        Only in float32 on a CPU: in bfloat16 a small adapter would round away in the sum.
+        """
+        base, (down, up, scale) = self.base_layer, self._adapter()
+        packed = isinstance(base, PackedLinear) and base.frozen
+        if not (packed and self._is_plain() and base.weight.dtype == torch.float32):
+            return
+        if not (self._fold and self._fold.up.equal(up) and self._fold.down.equal(down)):
+            down, up = down.detach().clone(), up.detach().clone()
+            total = torch.addmm(cast(Tensor, base.weight), up, down, alpha=scale)
+            self._fold = _Fold(down, up, lay_out(total))
+
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        (name,) = self.scaling
-        if name in self.lora_variant or self.lora_bias[name]:
+        if self._fold and not torch.is_grad_enabled():
+            return product(x, self._fold.weight, cast(Tensor | None, self.base_layer.bias))
+        if not self._is_plain():
             return super().forward(x, *args, **kwargs)
-        down, up = (cast(Tensor, m[name].weight).to(x.dtype) for m in (self.lora_A, self.lora_B))
+        down, up, scale = self._adapter()
         rows = x.flatten(0, -2)
-        output: Tensor = self.base_layer(rows)
-        output.addmm_(rows @ down.mT, up.mT, alpha=self.scaling[name])
+        output: Tensor
+        if self._fold:
+            folded = self._fold.weight
+            output = _Folded.apply(rows, down, up, scale, self.base_layer, folded)  # type: ignore[no-untyped-call]
+        else:
+            output = self.base_layer(rows)
+            output.addmm_(rows @ down.to(x.dtype).mT, up.to(x.dtype).mT, alpha=scale)
         return output.view(*x.shape[:-1], -1)
+
+    def _adapter(self) -> tuple[Tensor, Tensor, float]:
+        ((name, scale),) = self.scaling.items()
+        down, up = (cast(Tensor, m[name].weight) for m in (self.lora_A, self.lora_B))
+        return down, up, scale
+
+    def _is_plain(self) -> bool:
+        return not (self.lora_variant or any(self.lora_bias.values()))
+
+
+class _Folded(torch.autograd.Function):
+    """One product forwards, and the gradients of the adapter that was folded into it."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, rows: Tensor, down: Tensor, up: Tensor, scale: float, base: Any, folded: Tensor
+    ) -> Tensor:
+        ctx.save_for_backward(rows, down, up, rows @ down.mT)
+        ctx.scale, ctx.weight = scale, base.weight
+        return product(rows, folded, base.bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        rows, down, up, middle = ctx.saved_tensors
+        at_middle = (gradient @ up).mul_(ctx.scale)
+        at_rows = None
+        if ctx.needs_input_grad[0]:
+            at_rows = product(gradient, ctx.weight.mT).addmm_(at_middle, down)
+        at_up = gradient.mT @ (ctx.scale * middle)
+        return at_rows, at_middle.mT @ rows, at_up, None, None, None
 
 
 def fused(config: LoraConfig) -> LoraConfig:
     """Have PEFT build `FusedLora` layers from this config."""
     config._register_custom_module({torch.nn.Linear: FusedLora})
     return config
-
-
-class StripedLinear(torch.nn.Linear):
-    """Multiplies a few rows by stripes of the weights, as a batch that the cores share out.
-
-    MKL makes poor use of several cores on one product with few rows, as in a decoding step.
-    """
-
-    def forward(self, input: Tensor) -> Tensor:
-        rows = input.flatten(0, -2)
-        if len(rows) > FEW_ROWS or torch.is_grad_enabled():
-            return super().forward(input)
-        stripes = self.weight.view(STRIPES, -1, self.in_features)
-        output = torch.bmm(rows.expand(STRIPES, -1, -1), stripes.mT).transpose(0, 1)
-        output = output.reshape(*input.shape[:-1], -1)
-        return output if self.bias is None else output + self.bias
-
-
-def stripe(model: torch.nn.Module) -> None:
-    """Put a `StripedLinear` in the place of each linear layer that divides evenly."""
-    for name, layer in list(model.named_modules()):
-        if type(layer) is torch.nn.Linear and layer.out_features % STRIPES == 0:
-            striped = StripedLinear(layer.in_features, layer.out_features, device="meta")
-            striped.weight, striped.bias = layer.weight, layer.bias
-            model.set_submodule(name, striped.eval())
-
-
-@dataclass(frozen=True)
-class _Packing:
-    """Weights in oneDNN's layout. Copies of a model share it."""
-
-    source: Tensor
-    packed: Tensor
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        return self
-
-
-class PackedLinear(torch.nn.Linear):
-    """Keeps frozen weights in oneDNN's layout too, which the stock layer makes for each product.
-
-    With few rows, as in a decoding step, that takes about as long as the product itself.
-    """
-
-    def __init__(self, layer: torch.nn.Linear) -> None:
-        super().__init__(layer.in_features, layer.out_features, device="meta")
-        self.weight, self.bias = layer.weight, layer.bias
-        packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight, FEW_ROWS)
-        self._packing = _Packing(layer.weight, packed)
-
-    def forward(self, input: Tensor) -> Tensor:
-        if self.weight is not self._packing.source:  # an adapter has brought its own
-            return super().forward(input)
-        product = torch.ops.mkldnn._linear_pointwise
-        return cast(Tensor, product(input, self._packing.packed, self.bias, "none", [], ""))
-
-
-def pack(model: torch.nn.Module) -> None:
-    """Put a `PackedLinear` in the place of each bfloat16 linear layer, on a CPU that suits it."""
-    if torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported():
-        for name, layer in list(model.named_modules()):
-            if type(layer) is torch.nn.Linear and layer.weight.dtype == torch.bfloat16:
-                model.set_submodule(name, PackedLinear(layer).eval())
 
 
 def fuse_norms(model: torch.nn.Module) -> None:

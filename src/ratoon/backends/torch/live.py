@@ -16,7 +16,6 @@ from transformers import AutoTokenizer
 from ratoon.backends.answers import Answer
 from ratoon.backends.torch import loading
 from ratoon.backends.torch.cached_engine import CachedEngine
-from ratoon.backends.torch.layers import pack
 from ratoon.backends.torch.plain_engine import PlainEngine
 from ratoon.backends.torch.prefix_cache import PrefixCache
 from ratoon.backends.torch.sampling import MAX_ANSWERS, draw
@@ -63,8 +62,6 @@ class TorchLiveSampler:
         self._on_tree = settings.prefix_tree and not isinstance(
             choose_engine(base, settings.token_budget, settings.cache_tokens), PlainEngine
         )
-        if settings.device == "cpu":
-            pack(base)
         self._cache = PrefixCache(max(settings.cache_tokens, self.context_length))
         self._tokenizer: Any = AutoTokenizer.from_pretrained(settings.model)
         self._vocabulary: int = base.config.get_text_config().vocab_size

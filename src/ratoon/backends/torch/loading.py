@@ -11,7 +11,8 @@ from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from ratoon.backends.torch.layers import fuse_norms, fused, stripe
+from ratoon.backends.torch.layers import fuse_norms, fused
+from ratoon.backends.torch.products import pack
 from ratoon.backends.torch.settings import TorchSettings
 from ratoon.core.errors import ModelError
 
@@ -102,9 +103,8 @@ def load_model(settings: TorchSettings) -> PreTrainedModel:
     # are, and a fully tuned model is cast as it computes.
     precision = getattr(torch, settings.precision)
     model = load_base(settings.model, torch.float32 if settings.tuning == "full" else precision)
-    on_mkl = settings.device == "cpu" and torch.backends.mkl.is_available()
-    if on_mkl and precision == torch.float32:
-        stripe(model)
+    if settings.device == "cpu" and settings.tuning != "full":
+        pack(model)
     if settings.device == "cuda" and model.dtype == precision:
         fuse_norms(model)
     return model
