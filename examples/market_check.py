@@ -3,7 +3,7 @@
 from typing import Any
 
 from ratoon import Message
-from ratoon.core.actions import parse_reply
+from ratoon.core.replies import parse_reply
 
 RIGHT = {"good": ("buy", "yes"), "bad": ("buy", "no"), "mixed": ("wait", None)}
 
