@@ -2,13 +2,14 @@
 
 import os
 import shutil
-import socket
 import subprocess
 import tempfile
 from itertools import count
 from pathlib import Path
 
 import psycopg
+
+from tests.tools import free_port
 
 
 class Cluster:
@@ -17,8 +18,7 @@ class Cluster:
     def __init__(self):
         self._programs = Path(subprocess.check_output(["pg_config", "--bindir"], text=True).strip())
         self._names = (f"test_{number}" for number in count())
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            self.port = free.getsockname()[1]
+        self.port = free_port()
 
     def __enter__(self):
         self.folder = Path(tempfile.mkdtemp(prefix="ratoon-postgres-"))

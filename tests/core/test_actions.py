@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ratoon.core.actions import Decision, parse_reply
+from ratoon.core.actions import Decision
+from ratoon.core.replies import parse_reply
 
 BUY = '{"action":"buy","market":"m1","amount":50}'
 

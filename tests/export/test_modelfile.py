@@ -17,6 +17,7 @@ from ratoon.tokens import Renderer
 from tests.export.models import TEXT, make_family
 from tests.models import CHATML, make_tokenizer
 from tests.tokens.templates import THINKING
+from tests.tools import free_port
 
 DEFAULT_SYSTEM = (
     "{% if messages[0].role != 'system' %}<|im_start|>system\nSay \"{{ '{{ hi }}' }}\"<|im_end|>\n"
@@ -87,8 +88,7 @@ def ollama(tmp_path_factory):
     if not shutil.which("ollama"):
         pytest.skip("ollama is not on PATH")
     home = tmp_path_factory.mktemp("ollama")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        host = f"127.0.0.1:{free.getsockname()[1]}"
+    host = f"127.0.0.1:{free_port()}"
     env = {"PATH": os.environ["PATH"], "HOME": str(home), "OLLAMA_HOST": host}
     env["OLLAMA_NO_CLOUD"] = "1"
     dead_end = socket.socket()

@@ -2,8 +2,9 @@ import math
 
 import pytest
 
-from ratoon.core.actions import Decision, parse_reply
+from ratoon.core.actions import Decision
 from ratoon.core.errors import ConfigError, RunError
+from ratoon.core.replies import parse_reply
 from tests.market.worlds import act, all_about, finish, replay, snapshot, state, world
 
 SHARES = 1000 * math.log(1 + (math.exp(0.098) - 1) / 0.5)

@@ -11,7 +11,7 @@ import pytest
 import ratoon
 from ratoon.serve.routing import Contender, Lineup
 from ratoon.store import Registry, Store
-from ratoon.tokens.renderer import RENDERING_FILE
+from ratoon.tokens.files import RENDERING_FILE
 from tests.backends.live import make_adapter
 from tests.models import CHATML
 from tests.serve.support import ask, parroting, stream, text_of

@@ -58,12 +58,13 @@ def test_a_task_is_offered_to_a_trainer_in_another_thread(settings, tiny_model, 
         def offer():
             eventually(lambda: answers(f"{generate}/health"))
             task = {"task": "chat", "data": chats, "reward": code("checksum"), "max_tokens": 4}
-            ratoon.offer_task(**task, model=tiny_model, atropos_url=api, generate_url=generate)
+            return ratoon.offer_task(
+                **task, model=tiny_model, atropos_url=api, generate_url=generate
+            )
 
         offered = thread.submit(offer)
         result = ratoon.train(**settings)
-        with pytest.raises(ratoon.ServiceError, match=r"run has ended|cannot be reached|broke off"):
-            offered.result()
+        assert offered.result().groups >= 4
     assert column(result.output, "num_samples") == [16, 16]
     assert column(result.output, "logprob_gap")[0] < 1e-4
 

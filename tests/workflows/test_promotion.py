@@ -7,7 +7,7 @@ from safetensors.numpy import load_file, save_file
 
 import ratoon
 from ratoon.store import ConflictError, Store
-from ratoon.tokens.renderer import RENDERING_FILE
+from ratoon.tokens.files import RENDERING_FILE
 from ratoon.workflows.running import trained_on
 from tests.workflows.support import write_jsonl
 

@@ -8,7 +8,7 @@ from typing import Annotated
 import ratoon
 from ratoon.cli.running import Json, Settings, Switch, stated
 from ratoon.cli.terminal import stderr
-from ratoon.workflows.settings.model import ModelConfig
+from ratoon.workflows.settings.model import ChatConfig
 
 
 def chat(
@@ -16,12 +16,12 @@ def chat(
     system: str | None = None,
     lines: Switch = False,
     as_json: Json = False,
-    settings: Annotated[ModelConfig | None, Settings] = None,
+    settings: Annotated[ChatConfig | None, Settings] = None,
 ) -> int:
     """Talk to a model. Piped input is one message.
 
     Example:
-      echo "Hello" | ratoon chat --adapter runs/first/adapter
+      echo "Hello" | ratoon chat --adapter runs/first
 
     Args:
         system: The system message.

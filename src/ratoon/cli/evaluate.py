@@ -20,7 +20,7 @@ def evaluate(
     """Score a model or an adapter, with a 95% interval.
 
     Example:
-      ratoon eval --task should-respond --adapter runs/first/adapter
+      ratoon eval --task should-respond --adapter runs/first
 
     With --suite, the score is kept, and held against the suite's baseline.
     """

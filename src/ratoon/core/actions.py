@@ -1,16 +1,8 @@
-"""What a market agent's reply asks for, in any of the three dialects that agents write.
+"""The actions of a market agent: their names, their spellings, and the fields that each needs."""
 
-- flat: ``<think>…</think>{"action": "buy", "market": "m1", "amount": 50}``
-- Babylon's agents: ``{"action": "trade", "trade": {"action": "buy_yes", "market": "m1", …}}``
-- Babylon's NPCs: ``<decisions><decision><action>buy_yes</action>…</decision></decisions>``
-"""
-
-import json
-import re
 import reprlib
 from collections.abc import Mapping
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from ratoon.core.errors import DataError
@@ -57,9 +49,6 @@ _SPELLINGS = {
     "join_group_chat": {"action": "join_group"},
     "reply_chat": {"action": "group_message"},
 }
-_NPC_ELEMENTS = ("action", "ticker", "marketId", "positionId", "amount", "reasoning")
-_OBJECT_START = re.compile(r'\{\s*"')
-_FENCE = re.compile(r"```\w*")
 _LARGEST = 1e100
 
 
@@ -79,41 +68,6 @@ class Decision:
     """What is said to a recipient or a group."""
 
 
-@dataclass(frozen=True)
-class ParsedReply:
-    """A reply taken apart. It has either decisions or a fault."""
-
-    decisions: tuple[Decision, ...] = ()
-    fault: str | None = None
-    """Why nothing can be carried out."""
-    reasoning: str = ""
-    """The think block, or else the reasons given with the actions."""
-    readable: bool = False
-    """Whether it is in one of the dialects, though perhaps with a wrong action or field."""
-    tidy: bool = False
-    """Whether it holds nothing but a think block, the actions and a code fence around them."""
-
-
-def parse_reply(reply: str) -> ParsedReply:
-    """Read any text. An action inside the think block is only a thought, and does not count."""
-    head, closed, body = reply.partition("</think>") if "</think>" in reply else ("", "", reply)
-    before, opened, thinking = head.partition("<think>") if "<think>" in head else ("", "", head)
-    parsed = ParsedReply(reasoning=thinking.strip())
-    try:
-        if "<think>" in thinking + body or "</think>" in body:
-            raise DataError("the think block is repeated or never closed")
-        entries, around = _read_xml(body) if "<decisions>" in body else _read_json(body)
-        reasons = [entry.get("reasoning") or entry.get("reason") for entry in entries]
-        parsed = ParsedReply(
-            reasoning=parsed.reasoning or " ".join(r for r in reasons if isinstance(r, str)),
-            readable=True,
-            tidy=bool(opened) == bool(closed) and not _FENCE.sub("", before + around).strip(),
-        )
-        return replace(parsed, decisions=tuple(map(_decision, entries)))
-    except DataError as error:
-        return replace(parsed, fault=str(error))
-
-
 def as_number(value: object) -> float | None:
     """A JSON number as a float. Not text, a boolean, NaN, or one so large that sums overflow."""
     if isinstance(value, int | float) and not isinstance(value, bool):
@@ -121,47 +75,9 @@ def as_number(value: object) -> float | None:
     return None
 
 
-def _read_json(body: str) -> tuple[list[Fields], str]:
-    """The action's fields under their flat names, and the text around it."""
-    if not (start := _OBJECT_START.search(body)):
-        raise DataError("there is no action")
-    try:
-        fields, end = json.JSONDecoder().raw_decode(body, start.start())
-    except (RecursionError, ValueError):
-        raise DataError("the action is not valid JSON") from None
-    if _OBJECT_START.search(body, end):
-        raise DataError("there is more than one JSON object")
-    if _word(fields.get("action")) == "trade" and isinstance(trade := fields.get("trade"), dict):
-        market = trade.get("market")
-        fields |= {"action": None, "ticker": market, "size": trade.get("amount")} | trade
-    position = fields.get("positionId") or fields.get("ticker") or fields.get("market")
-    return [{"position": position} | fields], body[: start.start()] + body[end:]
-
-
-def _read_xml(body: str) -> tuple[list[Fields], str]:
-    """Models leave & and < unescaped in their reasons, so an XML parser would refuse too much."""
-    before, _, rest = body.partition("<decisions>")
-    inside, closed, after = rest.partition("</decisions>")
-    blocks = inside.split("<decision>")[1:]
-    if not (closed and blocks and all("</decision>" in block for block in blocks)):
-        raise DataError("<decisions> must be closed, and hold closed <decision> elements")
-    return [_npc_fields(block) for block in blocks], before + after
-
-
-def _npc_fields(block: str) -> Fields:
-    fields: dict[str, Any] = {}
-    for name in _NPC_ELEMENTS:
-        text, closed, _ = block.partition(f"<{name}>")[2].partition(f"</{name}>")
-        if closed and _word(text) not in ("", "null"):
-            fields[name] = text.strip()
-    with suppress(KeyError, ValueError):
-        fields["amount"] = fields["size"] = float(fields["amount"])
-    position = fields.get("positionId") or fields.get("ticker") or fields.get("marketId")
-    return fields | {"market": fields.get("marketId"), "position": position}
-
-
-def _decision(fields: Fields) -> Decision:
-    name = _word(fields.get("action"))
+def read_decision(fields: Fields) -> Decision:
+    """An action from its flat fields, or a `DataError` that names the one at fault."""
+    name = word(fields.get("action"))
     fields = {**fields, "action": name, **_SPELLINGS.get(name, {})}
     if (action := fields["action"]) not in _NEEDS:
         raise DataError(f"{reprlib.repr(name)} is not a known action", field="action")
@@ -176,10 +92,10 @@ def _decision(fields: Fields) -> Decision:
     elif action in ("trade", "predict"):
         side = _choice(fields, "side", ("yes", "no", "long", "short")) if "side" in given else None
         amount = "amount" if action == "trade" and "amount" in given else None
-    elif action == "research" and _word(fields.get("market")):
+    elif action == "research" and word(fields.get("market")):
         target = "market"
     elif target in ("recipient", "group"):
-        said = [fields[name].strip() for name in ("content", "message") if _word(fields.get(name))]
+        said = [fields[name].strip() for name in ("content", "message") if word(fields.get(name))]
         content = said[0] if said else None
     return Decision(
         action,
@@ -191,13 +107,14 @@ def _decision(fields: Fields) -> Decision:
     )
 
 
-def _word(value: object) -> str:
+def word(value: object) -> str:
+    """A text as it is compared. Anything else is empty."""
     return value.strip().lower() if isinstance(value, str) else ""
 
 
 def _text(fields: Fields, name: str) -> str:
     value = fields.get(name)
-    if not (_word(value) or type(value) is int):
+    if not (word(value) or type(value) is int):
         raise DataError("must be text, and not empty", field=name)
     return str(value).strip()
 
@@ -209,6 +126,6 @@ def _positive(fields: Fields, name: str) -> float:
 
 
 def _choice(fields: Fields, name: str, choices: tuple[str, ...]) -> str:
-    if (word := _word(fields.get(name))) not in choices:
+    if (chosen := word(fields.get(name))) not in choices:
         raise DataError(f"must be {' or '.join(choices)}", field=name)
-    return word
+    return chosen

@@ -126,6 +126,8 @@ class Group:
 
     problem: Problem
     episodes: tuple[Episode, ...]
+    staleness: int | None = None
+    """Where it was played ahead, the steps that have changed the weights since."""
 
     def pairs(self) -> list[tuple[Episode, Episode]]:
         """The best episode with the worst, the next best with the next worst, and so on.

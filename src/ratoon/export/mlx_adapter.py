@@ -19,6 +19,7 @@ from ratoon.backends.torch.loading import (
     read_config,
 )
 from ratoon.core.errors import ConfigError, ModelError
+from ratoon.core.faults import first_fault
 from ratoon.export.trained import Trained
 
 _CONFIG = "adapter_config.json"
@@ -77,9 +78,7 @@ def to_peft(source: Path, folder: Path, model: str | None) -> None:
     try:
         config = _MlxConfig.model_validate_json((source / _CONFIG).read_bytes())
     except ValidationError as error:
-        fault = error.errors()[0]
-        field = ".".join(map(str, fault["loc"]))
-        raise ModelError(f"{source / _CONFIG}: {field}: {fault['msg']}") from None
+        raise ModelError(str(first_fault(error, str(source / _CONFIG)))) from None
     if not (base := model or config.model):
         raise ConfigError(f"{source} does not name its base model. Give it as --model.")
     matrices = _turned(source / MLX_ADAPTER_WEIGHTS, _MLX_NAME)

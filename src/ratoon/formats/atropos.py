@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field, FiniteFloat, ValidationError
 from ratoon.core.backend import Completion, Tokens
 from ratoon.core.episodes import Episode, Outcome, Turn
 from ratoon.core.errors import DataError
+from ratoon.core.faults import first_fault
 
 MASKED = -100
 MASKED_LOGPROB = 1.0
@@ -61,8 +62,7 @@ def read_group(record: Mapping[str, Any], vocabulary: int, max_length: int) -> l
     try:
         group = ScoredGroup.model_validate(record)
     except ValidationError as error:
-        fault = error.errors()[0]
-        raise DataError(fault["msg"], field=".".join(map(str, fault["loc"]))) from None
+        raise first_fault(error) from None
     for name in ("masks", "scores", "inference_logprobs", "overrides"):
         rows = getattr(group, name)
         if (rows or name in ("masks", "scores")) and len(rows) != len(group.tokens):

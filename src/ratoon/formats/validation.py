@@ -5,27 +5,9 @@ from typing import Any, TypeVar
 from pydantic import TypeAdapter, ValidationError
 
 from ratoon.core.errors import DataError
+from ratoon.core.faults import PROBLEMS, first_fault
 
 T = TypeVar("T")
-
-_NOT_A_TIME = "must be a time like 2026-01-31T09:05:00Z, or Unix milliseconds"
-_PROBLEMS = {
-    "missing": "is missing",
-    "too_short": "is empty",
-    "string_type": "must be text",
-    "string_unicode": "holds half a surrogate pair, which no tokenizer can encode",
-    "list_type": "must be a list",
-    "dict_type": "must be an object",
-    "model_type": "must be an object",
-    "float_type": "must be a number",
-    "float_parsing": "must be a number",
-    "finite_number": "must be a finite number",
-    "bool_type": "must be true or false",
-    "bool_parsing": "must be true or false",
-    "datetime_type": _NOT_A_TIME,
-    "datetime_parsing": _NOT_A_TIME,
-    "datetime_from_date_parsing": _NOT_A_TIME,
-}
 
 
 def validate(adapter: TypeAdapter[T], value: Any, field: str = "") -> T:
@@ -33,10 +15,7 @@ def validate(adapter: TypeAdapter[T], value: Any, field: str = "") -> T:
     try:
         return adapter.validate_python(value)
     except ValidationError as error:
-        fault = error.errors()[0]
-        path = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in fault["loc"])
-        problem = _PROBLEMS.get(fault["type"], fault["msg"].removeprefix("Value error, "))
-        raise DataError(problem, field=(field + path).lstrip(".")) from None
+        raise first_fault(error, within=field) from None
 
 
 def encodable(value: T) -> T:
@@ -45,7 +24,7 @@ def encodable(value: T) -> T:
         try:
             value.encode()
         except UnicodeEncodeError:
-            raise DataError(_PROBLEMS["string_unicode"]) from None
+            raise DataError(PROBLEMS["string_unicode"]) from None
     elif isinstance(value, dict | list):
         for item in [*value, *value.values()] if isinstance(value, dict) else value:
             encodable(item)

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from pydantic.alias_generators import to_camel
 
 from ratoon.core.errors import DataError
+from ratoon.core.faults import first_fault
 from ratoon.core.observations import Notice, PerpQuote, PredictionQuote
 from ratoon.market.fate import PRICE_LIMITS
 from ratoon.market.frames import Course, Frame, Perp
@@ -113,9 +114,7 @@ def _load(path: Path) -> _Snapshot:
     except UnicodeDecodeError:
         raise DataError("the file is not UTF-8 text", str(path)) from None
     except ValidationError as error:
-        fault = error.errors()[0]
-        field = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in fault["loc"])
-        raise DataError(fault["msg"], str(path), field.lstrip(".")) from None
+        raise first_fault(error, str(path)) from None
 
 
 def _frames(snapshot: _Snapshot) -> Iterator[Frame]:

@@ -5,9 +5,9 @@ The functions that end in ``_reward`` take ``(messages, reply, row)``, as ``--re
 
 from typing import Any
 
-from ratoon.core.actions import ParsedReply, parse_reply
 from ratoon.core.chats import Message
 from ratoon.core.episodes import Outcome
+from ratoon.core.replies import ParsedReply, parse_reply
 from ratoon.rewards.archetypes import Archetype, load_archetypes
 from ratoon.rewards.reasoning import reasoning_score
 

@@ -4,7 +4,6 @@ import asyncio
 import json
 import logging
 import os
-import textwrap
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any, cast
@@ -16,6 +15,7 @@ import openai
 from ratoon.core.backend import Sampler
 from ratoon.core.chats import Chat, Message
 from ratoon.core.errors import ConfigError, ModelError
+from ratoon.core.servers import quote, read_address, read_token
 from ratoon.rewards.judge import JudgeError, RefusedError
 
 if TYPE_CHECKING:
@@ -56,15 +56,21 @@ class EndpointModel:
 
     def __init__(self, name: str, url: str | None = None, temperature: float = 0.0) -> None:
         self._name = name
-        self._url = url or os.environ.get("OPENAI_BASE_URL") or OPENAI_URL
+        address = read_address(
+            url or os.environ.get("OPENAI_BASE_URL") or OPENAI_URL,
+            "--judge-url" if url else "OPENAI_BASE_URL",
+            'http://localhost:8080/v1, or "local"' if url else "http://localhost:8080/v1",
+            "OPENAI_API_KEY",
+        )
+        self._url = address.url
         self._temperature = temperature
-        self._key = os.environ.get("OPENAI_API_KEY", "").strip()
+        self._key = read_token("OPENAI_API_KEY")
         self._takes_schema = True
         self._reached = False
         self._overloaded = False
         self._alone = asyncio.Lock()
         self._together: set[asyncio.Task[str]] = set()
-        if _host(self._url) == _host(OPENAI_URL) and not self._key:
+        if address.host == urlsplit(OPENAI_URL).hostname and not self._key:
             raise ConfigError(
                 "The judge at OpenAI needs OPENAI_API_KEY in the environment. "
                 "For another server, or a model on this machine, give --judge-url."
@@ -117,7 +123,7 @@ class EndpointModel:
             self._reached = True
             raise self._explain(error) from None
         except openai.APIConnectionError as error:
-            problem = f"{self._url} does not answer ({error.message.rstrip('.').lower()})"
+            problem = silence(error, self._url)
             if self._reached:
                 raise OverloadError(problem) from None
             raise ModelError(f"The judge at {problem}. Check --judge-url.") from None
@@ -128,13 +134,20 @@ class EndpointModel:
             raise JudgeError(f"{self._url} sent something other than a chat completion") from None
 
     def _explain(self, error: openai.APIStatusError) -> Exception:
-        """The server's own words, which may repeat the key."""
-        said = str(error.body.get("message") if isinstance(error.body, dict) else error.body)
-        said = said.replace(self._key, "***") if self._key else said
-        problem = f"{self._url} answered {error.status_code}: {textwrap.shorten(said, 300)!r}"
+        problem = refusal(error, self._url, self._key)
         if advice := _ADVICE.get(error.status_code) or _ADVICE.get(error.param):
             return ModelError(f"The judge at {problem}. {advice}")
         return RefusedError(problem) if error.status_code in _REFUSALS else OverloadError(problem)
+
+
+def refusal(error: openai.APIStatusError, url: str, key: str) -> str:
+    """An endpoint's error in its own words, less the key."""
+    said = error.body.get("message") if isinstance(error.body, dict) else error.body
+    return f"{url} answered {error.status_code}: {quote(said, key)!r}"
+
+
+def silence(error: openai.APIConnectionError, url: str) -> str:
+    return f"{url} does not answer ({error.message.rstrip('.').lower()})"
 
 
 class LocalModel:
@@ -180,17 +193,3 @@ class LocalModel:
         weights = np.exp(likelihoods - likelihoods.max(axis=1, keepdims=True))
         means = np.average(values, axis=1, weights=weights)
         return {name: round(mean) for name, mean in zip(fields, means, strict=True)}
-
-
-def _host(url: str) -> str:
-    try:
-        parts = urlsplit(url)
-        plain = parts.port != 0 and not parts.query and "@" not in parts.netloc
-        if plain and parts.hostname and parts.scheme in ("http", "https"):
-            return parts.hostname
-    except ValueError:
-        pass
-    raise ConfigError(
-        '--judge-url must be "local" or like http://localhost:8080/v1, with no password or query. '
-        "A key goes in OPENAI_API_KEY."
-    )

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from statistics import fmean
 
-from ratoon.core.actions import ParsedReply, parse_reply
 from ratoon.core.episodes import Outcome
+from ratoon.core.replies import ParsedReply, parse_reply
 from ratoon.core.trajectories import Step, Trajectory
 from ratoon.rewards.answers import format_score, opened_side
 from ratoon.rewards.archetypes import Archetype

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
-from ratoon.core.actions import Decision, as_number, parse_reply
+from ratoon.core.actions import Decision, as_number
+from ratoon.core.replies import parse_reply
 from ratoon.core.trajectories import Action, Step, Trajectory
 
 _TYPES = {

@@ -14,7 +14,7 @@ import openai
 
 from ratoon.core.errors import ModelError, ServiceError
 from ratoon.formats.chat_completions import Choice, read_choices
-from ratoon.rewards.chat_models import OPENAI_URL, RETRIES, TIMEOUT
+from ratoon.rewards.chat_models import OPENAI_URL, RETRIES, TIMEOUT, refusal, silence
 
 MAX_UNANSWERED = 16
 """Requests in a row that get no answer at all, after which the server is taken to be gone."""
@@ -114,16 +114,14 @@ class Endpoint:
             raise self._explain(error) from None
         except openai.APIConnectionError as error:
             self._unanswered += 1
-            problem = f"{self.url} does not answer ({error.message.rstrip('.').lower()})"
+            problem = silence(error, self.url)
             is_gone = self._unanswered >= MAX_UNANSWERED
             raise (ServiceError(f"{problem}.") if is_gone else ModelError(problem)) from None
         self._unanswered = 0
         return bytes(response.content)
 
     def _explain(self, error: openai.APIStatusError) -> Exception:
-        said = str(error.body.get("message") if isinstance(error.body, dict) else error.body)
-        said = said.replace(self._key, "***") if self._key else said
-        problem = f"{self.url} answered {error.status_code}: {textwrap.shorten(said, 300)!r}"
+        problem = refusal(error, self.url, self._key)
         if error.status_code in _FATAL_STATUSES or error.param in _FATAL_PARAMETERS:
             return ServiceError(f"{problem}.")
         return ModelError(problem)

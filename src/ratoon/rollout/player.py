@@ -39,14 +39,17 @@ class BasePlayer(ABC):
 
     def play(self, problems: Sequence[Problem], group_size: int, seed: int) -> list[Group]:
         """A group for each problem. The seed decides all their randomness."""
-        seeded = [replace(problem, seed=derive_seed(seed, i)) for i, problem in enumerate(problems)]
-        return self.loop.run(self._play(seeded, group_size))
+        return self.play_seeded(seeded(problems, seed), group_size)
+
+    def play_seeded(self, problems: Sequence[Problem], group_size: int) -> list[Group]:
+        """The same for problems that have their seeds, which may be any part of a batch."""
+        return self.loop.run(self._play(problems, group_size))
 
     @abstractmethod
     async def _attempt_all(self, attempts: Sequence[tuple[Problem, int]]) -> list[Episode]:
         """An episode of each problem, whose policy draws from the seed beside it."""
 
-    async def _play(self, problems: list[Problem], size: int) -> list[Group]:
+    async def _play(self, problems: Sequence[Problem], size: int) -> list[Group]:
         episodes = await self._attempt_all(
             [(p, derive_seed(p.seed, member)) for p in problems for member in range(size)]
         )
@@ -105,6 +108,11 @@ class Player(BasePlayer):
             )
             episodes.append(self._attempt(problem, policy))
         return await batcher.run(episodes)
+
+
+def seeded(problems: Sequence[Problem], seed: int) -> list[Problem]:
+    """A batch's problems, each with a seed of its own."""
+    return [replace(problem, seed=derive_seed(seed, i)) for i, problem in enumerate(problems)]
 
 
 def _as_outcome(score: Score, turns: int) -> Outcome:

@@ -11,6 +11,7 @@ from fastapi.responses import JSONResponse, StreamingResponse
 from pydantic import Field, ValidationError
 from starlette.exceptions import HTTPException
 
+from ratoon.core.faults import first_fault
 from ratoon.core.observations import Receipt
 from ratoon.market import scenario_ids
 from ratoon.serve.bridge_records import Records
@@ -18,7 +19,6 @@ from ratoon.serve.bridge_terms import Json, as_decision, as_outcome, as_scenario
 from ratoon.serve.bridge_world import EndlessWorld
 from ratoon.serve.guards import Guard, read_body
 from ratoon.services.bridge_messages import SEEDS, Name, Order, Wire
-from ratoon.services.json_server import first_fault
 
 MAX_BODY_BYTES = 100_000
 MAX_NPCS = 256
@@ -130,7 +130,7 @@ class _Routes:
         try:
             order = Order.model_validate(asked.action)
         except ValidationError as error:
-            return as_outcome(Receipt(first_fault(error)), world.observe(npc))
+            return as_outcome(Receipt(str(first_fault(error))), world.observe(npc))
         outcome = as_outcome(world.act(npc, as_decision(order)), world.observe(npc))
         self._records.add(
             {
@@ -177,7 +177,7 @@ async def _read(request: Request, kind: type[Body]) -> Body:
     try:
         return kind.model_validate_json(await read_body(request, MAX_BODY_BYTES) or b"{}")
     except ValidationError as error:
-        raise HTTPException(400, first_fault(error)) from None
+        raise HTTPException(400, str(first_fault(error))) from None
 
 
 def _explain(error: HTTPException) -> JSONResponse:
@@ -185,5 +185,4 @@ def _explain(error: HTTPException) -> JSONResponse:
 
 
 async def _explain_query(_: Request, error: RequestValidationError) -> JSONResponse:
-    fault = error.errors()[0]
-    return JSONResponse({"error": f"{fault['loc'][-1]}: {fault['msg']}"}, 400)
+    return JSONResponse({"error": str(first_fault(error))}, 400)

@@ -9,11 +9,11 @@ from pydantic import ValidationError
 from starlette.types import ASGIApp
 
 from ratoon.core.errors import DataError
+from ratoon.core.faults import first_fault
 from ratoon.formats.atropos import Generate, Generated
 from ratoon.rollout.generations import Generations
 from ratoon.serve.api_errors import ApiError, error_response
 from ratoon.serve.guards import Guard, read_body
-from ratoon.services.json_server import first_fault
 
 MAX_BODY_BYTES = 2_000_000
 
@@ -32,7 +32,7 @@ def generate_app(generations: Generations, is_over: Callable[[], bool]) -> ASGIA
             asked = Generate.model_validate_json(await read_body(request, MAX_BODY_BYTES))
             answers = asyncio.wrap_future(generations.submit(asked))
         except ValidationError as error:
-            return error_response(DataError(first_fault(error)))
+            return error_response(first_fault(error))
         except DataError as error:
             return error_response(error)
         except queue.Full:

@@ -1,14 +1,13 @@
 """Passing calls on to another OpenAI-compatible endpoint."""
 
-import textwrap
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass
-from urllib.parse import urlsplit
 
 import httpx
 
-from ratoon.core.errors import ConfigError, DataError, ServiceError
+from ratoon.core.errors import DataError, ServiceError
+from ratoon.core.servers import quote, read_address
 from ratoon.formats.chat_completions import read_choices
 from ratoon.formats.chat_requests import Json
 from ratoon.formats.json_text import parse_json, to_json
@@ -32,7 +31,7 @@ class Upstream:
         self._key = key
         headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
         self._client = httpx.AsyncClient(
-            base_url=_checked(url),
+            base_url=read_address(url, "--upstream", "http://localhost:8080/v1", KEY_VARIABLE).url,
             headers=headers | ({"Authorization": f"Bearer {key}"} if key else {}),
             timeout=TIMEOUT,
             limits=_CONNECTIONS,
@@ -98,8 +97,7 @@ class Upstream:
         return ApiError(status, said, code=code, param=param, headers=headers)
 
     def _quote(self, said: object) -> str:
-        text = str(said) or repr(said)
-        return textwrap.shorten((text.replace(self._key, "***") if self._key else text)[:2000], 500)
+        return quote(said, self._key, 500)
 
 
 @dataclass(frozen=True)
@@ -156,15 +154,3 @@ async def _bounded(response: httpx.Response, limit: int) -> AsyncIterator[bytes]
         if response.num_bytes_downloaded > limit:
             raise ServiceError(f"The upstream sent more than {limit:,} bytes.")
         yield content
-
-
-def _checked(url: str) -> httpx.URL:
-    with suppress(httpx.InvalidURL, ValueError):
-        parsed = httpx.URL(url)
-        is_plain = not (parsed.userinfo or parsed.query) and 0 < (parsed.port or 80) < 2**16
-        if is_plain and urlsplit(url).hostname and parsed.scheme in ("http", "https"):
-            return parsed
-    raise ConfigError(
-        "--upstream must be like http://localhost:8080/v1, with no password or query. "
-        f"A key goes in {KEY_VARIABLE}."
-    )

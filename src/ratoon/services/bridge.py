@@ -10,6 +10,7 @@ from urllib.parse import quote
 from ratoon.core.actions import Decision
 from ratoon.core.errors import DataError, RunError, ServiceError
 from ratoon.core.observations import Observation, Receipt
+from ratoon.core.servers import read_address
 from ratoon.services.bridge_messages import (
     DEFAULT_PORT,
     TOKEN_VARIABLE,
@@ -20,7 +21,7 @@ from ratoon.services.bridge_messages import (
     View,
 )
 from ratoon.services.bridge_terms import as_observation, as_order
-from ratoon.services.json_server import Answer, JsonServer, StatusError, plain_url
+from ratoon.services.json_server import Answer, JsonServer, StatusError
 
 TIMEOUT_SECONDS = 30.0
 
@@ -52,7 +53,11 @@ class BridgeClient:
     def __init__(self, url: str | None = None, timeout: float = TIMEOUT_SECONDS) -> None:
         if url is None:
             url = os.environ.get("SIMULATION_BRIDGE_URL") or f"http://127.0.0.1:{DEFAULT_PORT}"
-        url = plain_url(url, "--bridge-url or SIMULATION_BRIDGE_URL", DEFAULT_PORT, TOKEN_VARIABLE)
+        source, example = (
+            "--bridge-url or SIMULATION_BRIDGE_URL",
+            f"http://localhost:{DEFAULT_PORT}",
+        )
+        url = read_address(url, source, example, TOKEN_VARIABLE).url
         self._server = JsonServer("The bridge", url, TOKEN_VARIABLE, timeout)
         self._world: _World | None = None
 

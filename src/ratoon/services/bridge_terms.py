@@ -6,9 +6,9 @@ from pydantic import ValidationError
 
 from ratoon.core.actions import Decision, as_number
 from ratoon.core.errors import DataError
+from ratoon.core.faults import first_fault
 from ratoon.core.observations import Holding, Notice, Observation, PerpQuote, PredictionQuote
 from ratoon.services.bridge_messages import News, Order, Prediction, View
-from ratoon.services.json_server import first_fault
 
 MESSAGE_TYPES = {
     "send_dm": "send_message",
@@ -69,7 +69,7 @@ def as_order(decision: Decision, seen: Observation, to_ratoon: bool) -> Order:
             content=decision.content,
         )
     except ValidationError as error:
-        raise DataError(first_fault(error)) from None
+        raise first_fault(error) from None
 
 
 def _quote(market: Prediction) -> PredictionQuote:

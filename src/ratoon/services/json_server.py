@@ -2,15 +2,15 @@
 
 import asyncio
 import json
-import os
-import textwrap
 from functools import cache
 from typing import Any, TypeVar
 
 import httpx
 from pydantic import BaseModel, ValidationError
 
-from ratoon.core.errors import ConfigError, ServiceError
+from ratoon.core.errors import ServiceError
+from ratoon.core.faults import first_fault
+from ratoon.core.servers import quote, read_token, redact
 from ratoon.services.retries import patiently
 
 Answer = TypeVar("Answer", bound=BaseModel)
@@ -24,6 +24,10 @@ _tls = cache(httpx.create_ssl_context)
 
 class StatusError(ServiceError):
     """The server is up, and answered with an error."""
+
+
+class UnreachableError(ServiceError):
+    """Nothing listens at the server's address."""
 
 
 class _BusyError(StatusError):
@@ -82,7 +86,8 @@ class JsonServer:
         except TimeoutError:
             raise self.error(f"did not answer {route} within {self._timeout:g} s") from None
         except _NEVER_ARRIVED as error:
-            raise self.error(f"cannot be reached: {self._quote(error)}") from None
+            problem = f"cannot be reached: {self._quote(error)}"
+            raise UnreachableError(*self.error(problem).args) from None
         except httpx.TransportError as error:
             raise self.error(f"broke off {route}: {self._quote(error)}") from None
 
@@ -92,10 +97,10 @@ class JsonServer:
 
     def redact(self, text: str) -> str:
         """The server's own words, which may repeat the token."""
-        return text.replace(self._token, "***") if self._token else text
+        return redact(text, self._token)
 
     def _quote(self, said: object) -> str:
-        return repr(textwrap.shorten(self.redact(str(said) or repr(said))[:1000], 300))
+        return repr(quote(said, self._token))
 
     async def _send(self, path: str, body: Any) -> bytes:
         method = _method(body)
@@ -128,32 +133,3 @@ class JsonServer:
 
 def _method(body: Any) -> str:
     return "GET" if body is None else "POST"
-
-
-def plain_url(text: str, origin: str, usual_port: int, token_variable: str) -> str:
-    """A server's address, checked so that messages may quote it. ``origin`` is what gave it."""
-    try:
-        url = httpx.URL(text.strip())
-        plain = not (url.userinfo or url.query or url.fragment) and 0 < (url.port or 80) < 2**16
-        if plain and url.host and url.scheme in ("http", "https"):
-            return str(url).rstrip("/")
-    except (httpx.InvalidURL, UnicodeError):
-        pass
-    raise ConfigError(
-        f"{origin} must be like http://localhost:{usual_port}, with no password or query. "
-        f"A token goes in {token_variable}."
-    )
-
-
-def read_token(variable: str) -> str:
-    """A bearer token from the environment, which is empty if there is none."""
-    token = os.environ.get(variable, "").strip()
-    if not all("!" <= character <= "~" for character in token):
-        raise ConfigError(f"{variable} must be printable ASCII, with no spaces.")
-    return token
-
-
-def first_fault(error: ValidationError) -> str:
-    """The field of a body that is wrong, and how."""
-    fault = error.errors()[0]
-    return f"{'.'.join(map(str, fault['loc'])) or 'the body'}: {fault['msg']}"

@@ -1,7 +1,5 @@
 """A model's chat template and tokenizer."""
 
-import copy
-import json
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,20 +9,25 @@ from typing import Any
 
 from jinja2 import TemplateError
 from llguidance.hf import from_tokenizer
-from transformers import AutoTokenizer, GenerationConfig, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
 from ratoon.core.backend import Completion, Tokens
 from ratoon.core.chats import Chat, Message, Tool
 from ratoon.core.episodes import Turn
-from ratoon.core.errors import NEWER, DataError, ModelError
+from ratoon.core.errors import DataError, ModelError
 from ratoon.core.task import Reply
+from ratoon.tokens.files import (
+    end_tokens_of,
+    load_tokenizer,
+    read_rendering,
+    with_arguments,
+    write_rendering,
+)
 from ratoon.tokens.schemas import Schemas
 from ratoon.tokens.tools import parse_tool_calls, spell_out_tools
 
 logger = logging.getLogger(__name__)
 
-RENDERING_VERSION = 1
-RENDERING_FILE = "ratoon-rendering.json"
 _MARK = "RatoonMark"
 
 
@@ -85,40 +88,21 @@ class Renderer:
         template_args: Mapping[str, Any] | None = None,
     ) -> "Renderer":
         """The renderer of a model. What Ratoon trained is rendered as it was in training."""
-        saved = (adapter or Path(model)) / RENDERING_FILE
-        try:
-            tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=False)
-            trained = json.loads(saved.read_bytes()) if saved.is_file() else {}
-        except (OSError, ValueError) as error:
-            raise ModelError(f"Cannot load the tokenizer of {model!r}: {error}") from error
-        if trained.get("version", RENDERING_VERSION) != RENDERING_VERSION:
-            raise ModelError(f"{saved} {NEWER}")
-        tokenizer.chat_template = template or trained.get("template") or tokenizer.chat_template
-        template_args = {**trained.get("template_args", {}), **(template_args or {})}
-        return cls(tokenizer, template_args, _end_tokens(model))
+        trained = read_rendering(adapter or Path(model))
+        tokenizer = load_tokenizer(model)
+        tokenizer.chat_template = template or trained.template or tokenizer.chat_template
+        return cls(
+            tokenizer, {**trained.template_args, **(template_args or {})}, end_tokens_of(model)
+        )
 
     def save(self, folder: Path) -> None:
         """Write the tokenizer, the template and its arguments beside trained weights."""
         self.portable_tokenizer().save_pretrained(folder)
-        rendering = {
-            "version": RENDERING_VERSION,
-            "template": self.template,
-            "template_args": self._template_args,
-        }
-        (folder / RENDERING_FILE).write_text(json.dumps(rendering, indent=2))
+        write_rendering(folder, self.template, self._template_args)
 
     def portable_tokenizer(self) -> PreTrainedTokenizerBase:
         """For programs that know nothing of the template's arguments: they are set in its text."""
-        if not self._template_args:
-            return self._tokenizer
-        given = "".join(f"{{% set {k} = {v!r} %}}" for k, v in self._template_args.items())
-        tokenizer = copy.deepcopy(self._tokenizer)
-        tokenizer.chat_template = (
-            {name: given + text for name, text in self.template.items()}
-            if isinstance(self.template, dict)
-            else f"{given}{self.template}"
-        )
-        return tokenizer
+        return with_arguments(self._tokenizer, self._template_args)
 
     @cached_property
     def schemas(self) -> Schemas:
@@ -216,15 +200,6 @@ class Renderer:
         if self._tokenizer.eos_token_id is not None:
             stops.append(self._tokenizer.eos_token_id)
         return tuple(stops)
-
-
-def _end_tokens(model: str) -> Tokens:
-    """The only thing taken from a model's generation config. Tool calls may end on their own."""
-    try:
-        ends = GenerationConfig.from_pretrained(model).eos_token_id
-    except OSError:
-        return ()
-    return (ends,) if isinstance(ends, int) else tuple(ends or ())
 
 
 def _spell_out_reasoning(message: Message) -> Message:

@@ -2,14 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from statistics import fmean
 from typing import Any
 
 from ratoon.core.backend import Backend, Example, StepResult, Update
 from ratoon.core.episodes import Turn
 from ratoon.core.source import Draw, GroupSource
 from ratoon.training.credit import Credit, Credited
-from ratoon.training.kl import KlControl, token_kl
+from ratoon.training.kl import KlControl, mean_kl
 from ratoon.training.method import REFERENCE, Method, StepRecord
 from ratoon.training.metrics import rollout_metrics, update_metrics
 
@@ -73,16 +72,22 @@ class Grpo(Method):
             kl_weight=self.kl.weight,
             entropy_bonus=self.entropy_bonus,
         )
-        if self.kl.active and any(example.sampled_logprobs for example in examples):
+        held = self.kl.active and any(example.sampled_logprobs for example in examples)
+        stale = any(group.staleness for group in step.groups)
+        if held:
             with step.timed("reference"):
-                examples, kl = self._against_reference(backend, examples)
-            step.metrics |= {"kl": kl, "kl_weight": self.kl.weight}
-            self.kl.adapt(kl)
+                examples = self._with_reference(backend, examples)
+                kl = mean_kl(examples)
+                if stale and self.kl.limit is not None:  # or else it can wait for the update's pass
+                    kl = mean_kl(examples, backend.logprobs(examples, temperature=self.temperature))
             if self.kl.exceeded_by(kl):
+                self._note_kl(kl, step)
                 step.stop_reason = f"KL reached {kl:.3g} per token, which is above --kl-max"
                 return []
         with step.timed("update"):
             results = [backend.train_step(examples, update) for _ in range(self.updates_per_batch)]
+        if held:
+            self._note_kl(mean_kl(examples, results[0].logprobs) if stale else kl, step)
         step.metrics |= update_metrics(examples, results, update)
         step.updated = True
         return results
@@ -118,22 +123,18 @@ class Grpo(Method):
             if turn.choice_places
         ]
 
-    def _against_reference(
-        self, backend: Backend, examples: Sequence[Example]
-    ) -> tuple[list[Example], float]:
-        """Give sampled examples the reference's log-probabilities, and measure their KL from it."""
+    def _note_kl(self, kl: float, step: StepRecord) -> None:
+        step.metrics |= {"kl": kl, "kl_weight": self.kl.weight}
+        self.kl.adapt(kl)
+
+    def _with_reference(self, backend: Backend, examples: Sequence[Example]) -> list[Example]:
+        """Give sampled examples the reference's log-probabilities."""
         sampled = [example for example in examples if example.sampled_logprobs]
         scored = backend.logprobs(sampled, temperature=self.temperature, version=REFERENCE)
-        kl = fmean(
-            token_kl(example.sampled_logprobs[place], reference[place])
-            for example, reference in zip(sampled, scored, strict=True)
-            if example.sampled_logprobs
-            for place in example.choice_places
-        )
         references = iter(scored)
         return [
             replace(example, reference_logprobs=next(references))
             if example.sampled_logprobs
             else example
             for example in examples
-        ], kl
+        ]

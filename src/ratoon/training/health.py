@@ -8,6 +8,7 @@ WINDOW = 3
 """Steps in a row that a symptom must last."""
 
 COLLAPSED_ENTROPY = 0.02
+MUCH_CLIPPED = 0.25
 
 
 def diagnose(lines: Sequence[Mapping[str, Any]], *, finished: bool = False) -> dict[str, str]:
@@ -38,6 +39,12 @@ def diagnose(lines: Sequence[Mapping[str, Any]], *, finished: bool = False) -> d
         troubles["unscored"] = (
             f"{fmean(unscored):.0%} of the episodes fail or get None as their reward, and only "
             "those with a score can be learned from. rollouts.jsonl has each one's error."
+        )
+    clipped = recent("clipped_share")
+    if any(recent("staleness")) and min(clipped, default=0) > MUCH_CLIPPED:
+        troubles["stale"] = (
+            f"{fmean(clipped):.0%} of the tokens are clipped, and teach nothing: the weights move "
+            "far between playing a batch and learning from it. Lower --max-staleness or --lr."
         )
     entropy = recent("entropy")
     if entropy and max(entropy) < COLLAPSED_ENTROPY and min(tied, default=0) > 0.9:

@@ -37,7 +37,9 @@ def rollout_metrics(groups: Sequence[Credited]) -> Metrics:
     turns = [turn for episode in episodes for turn in episode.turns]
     parts = [episode.outcome.parts for episode in episodes]
     names = sorted({name for part in parts for name in part})
+    ages = [each.group.staleness for each in groups if each.group.staleness is not None]
     return {
+        **({"staleness": max(ages)} if ages else {}),
         "avg_score": _mean(episode.reward for episode in episodes),
         **{f"reward/{name}": _mean(part.get(name) for part in parts) for name in names},
         # The mean surprise of sampled tokens estimates entropy on any backend.

@@ -14,16 +14,18 @@ from ratoon.core.errors import ConfigError, ServiceError, TaskError
 from ratoon.core.event_loop import EventLoop
 from ratoon.core.progress import Progress, no_progress
 from ratoon.core.seeds import derive_seed
+from ratoon.core.servers import read_address
 from ratoon.formats.atropos import ScoredGroup, chained
 from ratoon.services.atropos import AtroposApi, Enrolment
-from ratoon.services.json_server import JsonServer, plain_url
+from ratoon.services.json_server import JsonServer, UnreachableError
 from ratoon.sources import LiveSource
 from ratoon.workflows.running.services import atropos_url
 from ratoon.workflows.settings.atropos import OfferConfig
 from ratoon.workflows.settings.layers import overlay, validate
 from ratoon.workflows.setup.logs_task import LogsOptions
 from ratoon.workflows.setup.model import ModelSetup
-from ratoon.workflows.setup.task import TaskSetup, checked_problems
+from ratoon.workflows.setup.problems import checked_problems
+from ratoon.workflows.setup.task import TaskSetup
 
 logger = logging.getLogger(__name__)
 
@@ -59,7 +61,7 @@ def offer_task(*, progress: Progress = no_progress, **settings: Any) -> OfferRes
         >>> ratoon.offer_task(task="trading", model="Qwen/Qwen2.5-0.5B-Instruct", groups=100)
     """
     with closing(EventLoop()) as loop:
-        config, source, refused = _prepare(settings, LogsOptions(loop, progress))
+        config, source, sampler, refused = _prepare(settings, LogsOptions(loop, progress))
         api, result = AtroposApi(atropos_url(config), config.remote_timeout), OfferResult()
         name = str(config.task).rpartition(":")[2]
 
@@ -94,6 +96,10 @@ def offer_task(*, progress: Progress = no_progress, **settings: Any) -> OfferRes
                             f"the trainer's {trainer.max_token_len} tokens."
                         )
                 progress("Delivering", result.groups, config.groups or seat.num_steps * batch)
+        except ServiceError:
+            if seat.num_steps >= 0 or not result.groups or not loop.run(_has_gone(sampler)):
+                raise
+            logger.info("The trainer has gone. It named no last step, so this is the end.")
         finally:
             with suppress(ServiceError):
                 loop.run(api.leave(seat.env_id))
@@ -103,7 +109,7 @@ def offer_task(*, progress: Progress = no_progress, **settings: Any) -> OfferRes
 
 def _prepare(
     settings: dict[str, Any], options: LogsOptions
-) -> tuple[OfferConfig, LiveSource, tuple[str, ...]]:
+) -> tuple[OfferConfig, LiveSource, JsonServer, tuple[str, ...]]:
     unconstrained = {"constrain": False} if settings.get("task") == "trading" else {}
     setup = TaskSetup(overlay(unconstrained, settings))
     given = validate(OfferConfig, setup.settings)
@@ -118,13 +124,23 @@ def _prepare(
     config = model.config
 
     url = config.generate_url or os.environ.get("RATOON_GENERATE_URL") or "http://127.0.0.1:9001"
-    url = plain_url(url, "--generate-url or RATOON_GENERATE_URL", 9001, "VLLM_API_KEY")
-    url = url.removesuffix("/v1")
+    given_as = "--generate-url or RATOON_GENERATE_URL"
+    url = read_address(url, given_as, "http://localhost:9001", "VLLM_API_KEY").url.removesuffix(
+        "/v1"
+    )
     server = JsonServer("The trainer's sampler", url, "VLLM_API_KEY", config.remote_timeout)
     sampler = GenerateSampler(server, config.max_length, model.renderer.decode)
     player = model.player(task, sampler, config.temperature, options.loop)
     source = LiveSource(player, problems, config.group_size, derive_seed(config.seed, "atropos"))
-    return config, source, tuple(task.refused)
+    return config, source, server, tuple(task.refused)
+
+
+async def _has_gone(sampler: JsonServer) -> bool:
+    try:
+        await sampler.tell("/health")
+    except ServiceError as error:
+        return isinstance(error, UnreachableError)
+    return False
 
 
 def _deliverable(group: Group, max_length: int, result: OfferResult) -> list[Episode]:

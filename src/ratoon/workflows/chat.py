@@ -10,7 +10,7 @@ from ratoon.rollout.policy import check_length
 from ratoon.tokens import Exchange
 from ratoon.tokens.streaming import TextStream
 from ratoon.workflows.settings.layers import overlay, validate
-from ratoon.workflows.settings.model import ModelConfig
+from ratoon.workflows.settings.model import ChatConfig
 from ratoon.workflows.setup.model import ModelSetup
 
 
@@ -19,17 +19,17 @@ class Conversation:
 
     Args:
         system: The system message.
-        **settings: Those of `ModelConfig`.
+        **settings: Those of `ChatConfig`.
 
     Attributes:
         messages: What was said so far.
 
     Example:
-        >>> ratoon.Conversation(adapter="runs/first/adapter").say("Hello")
+        >>> ratoon.Conversation(adapter="runs/first").say("Hello")
     """
 
     def __init__(self, system: str | None = None, **settings: Any) -> None:
-        self._model = ModelSetup(validate(ModelConfig, overlay(settings)))
+        self._model = ModelSetup(validate(ChatConfig, overlay(settings)))
         self._backend = self._model.load()
         self._last: Exchange | None = None
         self.messages: list[Message] = [{"role": "system", "content": system}] if system else []

@@ -12,9 +12,12 @@ from huggingface_hub import try_to_load_from_cache
 
 from ratoon.backends.torch import hardware
 from ratoon.core.errors import ConfigError, RatoonError
-from ratoon.store import Database, is_babylon
+from ratoon.store import BabylonTable
+from ratoon.store.schema import LATEST
 from ratoon.workflows.running.services import HOW_TO_GET
+from ratoon.workflows.settings.logs import StoreConfig
 from ratoon.workflows.setup.extras import has_extra, how_to_get
+from ratoon.workflows.setup.store import open_database
 
 MIN_FREE_GIB = 2
 
@@ -61,7 +64,7 @@ def doctor() -> list[Check]:
             "disk", free >= MIN_FREE_GIB, f"{free:.1f} GiB free here; a run wants {MIN_FREE_GIB}"
         ),
         _database(),
-        *map(_extra, ("gguf", "wandb")),
+        *map(_extra, ("gguf", "ray", "wandb")),
         _key("OPENAI_API_KEY", "a judge at OpenAI"),
         _key("WANDB_API_KEY", "sending metrics, which otherwise stay offline"),
     ]
@@ -96,9 +99,13 @@ def _program(name: str, program: str) -> Check:
 
 def _database() -> Check:
     try:
-        with closing(Database()) as database:  # opening it as a store would create tables there
-            kind = ", which is Babylon's" if is_babylon(database) else ""
-            return Check("database", True, database.name + kind)
+        with closing(open_database(StoreConfig(), must_exist=True)) as store:
+            if isinstance(store, BabylonTable):
+                return Check("database", True, f"{store.name}, which is Babylon's")
+            if 0 < store.version < LATEST:
+                return Check("database", False, f"{store.name} is older. Run: ratoon migrate")
+            state = f"at version {store.version}" if store.version else "made on first use"
+            return Check("database", True, f"{store.name}, {state}")
     except RatoonError as error:
         return Check("database", False, str(error))
 

@@ -7,13 +7,14 @@ from ratoon.backends.torch.loading import MLX_ADAPTER_WEIGHTS
 from ratoon.core.errors import ConfigError, ModelError
 from ratoon.export import Trained
 from ratoon.export.mlx_adapter import to_peft
-from ratoon.workflows.registry.names import Registered, find_registered
-from ratoon.workflows.running.folder import RunFolder
+from ratoon.workflows.registry.names import Registered, find_numbered
+from ratoon.workflows.running.folder import RunFolder, weights_in
 from ratoon.workflows.settings.export import ExportConfig
 from ratoon.workflows.settings.layers import read_toml
 from ratoon.workflows.settings.model import ModelConfig
 from ratoon.workflows.setup.model import ModelSetup
 from ratoon.workflows.setup.store import open_store
+from ratoon.workflows.setup.weights import is_adapter
 
 _OTHER_WEIGHTS = shutil.ignore_patterns("*.safetensors")
 
@@ -23,28 +24,17 @@ def find_trained(source: str | Path | int, config: ExportConfig, scratch: Path) 
 
     An adapter of mlx-lm is first converted into ``scratch``.
     """
-    folder = Path(str(source)).expanduser().resolve()
-    numbered = isinstance(source, int) or (str(source).isdecimal() and not folder.exists())
-    if registered := find_registered(
-        f"{config.name}@{source}" if numbered else str(source), config
-    ):
+    if registered := find_numbered(source, config):
         return _version(registered, config)
-    run = RunFolder(folder)
-    if run.holds_run:
-        if not run.finished:
-            raise ModelError(
-                f"The run in {source} has not finished. Go on with it with "
-                "`ratoon train --resume`, or export a folder in its checkpoints/."
-            )
-        folder = run.weights(lora=run.weights(lora=True).exists())
+    folder = weights_in(str(source)).resolve()
     runs = (RunFolder(parent) for parent in folder.parents[:2])
-    settings = next((read_toml(run.config) for run in runs if run.holds_run), {})
+    settings = next((read_toml(run.config) for run in runs if run.holds_run and run.manifest()), {})
     stop = tuple(settings.get("stop", ()))
     if (folder / MLX_ADAPTER_WEIGHTS).is_file():
         converted = shutil.copytree(folder, scratch / "peft", ignore=_OTHER_WEIGHTS)
         to_peft(folder, converted, config.model)
         return _adapted(converted, config.model, stop)
-    if (folder / "adapter_config.json").is_file():
+    if is_adapter(folder):
         return _adapted(folder, config.model, stop)
     if (folder / "config.json").is_file():
         setup = ModelSetup(ModelConfig(model=str(folder), backend="cpu"))

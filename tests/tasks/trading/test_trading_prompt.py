@@ -7,8 +7,9 @@ from dataclasses import replace
 
 import pytest
 
-from ratoon.core.actions import Decision, parse_reply
+from ratoon.core.actions import Decision
 from ratoon.core.observations import Notice, Observation, PredictionQuote
+from ratoon.core.replies import parse_reply
 from ratoon.market import AGENTS, DIFFICULTIES, World, scenario
 from ratoon.tasks.trading.prompt import reply_text, system_message, user_message
 from ratoon.tasks.trading.schema import reply_schema

@@ -7,7 +7,7 @@ from statistics import fmean
 
 import pytest
 
-from ratoon.core.actions import parse_reply
+from ratoon.core.replies import parse_reply
 from ratoon.core.seeds import derive_seed
 from ratoon.market import World, scenario
 from ratoon.tasks.trading import TradingTask

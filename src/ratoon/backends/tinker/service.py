@@ -2,7 +2,6 @@
 
 import difflib
 import os
-import textwrap
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -11,6 +10,7 @@ from typing import Any
 import tinker
 
 from ratoon.core.errors import ConfigError, ModelError, ServiceError
+from ratoon.core.servers import quote, read_token
 
 KEY_VARIABLE = "TINKER_API_KEY"
 FIRST_CONTACT_SECONDS = 30
@@ -24,7 +24,7 @@ class TinkerService:
     """
 
     def __init__(self, timeout: float) -> None:
-        self._key = os.environ.get(KEY_VARIABLE, "").strip()
+        self._key = read_token(KEY_VARIABLE)
         if not self._key:
             raise ConfigError(f"--backend tinker needs {KEY_VARIABLE}. Set it, or put it in .env.")
         os.environ.setdefault("TINKER_TELEMETRY", "0")
@@ -65,7 +65,7 @@ class TinkerService:
         except tinker.AuthenticationError:
             problem = f"it refuses the key in {KEY_VARIABLE}"
         except (tinker.TinkerError, OSError, RuntimeError, ValueError) as error:
-            problem = textwrap.shorten(str(error).replace(self._key, "***"), 400)
+            problem = quote(error, self._key, 400)
         self._failure = ServiceError(f"Tinker could not {purpose}: {problem}.")
         raise self._failure
 

@@ -2,10 +2,13 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from peft import set_peft_model_state_dict
 from safetensors.torch import load_file, save_file
 from torch import Tensor
@@ -14,10 +17,13 @@ from transformers import AutoTokenizer, PreTrainedModel
 from ratoon.backends.torch import loading
 from ratoon.backends.torch.optimizers import make_optimizer
 from ratoon.backends.torch.settings import TorchSettings
-from ratoon.core.backend import Update
+from ratoon.core.backend import CURRENT, Example, StepResult, Update
 from ratoon.core.errors import RunError
 
 TRAINING_STATE = "training.safetensors"
+
+Arrays = Mapping[str, NDArray[np.float32]]
+"""Weights or their gradients by name, in a form that passes between processes without pickling."""
 
 
 class Learner(ABC):
@@ -47,6 +53,43 @@ class Learner(ABC):
         self._tokenizer: Any = AutoTokenizer.from_pretrained(settings.model)
         self._versions: dict[str, dict[str, Tensor]] = {}
         self._optimizer = make_optimizer(settings.optimizer, list(self.parameters.values()))
+        self._holding_back = False
+
+    @abstractmethod
+    def train_step(self, examples: Sequence[Example], update: Update) -> StepResult:
+        """Put the loss's gradient in the parameters, and call `_descend`."""
+
+    def differentiate(self, examples: Sequence[Example], update: Update) -> StepResult:
+        """A `train_step` that stops short of the optimizer, so that others can add to it."""
+        self._holding_back = True
+        try:
+            return self.train_step(examples, update)
+        finally:
+            self._holding_back = False
+
+    def gradient(self) -> Arrays:
+        """What `differentiate` found. Like `weights`, it is valid until the next step."""
+        return _arrays({n: p.grad for n, p in self.parameters.items() if p.grad is not None})
+
+    def add_gradient(self, gradient: Arrays) -> None:
+        for name, array in gradient.items():
+            parameter, part = self.parameters[name], torch.tensor(array, device=self._device)
+            parameter.grad = part if parameter.grad is None else parameter.grad.add_(part)
+
+    def descend(self, update: Update) -> float:
+        """Finish what `differentiate` began, and give the norm of the whole gradient."""
+        self._forget()
+        return self._descend(update)
+
+    def weights(self, version: str) -> Arrays:
+        return _arrays(self.parameters if version == CURRENT else self._versions[version])
+
+    def assign(self, weights: Arrays) -> None:
+        """Make another learner's `weights` the current ones."""
+        self._forget()
+        with torch.no_grad():
+            for name, parameter in self.parameters.items():
+                parameter.copy_(torch.tensor(weights[name]))
 
     def freeze(self, version: str) -> None:
         self._forget()
@@ -93,6 +136,8 @@ class Learner(ABC):
 
     def _descend(self, update: Update) -> float:
         """Step along the parameters' gradients, and give the norm that those had."""
+        if self._holding_back:
+            return math.nan
         limit = update.max_grad_norm or math.inf
         norm = torch.nn.utils.clip_grad_norm_(self.parameters.values(), limit).item()
         if not math.isfinite(norm):
@@ -106,3 +151,7 @@ class Learner(ABC):
     @abstractmethod
     def _forget(self) -> None:
         """Drop whatever was derived from the weights, which are about to change."""
+
+
+def _arrays(tensors: Mapping[str, Tensor]) -> Arrays:
+    return {name: tensor.detach().float().cpu().numpy() for name, tensor in tensors.items()}

@@ -11,6 +11,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from ratoon.core.errors import RatoonError
+from ratoon.core.faults import first_fault
 from ratoon.serve.dashboard.pages import Page
 from ratoon.store import NotFoundError
 
@@ -71,8 +72,7 @@ def _explain(request: Request, error: Exception) -> Response:
         case RatoonError():
             problem = str(error)
         case RequestValidationError():
-            fault = error.errors()[0]
-            status, problem = HTTPStatus.BAD_REQUEST, f"{fault['loc'][-1]}: {fault['msg']}."
+            status, problem = HTTPStatus.BAD_REQUEST, f"{first_fault(error)}."
         case HTTPException():
             status, headers = HTTPStatus(error.status_code), {**(error.headers or {}), **headers}
             problem = "The dashboard has no such page, and it only reads."

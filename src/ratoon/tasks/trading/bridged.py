@@ -6,11 +6,12 @@ from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from types import MappingProxyType
 
-from ratoon.core.actions import Decision, parse_reply
+from ratoon.core.actions import Decision
 from ratoon.core.chats import Message
 from ratoon.core.episodes import Outcome, Problem
 from ratoon.core.errors import ServiceError
 from ratoon.core.observations import Observation
+from ratoon.core.replies import parse_reply
 from ratoon.core.task import Policy, Split, Task
 from ratoon.services import BridgeClient
 from ratoon.services.bridge_messages import SEEDS

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from ratoon.core.actions import Decision, parse_reply
+from ratoon.core.actions import Decision
 from ratoon.core.chats import Message
 from ratoon.core.observations import Observation, Receipt
+from ratoon.core.replies import parse_reply
 from ratoon.tasks.trading.prompt import system_message, user_message
 
 LONGEST_CONVERSATION = 8

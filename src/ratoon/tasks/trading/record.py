@@ -1,6 +1,6 @@
 """A finished episode as the trajectory that Babylon's recorder would have logged."""
 
-from ratoon.core.actions import parse_reply
+from ratoon.core.replies import parse_reply
 from ratoon.core.trajectories import Action, Call, Step, Trajectory
 from ratoon.market import World
 from ratoon.tasks.trading.dialogue import Move

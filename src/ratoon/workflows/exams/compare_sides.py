@@ -4,13 +4,15 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote
 
 from ratoon.core.errors import ConfigError, ModelError
+from ratoon.core.servers import Address, read_address, read_token
 from ratoon.rewards.chat_models import OPENAI_URL
 from ratoon.workflows.registry.names import find_registered
-from ratoon.workflows.running.folder import RunFolder
+from ratoon.workflows.running.folder import weights_in
 from ratoon.workflows.settings.logs import StoreConfig
+from ratoon.workflows.setup.weights import is_adapter
 
 BASE_OF_THE_OTHER = "base"
 
@@ -62,12 +64,13 @@ def find_sides(
 
 def key_for(letter: str, url: str) -> str:
     """An endpoint's key. OpenAI's goes only to the server that it is meant for."""
-    meant_for = os.environ.get("OPENAI_BASE_URL") or OPENAI_URL
-    shared = os.environ.get("OPENAI_API_KEY", "") if _origin(url) == _origin(meant_for) else ""
-    key = os.environ.get(f"RATOON_KEY_{letter}", shared).strip()
-    if not (key.isascii() and key.isprintable()):
-        raise ConfigError(f"The key for {url} has characters that no request can carry.")
-    return key
+    if (own := f"RATOON_KEY_{letter}") in os.environ:
+        return read_token(own)
+    try:
+        meant_for = _address(os.environ.get("OPENAI_BASE_URL") or OPENAI_URL)
+    except ConfigError:  # a variable that was not set for this command may hold anything
+        return ""
+    return read_token("OPENAI_API_KEY") if _address(url).origin == meant_for.origin else ""
 
 
 def _find(name: str, model: str | None, store: StoreConfig) -> Side:
@@ -77,14 +80,8 @@ def _find(name: str, model: str | None, store: StoreConfig) -> Side:
         return Weights(name, model)
     if "://" in name:
         return _served(name)
-    path = Path(os.path.expanduser(name))  # noqa: PTH111 - the method raises on an unknown user
-    if (run := RunFolder(path)).holds_run:
-        if not run.finished:
-            raise ModelError(
-                f"The run in {name} has not finished. Resume it, or give one of its checkpoints."
-            )
-        path = run.weights(lora=run.weights(lora=True).exists())
-    if (path / "adapter_config.json").is_file():
+    path = weights_in(name)
+    if is_adapter(path):
         return Weights(name, model, path)
     if path.exists():
         if not (path / "config.json").is_file():
@@ -108,22 +105,9 @@ def _check_is_folder(name: str) -> None:
 
 def _served(name: str) -> Served:
     url, _, model = name.partition("#")
-    if not _origin(url):
-        # The address is not repeated, since what is wrong with it may be a password.
-        raise ConfigError(
-            "An endpoint is given like http://localhost:8080/v1#MODEL, with no password or query. "
-            "Its key goes in RATOON_KEY_A or RATOON_KEY_B."
-        )
-    return Served(name, url, unquote(model))
+    return Served(name, _address(url).url, unquote(model))
 
 
-def _origin(url: str) -> tuple[str, str, int | None] | None:
-    """The scheme, host and port of a plain web address."""
-    try:
-        parts = urlsplit(url)
-        plain = url.isprintable() and not parts.query and "@" not in parts.netloc
-        if plain and parts.hostname and parts.scheme in ("http", "https"):
-            return parts.scheme, parts.hostname, parts.port
-    except ValueError:
-        pass
-    return None
+def _address(url: str) -> Address:
+    keys = "RATOON_KEY_A or RATOON_KEY_B"
+    return read_address(url, "An endpoint", "http://localhost:8080/v1#MODEL", keys)

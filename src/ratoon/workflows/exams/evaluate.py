@@ -13,6 +13,7 @@ from ratoon.evaluation import Evaluation
 from ratoon.workflows.exams.dumps import DumpSetup
 from ratoon.workflows.exams.exam import prepare_exam
 from ratoon.workflows.exams.suite_history import History, add_run, history
+from ratoon.workflows.registry.names import names_version
 from ratoon.workflows.results import EvalResult
 from ratoon.workflows.running.trained_on import warn_if_trained_on
 from ratoon.workflows.settings.exam import EvalConfig
@@ -37,7 +38,7 @@ def evaluate(*, progress: Progress = no_progress, **settings: Any) -> EvalResult
         **settings: Those of `EvalConfig`. ``task`` and ``reward`` may be objects, as in `train`.
 
     Example:
-        >>> ratoon.evaluate(task="should-respond", adapter="runs/first/adapter").score
+        >>> ratoon.evaluate(task="should-respond", adapter="runs/first").score
     """
     if settings.get("profit") == "expected":
         logger.warning("--profit has no effect on a score, which is always the realised profit.")
@@ -71,8 +72,11 @@ def _check_consistent(config: EvalConfig) -> None:
         raise ConfigError(f"{flag(idle[0])} needs --dump.")
     if config.baseline and not config.suite:
         raise ConfigError("--baseline needs a --suite to be the baseline of.")
-    if not config.suite and config.database_url != without_store(config).database_url:
-        raise ConfigError("--database-url does not apply here: it is for logs, or for a --suite.")
+    needs_store = config.suite or names_version(config.adapter)
+    if not needs_store and config.database_url != without_store(config).database_url:
+        raise ConfigError(
+            "--database-url does not apply here: it is for logs, a --suite or a version."
+        )
 
 
 def _keep(suite: str, config: EvalConfig, evaluation: Evaluation, trained_on: int) -> History:

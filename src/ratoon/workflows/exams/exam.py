@@ -18,8 +18,9 @@ from ratoon.workflows.settings.layers import overlay, validate
 from ratoon.workflows.settings.logs import StoreConfig
 from ratoon.workflows.settings.task import TaskConfig
 from ratoon.workflows.setup.logs_task import LogsOptions
+from ratoon.workflows.setup.problems import checked_problems
 from ratoon.workflows.setup.store import open_store
-from ratoon.workflows.setup.task import TaskSetup, checked_problems, without_store
+from ratoon.workflows.setup.task import TaskSetup, without_store
 
 Config = TypeVar("Config", bound=ExamConfig)
 
@@ -55,7 +56,7 @@ def prepare_exam(
     if "suite" not in settings:
         return _of_task(kind, settings, options)
     where = validate(StoreConfig, {"database_url": settings.get("database_url")})
-    with open_store(where) as store:
+    with open_store(where, must_exist=True) as store:
         saved = read_suite(store, str(settings["suite"]))
     return reopen_exam(kind, saved, settings, options)
 

@@ -9,6 +9,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from ratoon.core.episodes import Problem
 from ratoon.core.errors import ConfigError, DataError, TaskError
+from ratoon.core.faults import first_fault
 from ratoon.core.seeds import fingerprint
 from ratoon.core.task import Metric
 from ratoon.market import Scenario
@@ -82,8 +83,8 @@ def check_version(record: Mapping[str, Any], origin: str) -> None:
 
 def damaged(error: ValidationError, origin: str) -> DataError:
     """The first fault of a stored record."""
-    first = error.errors()[0]
-    return DataError(f"is damaged: {first['msg']}", origin, ".".join(map(str, first["loc"])))
+    fault = first_fault(error)
+    return DataError(f"is damaged: {fault.problem}", origin, fault.field)
 
 
 def _survives_json(value: Mapping[str, Any]) -> bool:

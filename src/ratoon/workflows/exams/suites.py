@@ -59,7 +59,7 @@ def suites(
     if not save and (idle := sorted(settings.keys() - StoreConfig.model_fields.keys())):
         raise ConfigError(f"{flag(idle[0])} is for a new suite: ratoon suites NAME --save.")
     where = validate(StoreConfig, {"database_url": settings.get("database_url")})
-    with open_store(where) as store:
+    with open_store(where, must_exist=not save) as store:
         refused = _save(store, name or "", settings, progress) if save else ()
         found = histories(store) if name is None else [history(store, name)]
     return SuitesResult(tuple(found), refused)

@@ -1,19 +1,13 @@
 """Writing logs as files to train on, or to move elsewhere."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ratoon.core.episodes import Outcome
 from ratoon.core.errors import ConfigError, DataError
-from ratoon.core.event_loop import EventLoop
 from ratoon.core.progress import Progress, no_progress
-from ratoon.core.trajectories import Trajectory
-from ratoon.formats import Record, calls_of
-from ratoon.formats.chat_records import to_chat_row
 from ratoon.formats.dataset_rows import (
     TRAJECTORY_COLUMNS,
     Pair,
@@ -29,14 +23,12 @@ from ratoon.formats.dataset_rows import (
 from ratoon.formats.json_files import JSON_SUFFIXES
 from ratoon.formats.parquet import columns_of
 from ratoon.formats.writing import suffix_of, write_rows
-from ratoon.rewards.attribution import credit
-from ratoon.rewards.relative import rank_scores
 from ratoon.workflows.logs.diversity import Census, diversity_of, shortcomings
-from ratoon.workflows.logs.reading import load_cohorts, stream_logs
+from ratoon.workflows.logs.reading import stream_logs
+from ratoon.workflows.logs.samples import refuse, scored_samples
 from ratoon.workflows.settings.dataset import DatasetConfig, DatasetFormat
 from ratoon.workflows.settings.layers import flag, overlay, validate
 from ratoon.workflows.settings.task import TaskConfig
-from ratoon.workflows.setup.scoring import build_scorer
 
 logger = logging.getLogger(__name__)
 
@@ -79,7 +71,7 @@ def write_dataset(*, progress: Progress = no_progress, **settings: Any) -> Datas
     if config.format == "trajectories":
         return _write_trajectories(config, output, progress)
     refused: list[str] = []
-    samples = _scored_samples(config, refused, progress)
+    samples = scored_samples(config, refused, progress)
     rows, samples = (_pair_rows if config.format == "preference" else _sample_rows)(samples, config)
     write_rows(output, rows, columns_of(rows), as_csv=config.format == "csv")
     diversity = diversity_of(samples)
@@ -108,7 +100,7 @@ def _write_trajectories(config: DatasetConfig, output: Path, progress: Progress)
     def rows() -> Iterator[Row]:
         for item in stream_logs(config, progress):
             if isinstance(item, DataError):
-                _refuse(item, refused)
+                refuse(item, refused)
             else:
                 census.count(item)
                 yield trajectory_row(item)
@@ -118,71 +110,6 @@ def _write_trajectories(config: DatasetConfig, output: Path, progress: Progress)
     write_rows(output, rows(), TRAJECTORY_COLUMNS, as_csv=False)
     written = census.trajectories
     return DatasetResult(output, config.format, written, census.diversity(), tuple(refused))
-
-
-def _scored_samples(config: DatasetConfig, refused: list[str], progress: Progress) -> list[Sample]:
-    scorer = build_scorer(config)
-    logs = load_cohorts(config, progress)
-    refused += logs.refused
-    if held_out := sum(len(cohort.trajectories) for cohort in logs.evaluation):
-        logger.info("Trajectories left out because they are marked for evaluation: %d.", held_out)
-    with closing(EventLoop()) as loop:
-        outcomes = loop.run(scorer.score_cohorts(logs.cohorts, progress))
-    if scorer.warning:
-        logger.warning(scorer.warning)
-    samples = [
-        sample
-        for cohort, scored in zip(logs.cohorts, outcomes, strict=True)
-        for one, outcome, score in zip(cohort.trajectories, scored, _scores(scored), strict=True)
-        for sample in _samples(one, score, outcome.reward, config)
-        if _is_readable(sample, refused)
-    ]
-    if not samples:
-        advice = "See --purpose, and --render-steps for steps without calls."
-        raise DataError(f"No trajectory has a usable call with a prompt and an answer. {advice}")
-    used = len({sample.trajectory.id for sample in samples})
-    if unused := sum(len(cohort.trajectories) for cohort in logs.cohorts) - used:
-        logger.info("Trajectories left out because they have no call to use: %d.", unused)
-    return samples
-
-
-def _scores(cohort: Sequence[Outcome]) -> list[float | None]:
-    """Rewards from 0 to 1 are scores already. Money, or any other scale, gives way to ranks."""
-    rewards = [outcome.reward for outcome in cohort]
-    is_money = any("final_pnl" in outcome.parts for outcome in cohort)
-    in_range = all(reward is None or 0 <= reward <= 1 for reward in rewards)
-    return rewards if in_range and not is_money else rank_scores(rewards)
-
-
-def _samples(
-    trajectory: Trajectory, score: float | None, reward: float | None, config: DatasetConfig
-) -> list[Sample]:
-    examples = list(
-        calls_of(
-            trajectory,
-            purposes=config.purpose,
-            max_steps=config.max_steps,
-            render_steps=config.render_steps,
-            think=config.think,
-        )
-    )
-    places = [(example.step, example.call or 0) for example in examples]
-    shares = {} if reward is None else credit(trajectory, reward, places)
-    return [
-        Sample(trajectory, *example, score, reward, shares.get(place))
-        for example, place in zip(examples, places, strict=True)
-    ]
-
-
-def _is_readable(sample: Sample, refused: list[str]) -> bool:
-    """Whether training would take the chat. If not, it is refused here and now."""
-    try:
-        to_chat_row(Record(chat_row(sample), ""))
-    except DataError as error:
-        origin = f"trajectory {sample.trajectory.id!r}, step {sample.step}, call {sample.call}"
-        _refuse(DataError(error.problem, origin, error.field), refused)
-        return False
-    return True
 
 
 def _sample_rows(samples: list[Sample], config: DatasetConfig) -> tuple[list[Row], list[Sample]]:
@@ -211,8 +138,3 @@ def _reaching(rows: list[Scored], least: float | None) -> list[Scored]:
     if len(kept) < len(rows):
         logger.info("Rows left out for a score below --min-score: %d.", len(rows) - len(kept))
     return kept
-
-
-def _refuse(error: DataError, refused: list[str]) -> None:
-    logger.warning("%s", error)
-    refused.append(str(error))

@@ -90,9 +90,9 @@ def stream_logs(
         yield from _counted(source.read(), progress)
 
 
-def open_logs(config: LogsConfig) -> Source:
+def open_logs(config: LogsConfig, *, must_exist: bool = True) -> Source:
     """The files if there are any, and otherwise the database. The caller closes it."""
-    return LogFiles(config.data) if config.data else open_database(config)
+    return LogFiles(config.data) if config.data else open_database(config, must_exist=must_exist)
 
 
 def survey(

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from ratoon.backends.torch.loading import ADAPTER_WEIGHTS
 from ratoon.core.errors import ModelError
 from ratoon.evaluation.evidence import START, Evidence
-from ratoon.workflows.running.folder import RunFolder
+from ratoon.workflows.running.folder import RunFolder, weights_in
 from ratoon.workflows.running.trained_on import read_trained_on
 from ratoon.workflows.settings.layers import read_toml, saved_settings, validate
 from ratoon.workflows.settings.model import ModelConfig
@@ -46,21 +46,17 @@ def read_candidate(folder: Path, model: str | None = None) -> Candidate:
 
 
 def _adapter_in(folder: Path) -> Path:
-    if not folder.is_dir():
+    if not (weights := weights_in(folder)).is_dir():
         raise ModelError(f"There is no folder {folder}. Give a run, an adapter or a version.")
-    run = RunFolder(folder)
-    if not run.holds_run:
-        return folder
-    if not run.finished:
-        raise ModelError(f"The run {folder} is not finished. Resume it, or give a checkpoint.")
-    if not run.weights(lora=True).exists():
-        raise ModelError(f"The run {folder} trained all weights, and the registry keeps adapters.")
-    return run.weights(lora=True)
+    if (weights / "config.json").is_file():
+        raise ModelError(f"{folder} has trained all weights, and the registry keeps adapters.")
+    return weights
 
 
 def _describe(run: RunFolder, *, is_result: bool) -> dict[str, Any]:
+    manifest = run.manifest()
     config = validate(TrainConfig, read_toml(run.config))
-    manifest, settings = run.manifest(), saved_settings(config)
+    settings = saved_settings(config)
     data = {
         "task": config.task,
         "path": settings.get("data"),

@@ -25,7 +25,7 @@ def models(**settings: Any) -> ModelsResult:
         >>> ratoon.models(name="default").models[0].state.live
     """
     config = validate(ModelsConfig, overlay(settings))
-    with open_store(config) as store:
+    with open_store(config, must_exist=True) as store:
         registry = store.registry
         names = [name for name in registry.names() if config.name in (None, name)]
         if config.name and not names:
@@ -85,7 +85,7 @@ def rollback(**settings: Any) -> PromoteResult:
         >>> ratoon.rollback().live
     """
     config = validate(RegistryConfig, overlay(settings))
-    with open_store(config) as store:
+    with open_store(config, must_exist=True) as store:
         if config.name not in store.registry.names():
             raise NotFoundError(f"There is no model {config.name!r} in {store.name}.")
         return PromoteResult.of(store.registry.rollback(config.name))

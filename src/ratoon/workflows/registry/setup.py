@@ -1,6 +1,5 @@
 """From the arguments of `promote` to a candidate, and to what it is judged on."""
 
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,7 @@ from ratoon.core.errors import ConfigError
 from ratoon.workflows.exams.exam import Exam, prepare_exam
 from ratoon.workflows.exams.suite_task import FIXED
 from ratoon.workflows.registry.candidate import Candidate, read_candidate
-from ratoon.workflows.registry.names import find_registered
+from ratoon.workflows.registry.names import find_numbered
 from ratoon.workflows.settings.exam import ExamConfig
 from ratoon.workflows.settings.layers import flag, overlay, validate
 from ratoon.workflows.settings.registry import GateConfig, PromoteConfig
@@ -43,11 +42,8 @@ def prepare_promotion(
 
 
 def _find(candidate: str | Path | int, config: PromoteConfig) -> tuple[Candidate, PromoteConfig]:
-    text = str(candidate)
-    is_number = isinstance(candidate, int) or (text.isdecimal() and not Path(text).exists())
-    if (version := find_registered(f"{config.name}@{text}" if is_number else text, config)) is None:
-        folder = os.path.expanduser(text)  # noqa: PTH111 - the method raises on an unknown user
-        return read_candidate(Path(folder), config.model), config
+    if (version := find_numbered(candidate, config)) is None:
+        return read_candidate(Path(str(candidate)), config.model), config
     if version.adapter is None:
         raise ConfigError("Version 0 is the base model. To go back to it, run: ratoon rollback")
     for name, own in (("name", version.name), ("model", version.base)):

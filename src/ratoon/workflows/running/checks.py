@@ -34,6 +34,8 @@ def warn_of_unused(
         idle["with --offline outcomes"] = tuple(n for n in OF_PLAY if n != "scale_rewards")
     if not given.sampler:
         idle["without --sampler vllm"] = ("vllm_host", "vllm_port", "vllm_gpu_memory")
+    if not resolved.workers:
+        idle["without --workers"] = ("max_staleness",)
     if given.task != "atropos":
         idle["without --task atropos"] = ("atropos_env", "atropos_url", "api_port", "generate_port")
     if given.backend == "tinker":

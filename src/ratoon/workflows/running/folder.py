@@ -1,6 +1,7 @@
 """A run's folder."""
 
 import json
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 from pydantic import TypeAdapter
 
-from ratoon.core.errors import ConfigError, RunError
+from ratoon.core.errors import NEWER, ConfigError, ModelError, RunError
 from ratoon.core.files import write_atomically
 from ratoon.evaluation import Evaluation, Trial
 
@@ -97,8 +98,10 @@ class RunFolder:
     def manifest(self) -> dict[str, Any]:
         """What `describe` wrote besides the settings."""
         manifest = self._read(self._manifest)
-        if manifest["version"] > FORMAT_VERSION:
-            raise RunError(f"{self.path} was written by a newer Ratoon. Upgrade to open it.")
+        if not isinstance(version := manifest.get("version"), int):
+            raise RunError(f"{self._manifest} is damaged: it names no version.")
+        if version > FORMAT_VERSION:
+            raise RunError(f"{self.path} {NEWER}")
         return manifest
 
     def save_evaluation(self, stage: str, evaluation: Evaluation) -> None:
@@ -116,5 +119,18 @@ class RunFolder:
     def _read(self, path: Path) -> dict[str, Any]:
         try:
             return dict(json.loads(path.read_bytes()))
-        except (OSError, ValueError) as error:
+        except (OSError, TypeError, ValueError) as error:
             raise RunError(f"The run cannot go on, because {path} is damaged: {error}") from error
+
+
+def weights_in(folder: str | Path) -> Path:
+    """The trained weights if the folder is a run's, and otherwise the folder itself."""
+    run = RunFolder(Path(os.path.expanduser(folder)))  # noqa: PTH111 - the method may raise
+    if not run.holds_run:
+        return run.path
+    if not run.finished:
+        raise ModelError(
+            f"The run in {folder} has not finished. Go on with it with `ratoon train --output "
+            f"{folder} --resume`, or give a folder in its checkpoints/."
+        )
+    return run.weights(lora=run.weights(lora=True).exists())

@@ -22,9 +22,26 @@ _BY_SETTING = {
     ("task", "atropos"): _ATROPOS,
 }
 
+# A setting, the values that are refused (if none are listed, all but its default), and why.
+_Refusals = tuple[tuple[str, tuple[str, ...], str], ...]
+_NOT_ON_RAY: _Refusals = (
+    ("backend", ("mlx", "tinker"), "they are for cpu and cuda"),
+    ("lora", (), "only an adapter is small enough to send at each step"),
+)
+_NOT_IN_WORKERS: _Refusals = (
+    ("sampler", (), "they draw the answers themselves"),
+    ("weight_sync_interval", (), "their lag is set by --max-staleness"),
+    ("task", ("atropos",), "its environments do the playing"),
+    ("task", ("logs",), "they play only live tasks, but --learners can share the updates"),
+    ("mode", ("offline", "hybrid"), "they only play live, but --learners can share the updates"),
+    ("bridge", (), "a bridge has one world"),
+    ("bridge_url", (), "a bridge has one world"),
+)
+
 
 def fixed_settings(given: TrainConfig) -> dict[str, Any]:
     """The settings that the run has no choice in. One that was given otherwise is refused."""
+    check_fits_ray(given)
     fixed: dict[str, Any] = {}
     for (setting, choice), limits in _BY_SETTING.items():
         if getattr(given, setting) != choice:
@@ -39,6 +56,21 @@ def fixed_settings(given: TrainConfig) -> dict[str, Any]:
                 )
             fixed[name] = value
     return fixed
+
+
+def check_fits_ray(config: TrainConfig) -> None:
+    """Refuse what workers or further learners cannot do."""
+    if config.ray_address != "local" and not config.on_ray:
+        raise ConfigError("--ray-address needs --workers, or --learners above 1.")
+    asked = {"--workers": _NOT_ON_RAY + _NOT_IN_WORKERS} if config.workers else {}
+    asked |= {"--learners": _NOT_ON_RAY} if config.learners > 1 else {}
+    for who, limits in asked.items():
+        for name, values, reason in limits:
+            value = getattr(config, name)
+            usual = TrainConfig.model_fields[name].default
+            if value in values if values else value != usual:
+                shown = flag(name) if name.endswith("_url") else _typed(name, value)
+                raise ConfigError(f"{who} cannot run with {shown}: {reason}.")
 
 
 def note_overruled(

@@ -21,7 +21,8 @@ from ratoon.workflows.settings.train import TrainConfig
 from ratoon.workflows.setup.hybrid import adds_logs, mode_defaults, read_logs, without_logs
 from ratoon.workflows.setup.logs_task import LogsOptions
 from ratoon.workflows.setup.model import ModelSetup
-from ratoon.workflows.setup.task import TaskSetup, checked_problems
+from ratoon.workflows.setup.problems import checked_problems
+from ratoon.workflows.setup.task import TaskSetup
 
 DEFAULT_EPOCHS = 3
 

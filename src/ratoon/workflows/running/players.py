@@ -12,9 +12,11 @@ from ratoon.core.event_loop import EventLoop
 from ratoon.core.seeds import derive_seed
 from ratoon.rollout import Plays
 from ratoon.rollout.generations import Generations
+from ratoon.rollout.workers import Workers
 from ratoon.sources.atropos import AtroposPlayer, AtroposTester, Feed
 from ratoon.tasks.atropos import AtroposTask
 from ratoon.training.loop import RunState
+from ratoon.workflows.running.cluster import hire
 from ratoon.workflows.running.plan import Plan
 from ratoon.workflows.running.services import Services
 
@@ -28,6 +30,10 @@ class Players:
 
     testing: Plays
     training: Plays
+    learning: Backend
+    """The run's backend, with any further learners behind it."""
+    workers: Workers | None = None
+    """Given, they play for training."""
 
 
 @contextmanager
@@ -37,6 +43,7 @@ def open_players(
     """The run's players, with the servers that they need running."""
     config, model, task = plan.config, plan.model, plan.task
     with ExitStack() as stack:
+        learning, workers = hire(plan, backend, stack)
         services = Services(config, folder / "logs", loop, stack)
         latest: Sampler = backend
         if config.sampler == "vllm":
@@ -50,11 +57,13 @@ def open_players(
         if isinstance(task, AtroposTask):
             feed = _feed(plan, task, services, state, loop)
             training = AtroposPlayer(task, feed, lagging, config.temperature)
-            yield Players(AtroposTester(task, feed, latest), training)
+            yield Players(AtroposTester(task, feed, latest), training, learning)
         else:
             yield Players(
                 model.player(task, latest, config.eval_temperature, loop),
                 model.player(task, lagging, config.temperature, loop),
+                learning,
+                workers,
             )
 
 

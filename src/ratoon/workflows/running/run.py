@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ratoon.core.backend import Backend
-from ratoon.core.errors import ConfigError, RunError, RunInterruptedError, ServiceError
+from ratoon.core.errors import ConfigError, RunError, RunInterruptedError, ServiceError, WriteError
 from ratoon.core.files import publishing, write_atomically
 from ratoon.evaluation import Evaluation, Suite
 from ratoon.evaluation.evidence import START, Evidence
@@ -22,6 +22,7 @@ from ratoon.training.journal import Journal
 from ratoon.training.loop import RunState, Trainer
 from ratoon.workflows.exams.exam import build_suite
 from ratoon.workflows.results import TrainResult
+from ratoon.workflows.running.cluster import check_cluster, on_cluster
 from ratoon.workflows.running.folder import RunFolder
 from ratoon.workflows.running.plan import Plan
 from ratoon.workflows.running.players import Players, open_players
@@ -81,6 +82,7 @@ class Run:
             logger.warning("%s", warning)
         check_tracking(plan.config)
         check_services(plan.config)
+        check_cluster(plan)
         self._loop, self._progress = options.loop, options.progress
         self._config_text = to_toml(plan.config)
         self._folder = folder or _new_folder(str(plan.config.task), run_id)
@@ -93,6 +95,10 @@ class Run:
             check_resumable(plan, self._folder, self._state)
 
     def execute(self) -> TrainResult:
+        with on_cluster(self.plan.config):
+            return self._execute()
+
+    def _execute(self) -> TrainResult:
         config, folder, state = self.plan.config, self._folder, self._state
         backend = self.plan.model.load(config)
         with folder.locked():
@@ -112,10 +118,12 @@ class Run:
                 again = f"ratoon train --output {shlex.quote(str(folder.path))} --resume"
                 try:
                     with open_players(plan, backend, state, folder.path, self._loop) as players:
-                        evidence = self._train(backend, players, journal)
+                        evidence = self._train(players, journal)
                     return self._publish(backend, evidence, journal)
                 except RunInterruptedError as error:
                     raise RunInterruptedError(f"{error} Go on with: {again}") from None
+                except WriteError as error:
+                    raise WriteError(f"{error} Once that is mended, go on with: {again}") from error
                 except ServiceError as error:
                     kept = self._checkpoints.latest()
                     saved = "No step was made" if not state.step else "No step could be saved"
@@ -123,12 +131,12 @@ class Run:
                     advice = f"{saved}. Once the server works, go on with: {again}"
                     raise ServiceError(f"{error}\n{advice}") from error
 
-    def _train(self, backend: Backend, players: Players, journal: Journal) -> Evidence:
+    def _train(self, players: Players, journal: Journal) -> Evidence:
         plan, config, state = self.plan, self.plan.config, self._state
         test = build_suite(players.testing, plan.problems, "test", config)
         validation = build_suite(players.testing, plan.problems, "validation", config)
         trainer = Trainer(
-            backend=backend,
+            backend=players.learning,
             state=state,
             journal=journal,
             checkpoints=self._checkpoints,
@@ -144,7 +152,7 @@ class Run:
         evaluations = {name: self._folder.evaluation(name) for name in behind}
         if not behind:
             evaluations[START] = self._evaluate(test, START)
-        for stage in build_stages(plan, players.training):
+        for stage in build_stages(plan, players, state):
             if stage.name not in behind:
                 trainer.run(stage)
                 evaluations[stage.name] = self._evaluate(test, stage.name)

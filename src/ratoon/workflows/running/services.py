@@ -14,11 +14,12 @@ from typing import Any
 from ratoon.backends.vllm import served_models
 from ratoon.core.errors import ConfigError, ServiceError
 from ratoon.core.event_loop import EventLoop
+from ratoon.core.servers import read_address
 from ratoon.rollout.generations import Generations
 from ratoon.serve.generate import generate_app
 from ratoon.serve.listening import Server, listen
 from ratoon.services.atropos import AtroposApi
-from ratoon.services.json_server import JsonServer, plain_url
+from ratoon.services.json_server import JsonServer
 from ratoon.services.processes import Service, check_free, running
 from ratoon.workflows.settings.layers import validate
 from ratoon.workflows.settings.services import AtroposApiConfig
@@ -35,7 +36,8 @@ _VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 def atropos_url(config: AtroposApiConfig) -> str:
     """The address of the API, whoever starts it."""
     url = _running_api(config) or f"http://{LOOPBACK}:{config.api_port}"
-    return plain_url(url, "--atropos-url or ATROPOS_API_URL", 8000, "ATROPOS_API_KEY")
+    source = "--atropos-url or ATROPOS_API_URL"
+    return read_address(url, source, "http://localhost:8000", "ATROPOS_API_KEY").url
 
 
 def check_services(config: TrainConfig) -> None:

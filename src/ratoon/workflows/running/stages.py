@@ -9,26 +9,29 @@ from ratoon.core.seeds import derive_seed
 from ratoon.core.source import GroupSource
 from ratoon.rollout import Player, Plays
 from ratoon.sources import LiveSource, RecordedSource
+from ratoon.sources.ahead import AheadSource
+from ratoon.sources.live import Dealer
 from ratoon.training.credit import Credit
 from ratoon.training.dpo import Dpo
 from ratoon.training.grpo import Grpo
 from ratoon.training.hybrid import Hybrid
 from ratoon.training.kl import KlControl
-from ratoon.training.loop import Stage
+from ratoon.training.loop import RunState, Stage
 from ratoon.training.method import Method
 from ratoon.training.outcomes import Outcomes
 from ratoon.training.schedule import Schedule
 from ratoon.training.supervised import Supervised
 from ratoon.workflows.running.plan import Plan
+from ratoon.workflows.running.players import Players
 from ratoon.workflows.settings.train import TrainConfig
 
 
-def build_stages(plan: Plan, player: Plays) -> Iterator[Stage]:
-    """The plan's stages in order. ``player`` draws the answers that are trained on."""
+def build_stages(plan: Plan, players: Players, state: RunState) -> Iterator[Stage]:
+    """The plan's stages in order."""
     config = plan.config
     levels = tuple(dict.fromkeys(p.level for p in plan.problems["train"] if p.level))
     for name in plan.stages:
-        method, source = _parts(plan, name, player)
+        method, source = _parts(plan, name, players, state)
         steps, rate = plan.setting(name, "steps"), plan.setting(name, "lr")
         warmup = _given_or(config.warmup_steps, min(steps // 10, 10))
         yield Stage(
@@ -43,8 +46,8 @@ def build_stages(plan: Plan, player: Plays) -> Iterator[Stage]:
         )
 
 
-def _parts(plan: Plan, stage: str, player: Plays) -> tuple[Method, GroupSource]:
-    config = plan.config
+def _parts(plan: Plan, stage: str, players: Players, state: RunState) -> tuple[Method, GroupSource]:
+    config, player = plan.config, players.training
     seed = derive_seed(config.seed, stage)
     if stage != "grpo":
         method = Supervised() if stage == "sft" else Dpo(config.dpo_beta)
@@ -55,6 +58,16 @@ def _parts(plan: Plan, stage: str, player: Plays) -> tuple[Method, GroupSource]:
     if plan.logs and config.mode == "offline":
         player = _on_logs(plan, player)
     problems, grpo = plan.problems["train"], _grpo(config)
+    if players.workers:
+        return grpo, AheadSource(
+            player=players.workers,
+            dealer=Dealer(problems, seed, curriculum=config.curriculum),
+            clock=state,
+            group_size=config.group_size,
+            batch_size=plan.setting(stage, "batch_size"),
+            steps=plan.setting(stage, "steps"),
+            max_staleness=config.max_staleness,
+        )
     live = LiveSource(player, problems, config.group_size, seed, curriculum=config.curriculum)
     return _hybrid(plan, grpo, player) if config.mode == "hybrid" else grpo, live
 

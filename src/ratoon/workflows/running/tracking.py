@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib.util import find_spec
 from pathlib import Path
 
 from ratoon.core.errors import ConfigError, RunError
@@ -11,14 +10,15 @@ from ratoon.core.seeds import derive_seed
 from ratoon.training.journal import Listener
 from ratoon.workflows.settings.layers import saved_settings
 from ratoon.workflows.settings.train import TrainConfig
+from ratoon.workflows.setup.extras import require_extra
 
 logger = logging.getLogger(__name__)
 
 
 def check_tracking(config: TrainConfig) -> None:
     """Refuse settings that `tracking` could not honour."""
-    if config.wandb_project and not find_spec("wandb"):
-        raise ConfigError("--wandb-project needs the wandb extra: uv sync --extra wandb")
+    if config.wandb_project:
+        require_extra("wandb", "--wandb-project")
     if (config.wandb_entity or config.wandb_run_name) and not config.wandb_project:
         raise ConfigError("--wandb-entity and --wandb-run-name need a --wandb-project.")
 

@@ -28,7 +28,7 @@ async def local_service(config: ServeConfig, store: Store) -> AsyncIterator[Serv
     with closing(Weights(config.model_copy(update={"model": model}))) as weights:
         aliases = (weights.base, model or weights.base)
         if config.adapter:
-            yield Service(Router(Lineup(await weights.load("adapter", config.adapter))), aliases)
+            yield Service(Router(Lineup(await weights.load("adapter", weights.adapter))), aliases)
         else:
             follower = _Follower(config.name, store, weights)
             yield Service(await follower.start(), aliases, follower.refresh)

@@ -9,11 +9,11 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
 from typing import Any
 
 from ratoon.core.errors import ConfigError, describe
+from ratoon.core.servers import read_token
 from ratoon.serve.api import ApiSettings, api_app
 from ratoon.serve.guards import is_loopback
 from ratoon.serve.listening import Server, listen, url_of
 from ratoon.serve.routing import Router, Service
-from ratoon.services.json_server import read_token
 from ratoon.store import Store
 from ratoon.workflows.serving.dashboard import dashboard
 from ratoon.workflows.serving.upstream import upstream_service

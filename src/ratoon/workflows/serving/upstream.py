@@ -6,10 +6,10 @@ from contextlib import aclosing, asynccontextmanager
 from datetime import UTC, datetime
 from functools import partial
 
+from ratoon.core.servers import read_token
 from ratoon.evaluation.sequential import CanaryTest
 from ratoon.serve.routing import Contender, Lineup, Router, Service
 from ratoon.serve.upstream import KEY_VARIABLE, Upstream, UpstreamModel
-from ratoon.services.json_server import read_token
 from ratoon.store import Store
 from ratoon.workflows.serving.canary import Trial
 from ratoon.workflows.settings.serve import ServeConfig

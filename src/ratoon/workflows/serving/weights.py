@@ -6,13 +6,13 @@ from itertools import count
 from pathlib import Path
 
 from ratoon.core.seeds import derive_seed
+from ratoon.core.text_files import read_text
 from ratoon.serve.local import LocalModel
 from ratoon.serve.routing import Contender
 from ratoon.serve.scheduler import Scheduler
 from ratoon.tokens import Renderer
 from ratoon.workflows.settings.serve import ServeConfig
 from ratoon.workflows.setup.model import ModelSetup
-from ratoon.workflows.setup.task import read_text
 
 
 class Weights:
@@ -20,7 +20,7 @@ class Weights:
 
     def __init__(self, config: ServeConfig) -> None:
         self._setup = setup = ModelSetup(config)
-        self.base = str(setup.config.model)
+        self.base, self.adapter = str(setup.config.model), setup.config.adapter
         self._template = read_text(config.chat_template) if config.chat_template else None
         self._seeds = (derive_seed(config.seed, number) for number in count())
         self._scheduler = Scheduler(setup.live(), config.max_queue)

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, Field
 
 from ratoon.workflows.settings.base import Count, NonNegative, Positive, Settings
+from ratoon.workflows.settings.logs import StoreConfig
 
 
 def _none_empty(texts: tuple[str, ...]) -> tuple[str, ...]:
@@ -26,7 +27,7 @@ class ModelConfig(Settings):
     model: str | None = None
     """A hub name or a folder. By default the adapter's base, or one that suits the hardware."""
     adapter: Path | None = None
-    """A PEFT folder to put on the model."""
+    """A run's folder, a PEFT folder, or a version in the registry, such as default@live."""
     backend: Literal["cpu", "cuda", "mlx", "tinker"] | None = None
     """Where it runs. By default a CUDA GPU if there is one, and else the CPU."""
     remote_timeout: Positive = 600.0
@@ -57,3 +58,7 @@ class ModelConfig(Settings):
     """Tokens cached at once, which bounds the memory of sampling."""
     prefix_tree: bool = True
     """Compute shared tokens once. Without it, the stock model runs each sequence alone."""
+
+
+class ChatConfig(ModelConfig, StoreConfig):
+    """The settings of a `Conversation`."""

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from ratoon.core.errors import ConfigError
+from ratoon.core.text_files import read_text
 from ratoon.workflows.settings.layers import overlay, validate
 from ratoon.workflows.settings.train import TrainConfig
-from ratoon.workflows.setup.task import read_text
 
 logger = logging.getLogger(__name__)
 

@@ -16,7 +16,7 @@ class ServeConfig(StoreConfig, ModelConfig):
     model: str | None = None
     """A hub name or a folder, by default the live version's base. Or a model at --upstream."""
     adapter: Path | None = None
-    """Serve this PEFT folder, in place of the registry's live version."""
+    """Serve this run, PEFT folder or version, in place of following the registry."""
     max_tokens: Count = 256
     """The longest answer, for a request that does not say."""
     max_length: Count = 4096

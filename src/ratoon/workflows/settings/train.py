@@ -6,13 +6,14 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from ratoon.workflows.settings.base import Count, CountOrZero, NonNegative, Positive, Settings
+from ratoon.workflows.settings.cluster import ClusterConfig
 from ratoon.workflows.settings.online import OnlineConfig
 from ratoon.workflows.settings.services import ServiceConfig
 from ratoon.workflows.settings.task import TaskConfig
 
 
 class GrpoConfig(Settings):
-    """The settings that only GRPO has."""
+    """How GRPO learns."""
 
     group_size: Annotated[int, Field(ge=2)] = 8
     """Answers to each problem in GRPO."""
@@ -38,8 +39,8 @@ class GrpoConfig(Settings):
     """Draw new problems in place of tied groups, up to this many times a step."""
 
 
-class TrainConfig(ServiceConfig, OnlineConfig, GrpoConfig, TaskConfig):
-    """The settings of `train`."""
+class TrainConfig(ClusterConfig, ServiceConfig, OnlineConfig, GrpoConfig, TaskConfig):
+    """How a run trains, and what it keeps."""
 
     output: Path | None = None
     """The run's folder. By default a new one in ./runs."""

@@ -7,16 +7,17 @@ from typing import Generic, TypeVar
 
 from ratoon.backends.torch import TorchLiveSampler, TorchSettings, loading
 from ratoon.core.backend import Backend, Sampler, Sampling
-from ratoon.core.errors import ConfigError, ModelError
+from ratoon.core.errors import ConfigError
 from ratoon.core.event_loop import EventLoop
 from ratoon.core.live import LiveSampler
 from ratoon.core.task import Task
+from ratoon.core.text_files import read_text
 from ratoon.rollout import Player
 from ratoon.tokens import Renderer
 from ratoon.workflows.settings.model import ModelConfig
 from ratoon.workflows.settings.train import TrainConfig
 from ratoon.workflows.setup.backend import backend_setup
-from ratoon.workflows.setup.task import read_text
+from ratoon.workflows.setup.weights import locate_model, with_adapter_found
 
 logger = logging.getLogger(__name__)
 
@@ -35,10 +36,11 @@ class ModelSetup(Generic[Config]):
     """
 
     def __init__(self, config: Config) -> None:
+        config = with_adapter_found(config)
         self._backend = backend_setup(config)
         machine, name = self._backend.machine, self._backend.name
         adapter = loading.read_adapter(config.adapter) if config.adapter else None
-        model = _locate(
+        model = locate_model(
             config.model or (adapter and adapter.base_model_name_or_path) or machine.model
         )
         shape = self._backend.read_config(model)
@@ -125,15 +127,3 @@ def _absolute_paths(config: ModelConfig) -> dict[str, Path | tuple[Path, ...]]:
         elif isinstance(value, tuple) and value and isinstance(value[0], Path):
             paths[name] = tuple(path.resolve() for path in value)
     return paths
-
-
-def _locate(model: str) -> str:
-    """A folder's absolute path, or a hub name as it is."""
-    path = Path(model).expanduser()
-    if (path / "adapter_config.json").is_file():
-        raise ModelError(f"{model} is an adapter. Pass it as --adapter.")
-    if path.is_dir():
-        return str(path.resolve())
-    if path.is_absolute() or model.startswith(".") or len(path.parts) > 2:
-        raise ModelError(f"The model folder {model} does not exist.")
-    return model

@@ -1,14 +1,11 @@
 """From settings to a task."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import Any, TypeVar
 
-from ratoon.core.episodes import Problem
-from ratoon.core.errors import ConfigError, DataError, RatoonError, TaskError, describe
-from ratoon.core.event_loop import EventLoop
-from ratoon.core.seeds import fingerprint
-from ratoon.core.task import Metric, Split, Task
+from ratoon.core.errors import ConfigError
+from ratoon.core.task import Task
+from ratoon.core.text_files import read_text
 from ratoon.rewards import Reward, RewardFunction
 from ratoon.tasks.atropos import AtroposTask
 from ratoon.tasks.chat import ChatTask
@@ -156,49 +153,6 @@ def without_store(config: Config) -> Config:
     """The settings as a task should see them, where the store is named for evidence as well."""
     reads_logs = config.task == "logs" or config.logged_scenarios
     return config if reads_logs else config.model_copy(update={"database_url": None})
-
-
-def checked_problems(task: Task, loop: EventLoop) -> dict[Split, Sequence[Problem]]:
-    """A task's problems, once the task has passed its own check."""
-    try:
-        problems: dict[Split, Sequence[Problem]] = {
-            split: list(task.problems(split)) for split in get_args(Split)
-        }
-        loop.run(task.check())
-    except RatoonError:
-        raise
-    except Exception as error:
-        raise TaskError(f"The task failed: {describe(error)}") from error
-    if not all(isinstance(p, Problem) for listed in problems.values() for p in listed):
-        raise TaskError("A task's problems() must return ratoon.Problem objects.")
-    if task.metric not in get_args(Metric):
-        raise TaskError(f"A task's metric is one of {get_args(Metric)}, not {task.metric!r}.")
-    trained = {mark for problem in problems["train"] for mark in _marks(problem)}
-    if seen := next((p for p in problems["test"] if trained.intersection(_marks(p))), None):
-        raise TaskError(
-            f"The test problem {seen.id}, or its family, is also among the training ones."
-        )
-    if not problems["test"]:
-        raise TaskError("The task has no test problems, so nothing could be shown about it.")
-    return problems
-
-
-def _marks(problem: Problem) -> list[str]:
-    """What shows that two problems are the same. One with no content is only its seed."""
-    marks = [problem.family] if problem.family else []
-    if content := problem.row or problem.demonstration:
-        marks.append(fingerprint([problem.id, content]))
-    return marks
-
-
-def read_text(path: Path) -> str:
-    """A text file of the user's."""
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise DataError(f"cannot be read: {error.strerror}", str(path)) from error
-    except UnicodeError as error:
-        raise DataError("is not UTF-8 text; save it as UTF-8", str(path)) from error
 
 
 def _refuse(given: Mapping[str, Any], names: Sequence[str], reason: str) -> None:

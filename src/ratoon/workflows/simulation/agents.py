@@ -15,9 +15,11 @@ from ratoon.market import AGENTS
 from ratoon.tasks.function import FunctionTask
 from ratoon.tasks.trading.schema import reply_schema
 from ratoon.tasks.trading.seat import Seat
+from ratoon.workflows.running.folder import weights_in
 from ratoon.workflows.settings.layers import flag
 from ratoon.workflows.settings.model import ModelConfig
 from ratoon.workflows.settings.simulate import SimulateConfig
+from ratoon.workflows.setup.weights import is_adapter
 
 MODEL = "model"
 """The agent that ``--model`` and ``--adapter`` make."""
@@ -79,7 +81,7 @@ def speaker(name: str, config: SimulateConfig, loop: EventLoop) -> Speaker:
 
 
 def _is_adapter(name: str) -> bool:
-    return name not in (*AGENTS, MODEL) and Path(name, "adapter_config.json").is_file()
+    return name not in (*AGENTS, MODEL) and is_adapter(weights_in(name))
 
 
 def _pose(seat: Seat, constrain: bool) -> Problem:

@@ -7,11 +7,11 @@ from contextlib import suppress
 from typing import Any
 
 from ratoon.core.errors import ConfigError
+from ratoon.core.servers import read_token
 from ratoon.serve import bridge_app
 from ratoon.serve.guards import is_loopback
 from ratoon.serve.listening import Server, listen, url_of
 from ratoon.services.bridge_messages import DEFAULT_PORT, TOKEN_VARIABLE
-from ratoon.services.json_server import read_token
 from ratoon.workflows.settings.bridge import BridgeServerConfig
 from ratoon.workflows.settings.layers import overlay, validate
 

@@ -62,12 +62,14 @@ class Inbox:
     def batch(self, claimed: Collection[str]) -> Batch:
         """Look through the logs for what is not yet claimed."""
         config, since = self._config, earliest_start(self._config)
-        entries = list(self._entries(since))
+        elsewhere = Counter[str]()
+        entries = list(self._entries(since, elsewhere))
+        others = Counter[str]() if entries else elsewhere  # which shows up a mistyped name
         still_open = self._open_windows(entries)
         # A logged group is compared as a whole, once. Captured calls stand alone, so one that
         # is rewarded late can join a later round.
         used = {_group(e) for e in entries if e.id in claimed and e.served_by is None}
-        new, others = [], Counter[str]()
+        new = []
         for entry in (entry for entry in entries if entry.id not in claimed):
             if entry.served_by is None and _group(entry) in used:
                 others["of a window that a round has used"] += 1
@@ -98,16 +100,19 @@ class Inbox:
 
     def are_captured(self, ids: Collection[str]) -> bool:
         """Whether all of these are served calls, and none was imported."""
-        entries = self._entries(earliest_start(self._config))
+        entries = self._entries(earliest_start(self._config), Counter())
         return all(entry.served_by for entry in entries if entry.id in ids)
 
-    def _entries(self, since: datetime | None) -> Iterator[Entry]:
+    def _entries(self, since: datetime | None, others: Counter[str]) -> Iterator[Entry]:
+        """This model's. The calls of other models are only counted."""
         name = self._config.served_by or self._config.name
         for entry in self._source.entries(since):
             if isinstance(entry, DataError):
                 self._refuse(entry)
             elif entry.served_by in (None, name):
                 yield entry
+            else:
+                others[f"captured under --name {entry.served_by}"] += 1
 
     def _open_windows(self, entries: Sequence[Entry]) -> dict[str, str]:
         """Each with what keeps it open."""

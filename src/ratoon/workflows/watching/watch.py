@@ -55,7 +55,8 @@ def watch(
     )
     shared = models[0].config
     check_suites(shared)
-    with open_store(shared) as store, closing(open_logs(shared)) as source:
+    # A watcher may start before the server that will make the store.
+    with open_store(shared) as store, closing(open_logs(shared, must_exist=once)) as source:
         watched = [
             Rounds(model, store, Inbox(source, model.config, polled=not once), progress)
             for model in models

@@ -1,0 +1,93 @@
+"""What a market agent's reply asks for, in any of the three dialects that agents write.
+
+- flat: ``<think>…</think>{"action": "buy", "market": "m1", "amount": 50}``
+- Babylon's agents: ``{"action": "trade", "trade": {"action": "buy_yes", "market": "m1", …}}``
+- Babylon's NPCs: ``<decisions><decision><action>buy_yes</action>…</decision></decisions>``
+"""
+
+import json
+import re
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ratoon.core.actions import Decision, Fields, read_decision, word
+from ratoon.core.errors import DataError
+
+_NPC_ELEMENTS = ("action", "ticker", "marketId", "positionId", "amount", "reasoning")
+_OBJECT_START = re.compile(r'\{\s*"')
+_FENCE = re.compile(r"```\w*")
+
+
+@dataclass(frozen=True)
+class ParsedReply:
+    """A reply taken apart. It has either decisions or a fault."""
+
+    decisions: tuple[Decision, ...] = ()
+    fault: str | None = None
+    """Why nothing can be carried out."""
+    reasoning: str = ""
+    """The think block, or else the reasons given with the actions."""
+    readable: bool = False
+    """Whether it is in one of the dialects, though perhaps with a wrong action or field."""
+    tidy: bool = False
+    """Whether it holds nothing but a think block, the actions and a code fence around them."""
+
+
+def parse_reply(reply: str) -> ParsedReply:
+    """Read any text. An action inside the think block is only a thought, and does not count."""
+    head, closed, body = reply.partition("</think>") if "</think>" in reply else ("", "", reply)
+    before, opened, thinking = head.partition("<think>") if "<think>" in head else ("", "", head)
+    parsed = ParsedReply(reasoning=thinking.strip())
+    try:
+        if "<think>" in thinking + body or "</think>" in body:
+            raise DataError("the think block is repeated or never closed")
+        entries, around = _read_xml(body) if "<decisions>" in body else _read_json(body)
+        reasons = [entry.get("reasoning") or entry.get("reason") for entry in entries]
+        parsed = ParsedReply(
+            reasoning=parsed.reasoning or " ".join(r for r in reasons if isinstance(r, str)),
+            readable=True,
+            tidy=bool(opened) == bool(closed) and not _FENCE.sub("", before + around).strip(),
+        )
+        return replace(parsed, decisions=tuple(map(read_decision, entries)))
+    except DataError as error:
+        return replace(parsed, fault=str(error))
+
+
+def _read_json(body: str) -> tuple[list[Fields], str]:
+    """The action's fields under their flat names, and the text around it."""
+    if not (start := _OBJECT_START.search(body)):
+        raise DataError("there is no action")
+    try:
+        fields, end = json.JSONDecoder().raw_decode(body, start.start())
+    except (RecursionError, ValueError):
+        raise DataError("the action is not valid JSON") from None
+    if _OBJECT_START.search(body, end):
+        raise DataError("there is more than one JSON object")
+    if word(fields.get("action")) == "trade" and isinstance(trade := fields.get("trade"), dict):
+        market = trade.get("market")
+        fields |= {"action": None, "ticker": market, "size": trade.get("amount")} | trade
+    position = fields.get("positionId") or fields.get("ticker") or fields.get("market")
+    return [{"position": position} | fields], body[: start.start()] + body[end:]
+
+
+def _read_xml(body: str) -> tuple[list[Fields], str]:
+    """Models leave & and < unescaped in their reasons, so an XML parser would refuse too much."""
+    before, _, rest = body.partition("<decisions>")
+    inside, closed, after = rest.partition("</decisions>")
+    blocks = inside.split("<decision>")[1:]
+    if not (closed and blocks and all("</decision>" in block for block in blocks)):
+        raise DataError("<decisions> must be closed, and hold closed <decision> elements")
+    return [_npc_fields(block) for block in blocks], before + after
+
+
+def _npc_fields(block: str) -> Fields:
+    fields: dict[str, Any] = {}
+    for name in _NPC_ELEMENTS:
+        text, closed, _ = block.partition(f"<{name}>")[2].partition(f"</{name}>")
+        if closed and word(text) not in ("", "null"):
+            fields[name] = text.strip()
+    with suppress(KeyError, ValueError):
+        fields["amount"] = fields["size"] = float(fields["amount"])
+    position = fields.get("positionId") or fields.get("ticker") or fields.get("marketId")
+    return fields | {"market": fields.get("marketId"), "position": position}

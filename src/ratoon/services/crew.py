@@ -1,0 +1,138 @@
+"""Ray actors that hold nothing of value, so that any of them can take over another's job."""
+
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Generic, TypeVar
+
+import ray
+from ray.exceptions import GetTimeoutError, OutOfMemoryError, RayActorError, RayError, RayTaskError
+
+from ratoon.core.errors import RatoonError, ServiceError
+
+logger = logging.getLogger(__name__)
+
+Hand = TypeVar("Hand")
+T = TypeVar("T")
+
+MAX_ATTEMPTS = 3
+"""A job that ends each process which it is given to must end the run."""
+
+
+class _Host:
+    def __init__(self, build: Callable[[], object]) -> None:
+        self._build = build
+
+    @cached_property
+    def _hand(self) -> object:
+        """Built in a call, whose error reaches the caller as itself, unlike a constructor's."""
+        return self._build()
+
+    def do(self, work: Callable[..., T], *arguments: Any) -> T:
+        return work(self._hand, *arguments)
+
+
+@dataclass(eq=False)
+class _Member:
+    actor: Any
+    loaded: Any
+    """Resolves once it is ready for work."""
+
+
+class Crew(Generic[Hand]):
+    """Processes that each hold what ``build`` gives, and take jobs in turn.
+
+    One that dies is replaced, and the others do its jobs while the new one loads.
+
+    Args:
+        role: What one of them is called in messages.
+        needs: The ``CPU`` and ``GPU`` of each.
+        timeout: Seconds to wait for a job, or for all to load.
+    """
+
+    def __init__(
+        self,
+        role: str,
+        size: int,
+        build: Callable[[], Hand],
+        needs: Mapping[str, int],
+        timeout: float,
+    ) -> None:
+        self.size = size
+        self._role = role
+        self._timeout = timeout
+        self._build = ray.put(build)
+        self._kind: Any = ray.remote(num_cpus=needs["CPU"], num_gpus=needs.get("GPU", 0))(_Host)
+        self._members = [self._hire() for _ in range(size)]
+        self._turn = 0
+
+    def wait_until_loaded(self) -> None:
+        try:
+            self._get([member.loaded for member in self._members])
+        except (RayActorError, OutOfMemoryError) as error:
+            raise ServiceError(f"A {self._role} died as it loaded: {error}") from error
+
+    def share(self, value: object) -> object:
+        """Store an argument of many jobs once. Each machine fetches it once."""
+        return ray.put(value)
+
+    def start(self, work: Callable[..., T], *arguments: object) -> Callable[[], T]:
+        """Have a member call ``work(its own, *arguments)``. What is returned waits for that."""
+        first = self._send(work, arguments)
+
+        def wait() -> T:
+            (member, job), attempts = first, 1
+            while True:
+                try:
+                    result: T = self._get(job)
+                    return result
+                except (RayActorError, OutOfMemoryError) as error:
+                    if attempts == MAX_ATTEMPTS:
+                        raise ServiceError(
+                            f"A {self._role} died {attempts} times over the same work: {error}"
+                        ) from error
+                    self._replace(member)
+                    (member, job), attempts = self._send(work, arguments), attempts + 1
+
+        return wait
+
+    def close(self) -> None:
+        for member in self._members:
+            ray.kill(member.actor)
+
+    def _hire(self) -> _Member:
+        actor = self._kind.remote(self._build)
+        return _Member(actor, actor.do.remote(bool))
+
+    def _replace(self, member: _Member) -> None:
+        if member in self._members:
+            logger.warning("A %s died. Its work is done again, and a new one starts.", self._role)
+            ray.kill(member.actor)
+            self._members[self._members.index(member)] = self._hire()
+
+    def _send(self, work: Callable[..., Any], arguments: tuple[object, ...]) -> tuple[_Member, Any]:
+        awaited = [member.loaded for member in self._members]
+        loaded, _ = ray.wait(awaited, num_returns=self.size, timeout=0)
+        able = [member for member in self._members if member.loaded in loaded] or self._members
+        member = able[self._turn % len(able)]
+        self._turn += 1
+        return member, member.actor.do.remote(work, *arguments)
+
+    def _get(self, job: Any) -> Any:
+        try:
+            return ray.get(job, timeout=self._timeout)
+        except GetTimeoutError:
+            raise ServiceError(
+                f"A {self._role} did not answer within {self._timeout:g} s (--remote-timeout). "
+                "`ray status` shows whether it waits for a free CPU or GPU."
+            ) from None
+        except RayTaskError as error:
+            if isinstance(error.cause, RatoonError):
+                error.cause.args = (f"In a {self._role}: {error.cause}",)
+                raise error.cause from None
+            raise ServiceError(f"A {self._role} failed: {error}") from error
+        except (RayActorError, OutOfMemoryError):
+            raise
+        except RayError as error:
+            raise ServiceError(f"Ray lost the work of a {self._role}: {error}") from error
