@@ -26,7 +26,7 @@ def packed():
 def fold(model):
     for layer in model.modules():
         if isinstance(layer, FusedLora):
-            layer.fold()
+            layer.prepare(fold=True)
 
 
 def adapted(base, **variant):
@@ -65,7 +65,7 @@ def test_fused_lora_has_the_outputs_and_gradients_of_peft(base, variant):
 def test_a_fold_follows_its_adapter_there_and_back():
     stock, ours = adapted(packed())
     x = torch.randn(3, 12)
-    for factor in (1, 2, 0.5, 4, 0.25):
+    for factor in (1, 2, 0.5, 4, 0.25, 0):
         for name, weight in [*stock.named_parameters(), *ours.named_parameters()]:
             if "lora_B" in name:
                 weight.mul_(factor)

@@ -110,7 +110,9 @@ class TreeAttention:
 
     def _plan(self, window: int, query: Tensor) -> tuple[Tensor, list[Tensor]]:
         """Where the keys of all blocks are, and each block's (G * Q, K) additive mask."""
-        tree, size = self.tree, BLOCK[query.device.type]
+        tree = self.tree
+        # Each block has a copy of its keys, so blocks grow with the context to bound the copies.
+        size = max(BLOCK[query.device.type], tree.positions[self.nodes[0]] // 4)
         needed, masks = [], []
         starts = (
             [*accumulate(self.sizes[:-1])] if self.sizes else range(size, len(self.nodes), size)

@@ -1,9 +1,11 @@
 """The `Backend` protocol on PyTorch."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 
@@ -11,10 +13,10 @@ from ratoon.backends.torch import loading
 from ratoon.backends.torch.layers import FusedLora
 from ratoon.backends.torch.learner import Learner
 from ratoon.backends.torch.loss import Loss, Scores
-from ratoon.backends.torch.plain_engine import PlainEngine
 from ratoon.backends.torch.sampling import Generation
 from ratoon.backends.torch.selection import choose_engine
 from ratoon.backends.torch.settings import TorchSettings
+from ratoon.backends.torch.tree_engine import TreeEngine
 from ratoon.core.backend import (
     CURRENT,
     Completion,
@@ -28,6 +30,12 @@ from ratoon.core.backend import (
 )
 from ratoon.core.errors import RunError
 
+logger = logging.getLogger(__name__)
+
+LEAST_BUDGET = 32
+
+Result = TypeVar("Result")
+
 
 class TorchBackend(Learner):
     """One model that both samples and learns, so that its sampler is never stale.
@@ -39,12 +47,7 @@ class TorchBackend(Learner):
     def __init__(self, settings: TorchSettings) -> None:
         super().__init__(loading.load_model(settings), settings)
         self._autocast = settings.tuning == "full" and settings.precision == "bfloat16"
-        self._fold()
-        self.engine = (
-            choose_engine(self._model, settings.token_budget, settings.cache_tokens)
-            if settings.prefix_tree
-            else PlainEngine(self._model)
-        )
+        self.engine = choose_engine(self._model, settings)
         self._read_with: str | None = None
         """The version under which the engine has read what it remembers."""
 
@@ -56,15 +59,26 @@ class TorchBackend(Learner):
         version: str = CURRENT,
         on_token: Callable[[int, int], None] | None = None,
     ) -> list[Completion]:
-        afresh = self._read_with != version or not any(request.follow_up for request in requests)
-        if afresh:
-            self._forget()
-        self._read_with = None  # a call that is cut short leaves the engine half done
-        generation = Generation(
-            self.engine, self._device, sampling, self._tokenizer.decode, on_token, afresh
-        )
-        with torch.no_grad(), self._running(version):
-            answers = generation.run(requests, self.context_length, self._settings.cache_tokens)
+        streamed = False
+
+        def stream(answer: int, token: int) -> None:
+            nonlocal streamed
+            if on_token:
+                streamed = True
+                on_token(answer, token)
+
+        def generate() -> list[Completion]:
+            afresh = self._read_with != version or not any(r.follow_up for r in requests)
+            if afresh:
+                self._forget()
+            self._read_with = None  # a call that is cut short leaves the engine half done
+            generation = Generation(
+                self.engine, self._device, sampling, self._tokenizer.decode, stream, afresh
+            )
+            return generation.run(requests, self.context_length, self._settings.cache_tokens)
+
+        with torch.no_grad(), self._running(version, fold=True):
+            answers = self._within_memory(generate, repeatable=lambda: not streamed)
         self._read_with = version
         return answers
 
@@ -77,18 +91,26 @@ class TorchBackend(Learner):
     ) -> list[Logprobs]:
         if not continuations:
             return []
-        scores = Scores(continuations, temperature, self._device)
-        with torch.no_grad(), self._running(version):
+
+        def score() -> list[Logprobs]:
+            scores = Scores(continuations, temperature, self._device)
             self.engine.score(continuations, scores)
-        return scores.logprobs()
+            return scores.logprobs()
+
+        with torch.no_grad(), self._running(version):
+            return self._within_memory(score)
 
     def train_step(self, examples: Sequence[Example], update: Update) -> StepResult:
-        self._forget()
-        loss = Loss(examples, update, self._device)
-        self._optimizer.zero_grad()
-        with torch.enable_grad(), self._running(CURRENT):
+        def differentiate() -> Loss:
+            self._optimizer.zero_grad()
+            loss = Loss(examples, update, self._device)
             self.engine.score(examples, loss)
-        norm = self._descend(update)
+            return loss
+
+        self._forget()
+        with torch.enable_grad(), self._running(CURRENT):
+            loss = self._within_memory(differentiate)
+        norm = self._within_memory(lambda: self._descend(update), repeatable=lambda: False)
         return StepResult(loss.total.item(), norm, loss.logprobs())
 
     def swap_adapter(self, adapter: Path | None) -> None:
@@ -105,27 +127,47 @@ class TorchBackend(Learner):
         self._read_with = None
         self.engine.forget()
 
-    def _fold(self) -> None:
-        for layer in self._model.modules():
-            if isinstance(layer, FusedLora):
-                layer.fold()
+    def _within_memory(
+        self, work: Callable[[], Result], repeatable: Callable[[], bool] = lambda: True
+    ) -> Result:
+        """Do the work, and do it again on half the budgets whenever the GPU's memory runs out."""
+        while True:
+            try:
+                return work()
+            except torch.OutOfMemoryError as error:
+                can_shrink = self._settings.token_budget >= 2 * LEAST_BUDGET
+                if not (can_shrink and isinstance(self.engine, TreeEngine) and repeatable()):
+                    raise RunError(
+                        "The GPU ran out of memory, at a --token-budget of "
+                        f"{self._settings.token_budget}. Lower --max-length, add --qlora, or use "
+                        "a smaller model."
+                    ) from error
+            self._halve_budgets()  # by now the failed pass's memory is free
+
+    def _halve_budgets(self) -> None:
+        before = self._settings
+        tokens, cache = before.token_budget // 2, max(before.cache_tokens // 2, 1)
+        self._settings = replace(before, token_budget=tokens, cache_tokens=cache)
+        self.engine, self._read_with = TreeEngine(self._model, self._settings), None
+        logger.warning(
+            "The GPU ran out of memory. Trying again with --token-budget %d and --cache-tokens %d.",
+            tokens,
+            cache,
+        )
 
     @contextmanager
-    def _running(self, version: str) -> Iterator[None]:
+    def _running(self, version: str, *, fold: bool = False) -> Iterator[None]:
         """Put a version's weights in the model, and compute at the chosen precision."""
         weights = {} if version == CURRENT else self._versions[version]
         current = {name: self.parameters[name].data for name in weights}
         try:
             for name, tensor in weights.items():
                 self.parameters[name].data = tensor
-            self._fold()
+            for layer in self._model.modules():
+                if isinstance(layer, FusedLora):
+                    layer.prepare(fold=fold)
             with torch.autocast(self._device.type, torch.bfloat16, enabled=self._autocast):
                 yield
-        except torch.OutOfMemoryError as error:
-            raise RunError(
-                "The GPU ran out of memory. Lower --token-budget, --cache-tokens or --max-length, "
-                "or use a smaller model."
-            ) from error
         finally:
             for name, tensor in current.items():
                 self.parameters[name].data = tensor

@@ -1,11 +1,11 @@
 """The keys and values that answers are decoded against.
 
 Shapes: P prompts, M members (the answers to one prompt), H key-value heads, G query heads for
-each of them, D head size, R rows in the forward pass.
+each of them, D head size. Member ``m`` of the ``p``-th prompt held has the slot ``p * M + m``.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,14 +15,13 @@ from ratoon.backends.torch.attention import KeysValues
 from ratoon.backends.torch.tree import Nodes
 
 
-@dataclass(frozen=True)
-class _Layer:
+class _Layer(NamedTuple):
     shared: Tensor
-    """(2, H, length, D): the prefix of all prompts."""
+    """(2, H, 1, length, D): the prefix of all prompts."""
     prompts: Tensor
-    """(2, P, H, length, D): the rest of each prompt, padded."""
+    """(2, H, P, length, D): the rest of each prompt, padded."""
     answers: Tensor
-    """(2, P, H, M, max_tokens, D): what each member has drawn."""
+    """(2, H, P * M, max_tokens, D): what each member has drawn."""
 
 
 class DecodeCache:
@@ -44,33 +43,42 @@ class DecodeCache:
 
         self._layers = {
             layer: _Layer(
-                shared=kv[:, :, index[0, :shared]].float(),
-                prompts=kv[:, :, index[:, shared:]].transpose(1, 2).float().contiguous(),
+                shared=kv[:, :, index[:1, :shared]].float(),
+                prompts=kv[:, :, index[:, shared:]].float(),
                 answers=torch.zeros(
-                    2, len(paths), kv.shape[1], members, max_tokens, kv.shape[3], device=device
+                    2, kv.shape[1], len(paths) * members, max_tokens, kv.shape[3], device=device
                 ),
             )
             for layer, kv in nodes.items()
         }
-        self._held = list(range(len(paths)))
-        self._lengths = torch.tensor(lengths, device=device)
+        self._members = members
+        self._held = {prompt: prompt for prompt in range(len(paths))}
+        """The place of each prompt that has not been released."""
+        self._lengths = torch.tensor(lengths, device=device).repeat_interleave(members)
         self._longest = max(lengths)
-        self._drawn = 0
+        self._newest = torch.tensor([-1], device=device)
+        """The index of the answers' last token. It is a tensor, which a CUDA graph reads anew."""
 
-    def prepare(self, rows: Sequence[Sequence[tuple[int, int]]]) -> Tensor:
-        """Begin the next step, and return its rows' positions.
+    def arrange(self, rows: Sequence[Sequence[tuple[int, int]]], width: int) -> None:
+        """Set the shape of the steps to come.
 
         Args:
-            rows: For each row of the pass, the (prompt, member) slots that it stands for.
+            rows: For each row of the pass, the (prompt, member) pairs that it stands for.
+            width: How many tokens of each answer are attended to, drawn yet or not.
         """
-        place = {prompt: index for index, prompt in enumerate(self._held)}
-        writes = [(place[p], m, row) for row, slots in enumerate(rows) for p, m in slots]
-        reads = [(place[slots[0][0]], slots[0][1]) for slots in rows]
+        writes = [(self._slot(*pair), row) for row, pairs in enumerate(rows) for pair in pairs]
         self._writes = torch.tensor(writes, device=self._device).unbind(1)
-        self._reads = torch.tensor(reads, device=self._device).unbind(1)
+        self._reads = torch.tensor([self._slot(*pairs[0]) for pairs in rows], device=self._device)
+        self._width = width
+
+    def advance(self) -> None:
+        """Go on to the answers' next token."""
+        self._newest += 1
+
+    def begin(self) -> Tensor:
+        """Begin a forward pass, and return its rows' positions."""
         self._masks: dict[int, Tensor] = {}
-        self._drawn += 1
-        return self._lengths[self._reads[0]] + self._drawn - 1
+        return self._lengths[self._reads] + self._newest
 
     def __call__(self, layer: int, query: Tensor, kv: Tensor, scale: float, window: int) -> Tensor:
         with torch.autocast(self._device.type, enabled=False):
@@ -78,52 +86,55 @@ class DecodeCache:
         return output.to(query.dtype)
 
     def _attend(self, held: _Layer, query: Tensor, kv: Tensor, window: int) -> Tensor:
-        prompt, member, row = self._writes
-        held.answers[:, prompt, :, member, self._drawn - 1] = kv.permute(2, 0, 1, 3)[row]
-        shared, prompts, answers = held.shared, held.prompts, held.answers[..., : self._drawn, :]
+        slots, rows = self._writes
+        held.answers[:, :, slots, self._newest] = kv.index_select(2, rows)
+        parts = held.shared, held.prompts, held.answers[:, :, :, : self._width]
 
-        prompt, member = self._reads
-        queries = query.new_zeros(*answers.shape[1:4], query.shape[1], query.shape[3])
-        queries[prompt, :, member] = query.permute(2, 0, 1, 3)
-        scores = [
-            torch.einsum("phmgd,hkd->phmgk", queries, shared[0]),
-            torch.einsum("phmgd,phkd->phmgk", queries, prompts[0]),
-            queries @ answers[0].mT,
-        ]
-        weights = (torch.cat(scores, dim=-1) + self._mask(window)).softmax(-1)
-        on_shared, on_prompts, on_answers = weights.split([s.shape[-1] for s in scores], dim=-1)
-        output: Tensor = (
-            on_answers @ answers[1]
-            + torch.einsum("phmgk,phkd->phmgd", on_prompts, prompts[1])
-            + torch.einsum("phmgk,hkd->phmgd", on_shared, shared[1])
-        )
-        return output[prompt, :, member].permute(1, 2, 0, 3)
+        heads, group, _, size = query.shape
+        shape = heads, len(self._lengths), group
+        queries = query.new_zeros(*shape, size).index_copy_(1, self._reads, query.movedim(2, 1))
+
+        def multiply(by_slot: Tensor, matrices: Tensor) -> Tensor:
+            """All the slots that share a matrix meet it in one product."""
+            stacked = by_slot.unflatten(1, (matrices.shape[1], -1)).flatten(2, 3)
+            return (stacked @ matrices).view(*shape, matrices.shape[3])
+
+        scores = [multiply(queries, part[0].mT) for part in parts]
+        weights = torch.cat(scores, dim=-1).add_(self._mask(window)).softmax(-1)
+        by_part = weights.split([part.shape[3] for part in parts], dim=-1)
+        first, second, third = map(multiply, by_part, (part[1] for part in parts))
+        return first.add_(second).add_(third).index_select(1, self._reads).movedim(1, 2)
 
     def _mask(self, window: int) -> Tensor:
-        """(P, 1, 1, 1, keys), additive: hides padding, and what has left the window."""
+        """(slots, 1, keys), additive: hides padding, the undrawn and what has left the window."""
         if window not in self._masks:
             lengths = self._lengths[:, None]
-            keys = torch.arange(self._longest + self._drawn, device=self._device)
+            keys = torch.arange(self._longest + self._width, device=self._device)
             in_answer = keys >= self._longest
-            sees = in_answer | (keys < lengths)
+            positions = torch.where(in_answer, keys - self._longest + lengths, keys)
+            age = lengths + self._newest - positions
+            sees = (in_answer | (keys < lengths)) & (age >= 0)
             if window:
-                positions = torch.where(in_answer, keys - self._longest + lengths, keys)
-                sees &= positions >= lengths + self._drawn - window
-            self._masks[window] = torch.where(sees, 0.0, -torch.inf)[:, None, None, None]
+                sees &= age < window
+            self._masks[window] = sees.float().log()[:, None]
         return self._masks[window]
 
     def answers(self, places: Sequence[tuple[int, int, int]]) -> Iterator[tuple[int, Tensor]]:
         """Each layer, with its keys and values of these (prompt, member, index) answer tokens."""
-        row = {prompt: index for index, prompt in enumerate(self._held)}
-        wanted = torch.tensor([(row[p], m, index) for p, m, index in places], device=self._device)
-        prompt, member, index = wanted.unbind(1)
+        wanted = [(self._slot(prompt, member), index) for prompt, member, index in places]
+        slots, indices = torch.tensor(wanted, device=self._device).unbind(1)
         for layer, held in self._layers.items():
-            yield layer, held.answers[:, prompt, :, member, index].permute(1, 2, 0, 3)
+            yield layer, held.answers[:, :, slots, indices]
 
     def release(self, finished: set[int]) -> None:
         """Drop these prompts and their answers."""
-        keep = [index for index, prompt in enumerate(self._held) if prompt not in finished]
-        self._held = [self._held[index] for index in keep]
-        self._lengths = self._lengths[keep]
-        for layer, held in self._layers.items():
-            self._layers[layer] = _Layer(held.shared, held.prompts[:, keep], held.answers[:, keep])
+        staying = [prompt for prompt in self._held if prompt not in finished]
+        places = [self._held[prompt] for prompt in staying]
+        slots = [self._slot(prompt, m) for prompt in staying for m in range(self._members)]
+        self._held = {prompt: place for place, prompt in enumerate(staying)}
+        self._lengths = self._lengths[slots]
+        for layer, (shared, prompts, answers) in self._layers.items():
+            self._layers[layer] = _Layer(shared, prompts[:, :, places], answers[:, :, slots])
+
+    def _slot(self, prompt: int, member: int) -> int:
+        return self._held[prompt] * self._members + member

@@ -28,32 +28,39 @@ class FusedLora(lora.Linear):
     """
 
     _fold: _Fold | None = None
+    _sum: Tensor | None = None
+    """The base layer's weights plus the adapter's, laid out, if that is at hand."""
 
-    def fold(self) -> None:
-        """Make one product of the two, from now on. Call it again if the adapter may have changed.
+    def prepare(self, *, fold: bool) -> None:
+        """Call this whenever the adapter may have changed, once it has been called at all.
 
-        Only in float32 on a CPU: in bfloat16 a small adapter would round away in the sum.
+        With ``fold``, the adapter is added to the weights, which repays its cost in the many small
+        passes of sampling. Only in float32 on a CPU: in bfloat16 the adapter would round away.
         """
         base, (down, up, scale) = self.base_layer, self._adapter()
+        self._sum = None
         packed = isinstance(base, PackedLinear) and base.frozen
         if not (packed and self._is_plain() and base.weight.dtype == torch.float32):
             return
-        if not (self._fold and self._fold.up.equal(up) and self._fold.down.equal(down)):
+        if self._fold and self._fold.up.equal(up) and self._fold.down.equal(down):
+            self._sum = self._fold.weight
+        elif not up.any():
+            self._sum = cast(PackedLinear, base).laid_out
+        elif fold:
             down, up = down.detach().clone(), up.detach().clone()
-            total = torch.addmm(cast(Tensor, base.weight), up, down, alpha=scale)
-            self._fold = _Fold(down, up, lay_out(total))
+            self._sum = lay_out(torch.addmm(cast(Tensor, base.weight), up, down, alpha=scale))
+            self._fold = _Fold(down, up, self._sum)
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if self._fold and not torch.is_grad_enabled():
-            return product(x, self._fold.weight, cast(Tensor | None, self.base_layer.bias))
+        if self._sum is not None and not torch.is_grad_enabled():
+            return product(x, self._sum, cast(Tensor | None, self.base_layer.bias))
         if not self._is_plain():
             return super().forward(x, *args, **kwargs)
         down, up, scale = self._adapter()
         rows = x.flatten(0, -2)
         output: Tensor
-        if self._fold:
-            folded = self._fold.weight
-            output = _Folded.apply(rows, down, up, scale, self.base_layer, folded)  # type: ignore[no-untyped-call]
+        if self._sum is not None:
+            output = _Folded.apply(rows, down, up, scale, self.base_layer, self._sum)  # type: ignore[no-untyped-call]
         else:
             output = self.base_layer(rows)
             output.addmm_(rows @ down.to(x.dtype).mT, up.to(x.dtype).mT, alpha=scale)

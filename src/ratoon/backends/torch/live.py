@@ -59,9 +59,7 @@ class TorchLiveSampler:
         self._base = base = loading.load_model(settings).requires_grad_(False)
         base.to(torch.device(settings.device))
         self.context_length = min(max_length, loading.context_length(base.config))
-        self._on_tree = settings.prefix_tree and not isinstance(
-            choose_engine(base, settings.token_budget, settings.cache_tokens), PlainEngine
-        )
+        self._on_tree = not isinstance(choose_engine(base, settings), PlainEngine)
         self._cache = PrefixCache(max(settings.cache_tokens, self.context_length))
         self._tokenizer: Any = AutoTokenizer.from_pretrained(settings.model)
         self._vocabulary: int = base.config.get_text_config().vocab_size

@@ -68,12 +68,16 @@ class PackedLinear(torch.nn.Linear):
         own = self.weight is self._layout.source
         return own and not (self.weight.requires_grad or trains_bias)
 
+    @property
+    def laid_out(self) -> Tensor:
+        return self._layout.weight
+
     def forward(self, input: Tensor) -> Tensor:
         if not self.frozen:
             return super().forward(input)
         if input.requires_grad:
             return cast(Tensor, _Frozen.apply(input, self._layout, self.bias))  # type: ignore[no-untyped-call]
-        return product(input, self._layout.weight, self.bias)
+        return product(input, self.laid_out, self.bias)
 
 
 def pack(model: torch.nn.Module) -> None:

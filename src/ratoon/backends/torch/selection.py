@@ -9,6 +9,7 @@ from ratoon.backends.torch.attention import IMPLEMENTATION
 from ratoon.backends.torch.engine import Engine
 from ratoon.backends.torch.loss import Scores
 from ratoon.backends.torch.plain_engine import PlainEngine
+from ratoon.backends.torch.settings import TorchSettings
 from ratoon.backends.torch.tree_engine import TreeEngine
 from ratoon.core.backend import Continuation
 
@@ -18,14 +19,16 @@ _LAYER_TYPES = {"full_attention", "sliding_attention"}
 _PROBE = [Continuation((5, 9, 7), (11, 6, 8, 10)), Continuation((5, 9, 12), (8, 13, 7))]
 
 
-def choose_engine(model: PreTrainedModel, token_budget: int, cache_tokens: int) -> Engine:
+def choose_engine(model: PreTrainedModel, settings: TorchSettings) -> Engine:
     """The tree engine if it computes what the stock model does, else the plain one."""
+    if not settings.prefix_tree:
+        return PlainEngine(model)
     stock = model.config._attn_implementation
     obstacle = _declared_obstacle(model)
     if obstacle is None:
         expected = _probe(PlainEngine(model), model)
         model.set_attn_implementation(IMPLEMENTATION)
-        engine = TreeEngine(model, token_budget, cache_tokens)
+        engine = TreeEngine(model, settings)
         tolerance = 1e-2 if model.dtype == torch.float32 else 1.0
         try:
             if torch.allclose(_probe(engine, model), expected, rtol=0, atol=tolerance):

@@ -23,9 +23,12 @@ class TorchSettings:
     optimizer: Literal["adamw", "muon"] = "adamw"
     device: Literal["cpu", "cuda"] = "cpu"
     precision: Literal["float32", "bfloat16"] = "float32"
+    qlora: bool = False
+    """Keep the frozen weights in four bits."""
     prefix_tree: bool = True
+    cuda_graphs: bool = True
     token_budget: int = 1024
-    """Tokens in one forward pass. A single longer sequence still runs whole."""
+    """Tokens in one forward pass."""
     cache_tokens: int = 16384
     """Tokens whose keys and values are decoded against at once, and kept for later turns."""
     seed: int = 0

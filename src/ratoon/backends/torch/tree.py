@@ -1,5 +1,6 @@
 """Token sequences merged by common prefix, and cut into forward passes."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -10,13 +11,16 @@ from ratoon.core.backend import Tokens
 
 Nodes = NDArray[np.int64]
 
+MOST_PIECES = 64
+"""A chain is cut into no more passes than this, whatever the budget. They nest."""
+
 
 @dataclass(frozen=True)
 class Pack:
     """The nodes ``start:stop``, which one forward pass computes.
 
-    Either whole sibling subtrees, or a *trunk*: a chain whose descendants are too many for one
-    pass, and follow in ``branches``.
+    Either whole sibling subtrees, or a *trunk*: a chain, or a piece of one, whose descendants are
+    too many for one pass, and follow in ``branches``.
     """
 
     start: int
@@ -72,7 +76,7 @@ class PrefixTree:
         return np.concatenate([above, between[leads_to_one]])
 
     def packs(self, budget: int) -> tuple[Pack, ...]:
-        """Cover every node once, in passes of at most ``budget`` nodes or of a single chain."""
+        """Cover every node once, in passes of at most ``budget`` nodes."""
         return _cut(self.ends, 0, len(self), budget)
 
     def passes(self, nodes: Nodes, budget: int) -> Iterator[Nodes]:
@@ -93,7 +97,11 @@ def _cut(ends: Nodes, start: int, stop: int, budget: int) -> tuple[Pack, ...]:
             # The nodes of a chain all end together; the first child of a fork ends sooner.
             forks = np.flatnonzero(ends[root:end] != end)
             fork = root + int(forks[0]) if len(forks) else end
-            packs.append(Pack(root, fork, _cut(ends, fork, end, budget)))
+            branches = _cut(ends, fork, end, budget)
+            size = max(budget, math.ceil((fork - root) / MOST_PIECES))
+            for piece in reversed(range(root, fork, size)):
+                branches = (Pack(piece, min(piece + size, fork), branches),)
+            packs += branches
             start = end
         root = end
     if start < stop:

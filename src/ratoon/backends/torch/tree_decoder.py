@@ -31,12 +31,19 @@ class TreeDecoder:
         self._store = store
         self._states = states
         self._paths = paths
+        self._members = members
+        self._max_tokens = max_tokens
         self._cache = DecodeCache(store.layers, paths, members, max_tokens)
         self._answers: dict[int, dict[int, Tokens]] = {prompt: {} for prompt in range(len(paths))}
         """What the cache holds, by prompt and member."""
 
     def logits(self, branches: Sequence[Branch]) -> Tensor:
-        hidden = self._step(branches) if branches[0].tokens else self._states
+        hidden = self._states
+        if branches[0].tokens:
+            for branch in branches:
+                self._answers[branch.prompt] |= dict.fromkeys(branch.members, branch.tokens)
+            self._cache.advance()
+            hidden = self._step(branches)
         logits: Tensor = self._model.get_output_embeddings()(hidden)
         return logits
 
@@ -48,13 +55,13 @@ class TreeDecoder:
         if 2 * len(finished) >= len(self._answers):  # enough to repay the copy
             self._keep(finished)
             self._cache.release(finished)
-        for branch in branches:
-            self._answers[branch.prompt] |= dict.fromkeys(branch.members, branch.tokens)
-        positions = self._cache.prepare([[(b.prompt, m) for m in b.members] for b in branches])
-        tokens = torch.tensor([branch.tokens[-1] for branch in branches]).to(
-            positions.device, non_blocking=True
-        )
-        return hidden_states(self._model, tokens, positions, self._cache)
+        rows = [[(branch.prompt, member) for member in branch.members] for branch in branches]
+        self._cache.arrange(rows, width=len(branches[0].tokens))
+        tokens = torch.tensor([branch.tokens[-1] for branch in branches])
+        return self._forward(tokens.to(self._model.device, non_blocking=True))
+
+    def _forward(self, tokens: Tensor) -> Tensor:
+        return hidden_states(self._model, tokens, self._cache.begin(), self._cache)
 
     def _keep(self, prompts: set[int]) -> None:
         """Move the answers to these prompts to the store, as far as it has room."""

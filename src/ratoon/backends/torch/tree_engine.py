@@ -12,7 +12,9 @@ from transformers import PreTrainedModel
 from ratoon.backends.torch.attention import KeysValues, TreeAttention, hidden_states
 from ratoon.backends.torch.choices import Choices, model_input
 from ratoon.backends.torch.engine import Reader
+from ratoon.backends.torch.graphs import LEAST_TOKENS, GraphedDecoder
 from ratoon.backends.torch.prefixes import PrefixStore
+from ratoon.backends.torch.settings import TorchSettings
 from ratoon.backends.torch.tree import Nodes, Pack, PrefixTree
 from ratoon.backends.torch.tree_decoder import TreeDecoder
 from ratoon.core.backend import Continuation, Tokens
@@ -23,17 +25,21 @@ LOGIT_ROWS = 128
 NARROW = 0.25
 """Up to this share of the output layer's rows are worth picking out."""
 
+HIDDEN = -1
+"""The key of the last hidden states, among the numbers of the layers."""
+
 Visitor = Callable[[Pack, Tensor], None]
 
 
 class TreeEngine:
     """Runs a model whose attention implementation is the tree's."""
 
-    def __init__(self, model: PreTrainedModel, token_budget: int, cache_tokens: int) -> None:
+    def __init__(self, model: PreTrainedModel, settings: TorchSettings) -> None:
         self.model = model
         self._head = model.get_output_embeddings()
-        self._store = PrefixStore(cache_tokens)
-        self._token_budget = token_budget
+        self._store = PrefixStore(settings.cache_tokens)
+        self._graphs = settings.cuda_graphs and settings.device == "cuda"
+        self._token_budget = token_budget = settings.token_budget
         self._logit_rows = max(LOGIT_ROWS, token_budget // 8)
 
     def score(self, continuations: Sequence[Continuation], read: Reader) -> None:
@@ -62,13 +68,14 @@ class TreeEngine:
                 _learn(read(logits, own, self._tensor(targets), choices.columns))
 
         for pack in tree.packs(self._token_budget):
-            self._walk(tree, pack, {}, visit)
+            self._walk(tree, pack, [], self._token_budget, visit)
 
     def decoder(
         self, prompts: Sequence[Tokens], members: int, max_tokens: int, *, afresh: bool
     ) -> TreeDecoder:
         states, paths = self._read(prompts, afresh=afresh)
-        return TreeDecoder(self.model, self._store, states, paths, members, max_tokens)
+        kind = GraphedDecoder if self._graphs and max_tokens >= LEAST_TOKENS else TreeDecoder
+        return kind(self.model, self._store, states, paths, members, max_tokens)
 
     def next_logits(self, sequences: Sequence[Tokens], columns: Tensor) -> Tensor:
         states, _ = self._read(sequences, afresh=False)
@@ -94,33 +101,45 @@ class TreeEngine:
         rows = self._tensor(np.searchsorted(wanted, last))
         return torch.cat(states)[rows], [slots[path] for path in tree.paths]
 
-    def _walk(self, tree: PrefixTree, pack: Pack, context: KeysValues, visit: Visitor) -> None:
+    def _walk(
+        self, tree: PrefixTree, pack: Pack, trunks: list[KeysValues], room: int, visit: Visitor
+    ) -> None:
         """Show ``visit`` the hidden states of a pack, and then of its branches.
 
-        Gradients that ``visit`` leaves on them flow back through the model. Only one pack and the
-        trunks above it, whose keys and values are the ``context``, are in memory at a time.
+        Gradients that ``visit`` leaves on them flow back through the model. Memory holds one pack
+        and the keys and values of the ``trunks`` above it. Trunks of ``room`` more tokens may keep
+        their graphs while their branches run. The others are computed again afterwards.
         """
-        seen: dict[int, Tensor] = {}
-
-        def join(layer: int, kv: Tensor) -> Tensor:
-            seen[layer] = torch.cat([context[layer], kv], dim=2) if context else kv
-            return seen[layer]
-
-        nodes = np.arange(pack.start, pack.stop)
-        places = np.searchsorted(tree.lineage(nodes), np.arange(pack.stop))
-        hidden = self._forward(TreeAttention(tree, nodes, join, places))
+        learning, size = torch.is_grad_enabled(), pack.stop - pack.start
+        again = learning and bool(pack.branches) and size > room
+        with torch.set_grad_enabled(learning and not again):
+            outputs = self._run(tree, pack, trunks)
 
         # The graph is cut at this pack's outputs. What uses them adds up its gradients at the
         # cuts, so that a trunk is run backwards once, however many branches it has.
-        hidden_cut = _cut(hidden)
-        kv_cuts = {layer: _cut(kv) for layer, kv in seen.items()}
-        visit(pack, hidden_cut)
+        cuts = {key: t.detach().requires_grad_(t.requires_grad or again) for key, t in outputs.items()}
+        visit(pack, cuts[HIDDEN])
         for branch in pack.branches:
-            self._walk(tree, branch, kv_cuts, visit)
+            self._walk(tree, branch, [*trunks, cuts], room if again else room - size, visit)
 
-        pairs = zip([hidden, *seen.values()], [hidden_cut, *kv_cuts.values()], strict=True)
-        if reached := [(output, cut.grad) for output, cut in pairs if cut.grad is not None]:
-            torch.autograd.backward([output for output, _ in reached], [g for _, g in reached])
+        if again:
+            outputs = self._run(tree, pack, trunks)
+        if reached := [k for k in cuts if cuts[k].grad is not None and outputs[k].requires_grad]:
+            torch.autograd.backward([outputs[k] for k in reached], [cuts[k].grad for k in reached])
+
+    def _run(self, tree: PrefixTree, pack: Pack, trunks: list[KeysValues]) -> dict[int, Tensor]:
+        """A pack's hidden states, and its keys and values by layer if it has branches."""
+        outputs: dict[int, Tensor] = {}
+
+        def join(layer: int, kv: Tensor) -> Tensor:
+            if pack.branches:
+                outputs[layer] = kv
+            return torch.cat([*(trunk[layer] for trunk in trunks), kv], dim=2) if trunks else kv
+
+        nodes = np.arange(pack.start, pack.stop)
+        places = np.searchsorted(tree.lineage(nodes), np.arange(pack.stop))
+        outputs[HIDDEN] = self._forward(TreeAttention(tree, nodes, join, places))
+        return outputs
 
     def _forward(self, attention: TreeAttention) -> Tensor:
         tree, nodes = attention.tree, attention.nodes
@@ -153,7 +172,3 @@ def _predictors(item: Continuation, path: Nodes) -> Nodes:
 def _learn(loss: Tensor | None) -> None:
     if loss is not None:
         loss.backward()
-
-
-def _cut(tensor: Tensor) -> Tensor:
-    return tensor.detach().requires_grad_(tensor.requires_grad)
