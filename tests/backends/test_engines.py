@@ -78,8 +78,10 @@ def test_tree_and_plain_paths_draw_the_same_answers(make_backend, architecture, 
     )
 
 
-@pytest.mark.parametrize("token_budget", [16, 100, 4096])
-def test_each_distinct_token_is_computed_once_whatever_the_budget(make_backend, token_budget):
+@pytest.mark.parametrize("token_budget", [200, 4096])
+def test_each_distinct_token_is_computed_once_if_the_budget_holds_a_prompt(
+    make_backend, token_budget
+):
     backend = make_backend(token_budget=token_budget)
     computed = count_passes(backend)
 
@@ -87,6 +89,29 @@ def test_each_distinct_token_is_computed_once_whatever_the_budget(make_backend, 
 
     inputs = [example.prompt + example.tokens[:-1] for example in batch()]
     assert sum(computed) == len(prefixes(inputs))
+
+
+def test_a_prompt_far_longer_than_the_budget_keeps_few_tokens_graphs_at_once(make_backend):
+    def most_saved(token_budget):
+        held, most = [0], [0]
+
+        class Saved:
+            def __init__(self, tensor):
+                self.tensor, self.size = tensor.detach(), tensor.nbytes * tensor.requires_grad
+                held[0] += self.size
+                most[0] = max(most[0], held[0])
+
+            def __del__(self):
+                held[0] -= self.size
+
+        backend = make_backend(token_budget=token_budget)
+        passes = count_passes(backend)
+        with torch.autograd.graph.saved_tensors_hooks(Saved, lambda saved: saved.tensor):
+            step(backend, [Example(tuple(range(250)) * 4, (1, 2, 3), weight=1.0)])
+        assert max(passes) <= token_budget
+        return most[0]
+
+    assert most_saved(50) < most_saved(1024) / 4
 
 
 @pytest.mark.parametrize("block", [7, 1024])

@@ -5,8 +5,10 @@ import torch
 from transformers import AutoModelForCausalLM, MambaConfig, Qwen3Config
 
 import ratoon
-from ratoon.backends.torch.hardware import Hardware, detect
+from ratoon.backends.torch.hardware import Footprint, Hardware, detect
 from ratoon.backends.torch.layers import fuse_norms
+from ratoon.backends.torch.loading import skeleton
+from ratoon.core.errors import ModelError
 from tests.workflows.support import code, write_jsonl
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -24,12 +26,36 @@ def card(gib):
     return Hardware("cuda", "a card", "bfloat16", "a model", gpu_bytes=gib * 2**30)
 
 
+def held(precision, config=QWEN3_4B, **how):
+    return Footprint(skeleton(config), precision, **how)
+
+
+def test_a_model_that_cannot_fit_is_refused_with_its_size_and_what_would_fit():
+    card(8).check_fits("Qwen3-4B", held("bfloat16"))
+
+    with pytest.raises(ModelError, match=r"needs at least 15\.0 GiB .* has 6\.0 GiB") as refusal:
+        card(6).check_fits("Qwen3-4B", held("float32"))
+
+    assert "Use --qlora (3.4 GiB), a smaller model" in str(refusal.value)
+
+
+def test_a_model_too_large_for_the_machine_is_refused_before_any_weight_is_read(tmp_path):
+    Qwen3Config(num_hidden_layers=100, hidden_size=2**15, intermediate_size=2**17).save_pretrained(
+        tmp_path
+    )
+
+    with pytest.raises(ModelError, match=r"needs at least [\d,.]+ GiB of memory, and this machine"):
+        ratoon.train(
+            task="should-respond", model=str(tmp_path), backend="cpu", output=tmp_path / "run"
+        )
+
+
 def test_budgets_shrink_with_the_memory_that_a_model_leaves():
     fits = [
-        card(80).fitted(QWEN3_4B, "bfloat16"),
-        card(24).fitted(QWEN3_4B, "bfloat16"),
-        card(24).fitted(QWEN3_4B, "float32"),
-        card(80).fitted(QWEN3_4B, "bfloat16", full=True),
+        card(80).fitted(held("bfloat16")),
+        card(24).fitted(held("bfloat16")),
+        card(24).fitted(held("float32")),
+        card(80).fitted(held("bfloat16", full=True)),
     ]
 
     budgets, caches = [fit.token_budget for fit in fits], [fit.cache_tokens for fit in fits]
@@ -40,11 +66,11 @@ def test_budgets_shrink_with_the_memory_that_a_model_leaves():
 
 
 def test_a_model_without_attention_gets_budgets_too():
-    assert card(80).fitted(MambaConfig(num_hidden_layers=2), "bfloat16").token_budget == 8192
+    assert card(80).fitted(held("bfloat16", MambaConfig(num_hidden_layers=2))).token_budget == 8192
 
 
 def test_the_budgets_of_a_cpu_do_not_depend_on_the_model():
-    assert detect("cpu").fitted(QWEN3_4B, "float32") == detect("cpu")
+    assert detect("cpu").fitted(held("float32")) == detect("cpu")
 
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen3", "sliding"])

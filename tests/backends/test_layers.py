@@ -4,7 +4,7 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
-from ratoon.backends.torch.layers import FusedLora, fused
+from ratoon.backends.torch.layers import FusedLora, fuse_adapter
 from ratoon.backends.torch.products import PackedLinear, pack
 
 
@@ -33,7 +33,8 @@ def adapted(base, **variant):
     """PEFT's layers on the stock network and ours on ``base``, with the same weights."""
     config = LoraConfig(r=4, target_modules=["0", "1"], init_lora_weights=False, **variant)
     stock = get_peft_model(network(), copy.deepcopy(config))
-    ours = get_peft_model(base, fused(config))
+    fuse_adapter(config)
+    ours = get_peft_model(base, config)
     ours.load_state_dict(stock.state_dict())
     return stock, ours
 

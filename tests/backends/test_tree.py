@@ -44,14 +44,12 @@ def test_a_nodes_ancestors_are_the_tokens_before_it_and_no_others(sequences):
 
 
 @given(SEQUENCES, st.integers(1, 20))
-def test_packs_cover_each_node_once_and_only_a_chain_exceeds_the_budget(sequences, budget):
+def test_packs_cover_each_node_once_and_keep_to_the_budget(sequences, budget):
     tree = PrefixTree(sequences)
     packs = list(walk(tree.packs(budget)))
 
     assert [node for p in packs for node in range(p.start, p.stop)] == list(range(len(tree)))
-    for pack in packs:
-        is_chain = len(set(tree.ends[pack.start : pack.stop])) == 1
-        assert pack.stop - pack.start <= budget or is_chain
+    assert max(pack.stop - pack.start for pack in packs) <= budget
 
 
 @given(SEQUENCES, st.integers(1, 20))

@@ -64,7 +64,7 @@ def doctor() -> list[Check]:
             "disk", free >= MIN_FREE_GIB, f"{free:.1f} GiB free here; a run wants {MIN_FREE_GIB}"
         ),
         _database(),
-        *map(_extra, ("gguf", "ray", "wandb")),
+        *map(_extra, ("gguf", "qlora", "ray", "wandb")),
         _key("OPENAI_API_KEY", "a judge at OpenAI"),
         _key("WANDB_API_KEY", "sending metrics, which otherwise stay offline"),
     ]

@@ -1,20 +1,55 @@
 """What this machine has, and what suits it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
+import psutil
 import torch
-from transformers import AutoModelForCausalLM, PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 
-from ratoon.core.errors import ConfigError
+from ratoon.core.errors import ConfigError, ModelError
 
 LARGE_GPU_BYTES = 30 * 2**30
 
-FULL_TUNING_BYTES = 22
-"""For each weight: itself, its gradient, two moments, the reference's and a bfloat16 copy."""
+FULL_TUNING_BYTES = 16
+"""For each weight: itself, its gradient and two moments."""
+
+FULL_TUNING_COPIES = 6
+"""The bytes that may come on top: the reference's weight, and one in bfloat16."""
+
+QLORA_BYTES = 0.5 + 4 / 64
+"""Four bits, and a scale for each block of 64 weights."""
 
 GPU_TOKEN_BUDGETS = 512, 8192
 """The least and the most that are chosen."""
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """How a model is held in memory."""
+
+    skeleton: PreTrainedModel
+    """The model on the meta device, where weights have only their shapes."""
+    precision: str
+    full: bool = False
+    """All weights are trained."""
+    qlora: bool = False
+
+    @property
+    def bytes(self) -> int:
+        """The least that it takes, before any token is computed."""
+        model = self.skeleton
+        count = _count(model.parameters())
+        if self.full:
+            return count * FULL_TUNING_BYTES
+        size: int = getattr(torch, self.precision).itemsize
+        if not self.qlora:
+            return count * size
+        head = model.get_output_embeddings()
+        layers = (m for m in model.modules() if isinstance(m, torch.nn.Linear) and m is not head)
+        small = _count(layer.weight for layer in layers)
+        return (count - small) * size + int(small * QLORA_BYTES)
 
 
 @dataclass(frozen=True)
@@ -29,14 +64,32 @@ class Hardware:
     cache_tokens: int = 16384
     gpu_bytes: int = 0
 
-    def fitted(self, config: PreTrainedConfig, precision: str, *, full: bool = False) -> Self:
-        """With budgets that suit the GPU memory which a model, ``full``y tuned or not, leaves."""
+    def check_fits(self, name: str, footprint: Footprint) -> None:
+        """Refuse a model whose weights alone take more than the device's memory."""
+        needed, room = footprint.bytes, self.gpu_bytes or psutil.virtual_memory().total
+        if needed <= room:
+            return
+        lighter = {
+            "--lora": replace(footprint, full=False),
+            "--precision bfloat16": replace(footprint, precision="bfloat16"),
+            "--qlora": replace(footprint, full=False, qlora=True),
+        }
+        ways = [
+            f"{flag} ({_gib(each.bytes)}), " for flag, each in lighter.items() if each.bytes < room
+        ]
+        raise ModelError(
+            f"{name} needs at least {_gib(needed)} of memory, and this "
+            f"{'GPU' if self.gpu_bytes else 'machine'} has {_gib(room)}. "
+            f"Use {''.join(ways)}a smaller model or --backend tinker."
+        )
+
+    def fitted(self, footprint: Footprint) -> Self:
+        """With budgets that suit the GPU memory which a model leaves."""
         if not self.gpu_bytes:
             return self
-        with torch.device("meta"):
-            weights = list(AutoModelForCausalLM.from_config(config).parameters())
-        size = getattr(torch, precision).itemsize
-        held = sum(weight.numel() for weight in weights) * (FULL_TUNING_BYTES if full else size)
+        weights = list(footprint.skeleton.parameters())
+        size = getattr(torch, footprint.precision).itemsize
+        held = footprint.bytes + footprint.full * FULL_TUNING_COPIES * _count(weights)
         # The rest is for the trunks above a pack, and for the prompts as they enter the cache.
         share = (self.gpu_bytes - held) // 4
         # The backward pass needs about the input and the output of each matrix.
@@ -45,7 +98,7 @@ class Hardware:
         return replace(
             self,
             token_budget=min(max(share // (size * activations), least), most),
-            cache_tokens=max(share // (size * _cached_values(config)), least),
+            cache_tokens=max(share // (size * _cached_values(footprint.skeleton.config)), least),
         )
 
 
@@ -82,6 +135,14 @@ def _gpu() -> Hardware:
         model="Qwen/Qwen3-4B-Instruct-2507" if large else "Qwen/Qwen2.5-0.5B-Instruct",
         gpu_bytes=properties.total_memory,
     )
+
+
+def _count(weights: Iterable[torch.Tensor]) -> int:
+    return sum(weight.numel() for weight in weights)
+
+
+def _gib(size: int) -> str:
+    return f"{size / 2**30:,.1f} GiB"
 
 
 def _cached_values(config: PreTrainedConfig) -> int:

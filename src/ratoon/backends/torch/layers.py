@@ -97,10 +97,9 @@ class _Folded(torch.autograd.Function):
         return at_rows, at_middle.mT @ rows, at_up, None, None, None
 
 
-def fused(config: LoraConfig) -> LoraConfig:
+def fuse_adapter(config: LoraConfig) -> None:
     """Have PEFT build `FusedLora` layers from this config."""
     config._register_custom_module({torch.nn.Linear: FusedLora})
-    return config
 
 
 def fuse_norms(model: torch.nn.Module) -> None:

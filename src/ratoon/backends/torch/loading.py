@@ -4,14 +4,21 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
 from safetensors import SafetensorError, safe_open
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    BitsAndBytesConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 from transformers.pytorch_utils import Conv1D
 
-from ratoon.backends.torch.layers import fuse_norms, fused
+from ratoon.backends.torch.layers import fuse_adapter, fuse_norms
 from ratoon.backends.torch.products import pack
 from ratoon.backends.torch.settings import TorchSettings
 from ratoon.core.errors import ModelError
@@ -29,6 +36,13 @@ def read_config(model: str) -> PreTrainedConfig:
     with _explained(model):
         config: PreTrainedConfig = AutoConfig.from_pretrained(model, trust_remote_code=False)
     return config
+
+
+def skeleton(config: PreTrainedConfig) -> PreTrainedModel:
+    """The model with only the shapes of its weights."""
+    with _explained(config.name_or_path), torch.device("meta"):
+        model: PreTrainedModel = AutoModelForCausalLM.from_config(config)
+    return model
 
 
 def context_length(config: PreTrainedConfig) -> int:
@@ -67,11 +81,8 @@ def check_adapter(adapter: Path, model: str) -> None:
     if not copies and base.lower() != model.lower():
         raise mismatch
 
-    with _explained(model), torch.device("meta"):
-        empty = AutoModelForCausalLM.from_config(read_config(model))
-    sizes = {
-        name: module.weight.shape for name, module in empty.named_modules() if _is_linear(module)
-    }
+    modules = skeleton(read_config(model)).named_modules()
+    sizes = {name: module.weight.shape for name, module in modules if _is_linear(module)}
     try:
         with safe_open(adapter / ADAPTER_WEIGHTS, "pt") as file:
             shapes = {key: file.get_slice(key).get_shape() for key in list(file.keys())}
@@ -87,11 +98,11 @@ def check_adapter(adapter: Path, model: str) -> None:
         logger.warning("The adapter was made for %s. %s has the same shapes.", base, model)
 
 
-def load_base(model: str, dtype: torch.dtype) -> PreTrainedModel:
+def load_base(model: str, dtype: torch.dtype, **options: Any) -> PreTrainedModel:
     """The stock model, with dropout off."""
     with _explained(model):
         loaded: PreTrainedModel = AutoModelForCausalLM.from_pretrained(
-            model, dtype=dtype, trust_remote_code=False
+            model, dtype=dtype, trust_remote_code=False, **options
         )
     loaded.eval()
     return loaded
@@ -102,7 +113,10 @@ def load_model(settings: TorchSettings) -> PreTrainedModel:
     # Updates would round away in bfloat16, so trained weights are float32: an adapter's always
     # are, and a fully tuned model is cast as it computes.
     precision = getattr(torch, settings.precision)
-    model = load_base(settings.model, torch.float32 if settings.tuning == "full" else precision)
+    if settings.qlora:
+        model = _load_in_four_bits(settings, precision)
+    else:
+        model = load_base(settings.model, torch.float32 if settings.tuning == "full" else precision)
     if settings.device == "cpu" and settings.tuning != "full":
         pack(model)
     if settings.device == "cuda" and model.dtype == precision:
@@ -112,7 +126,9 @@ def load_model(settings: TorchSettings) -> PreTrainedModel:
 
 def attach_adapter(model: PreTrainedModel, settings: TorchSettings) -> PeftModel:
     """Add the given adapter to the model, or a new one."""
-    config = fused(read_adapter(settings.adapter) if settings.adapter else _lora(model, settings))
+    config = read_adapter(settings.adapter) if settings.adapter else _lora(model, settings)
+    if not settings.qlora:
+        fuse_adapter(config)
     config.inference_mode = False
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(settings.seed)
@@ -124,6 +140,20 @@ def attach_adapter(model: PreTrainedModel, settings: TorchSettings) -> PeftModel
             adapted = get_peft_model(model, config)
     assert isinstance(adapted, PeftModel)
     return adapted.eval()
+
+
+def _load_in_four_bits(settings: TorchSettings, precision: torch.dtype) -> PreTrainedModel:
+    four_bits = BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=precision
+    )
+    model = load_base(
+        settings.model, precision, quantization_config=four_bits, device_map=settings.device
+    )
+    for layer in model.modules():
+        # On such CPUs bitsandbytes would repack the weights for a kernel that has no gradient.
+        if hasattr(layer, "support_avx512bf16_for_cpu"):
+            layer.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
+    return model
 
 
 def _lora(model: PreTrainedModel, settings: TorchSettings) -> LoraConfig:

@@ -117,7 +117,9 @@ class TreeEngine:
 
         # The graph is cut at this pack's outputs. What uses them adds up its gradients at the
         # cuts, so that a trunk is run backwards once, however many branches it has.
-        cuts = {key: t.detach().requires_grad_(t.requires_grad or again) for key, t in outputs.items()}
+        cuts = {
+            key: t.detach().requires_grad_(t.requires_grad or again) for key, t in outputs.items()
+        }
         visit(pack, cuts[HIDDEN])
         for branch in pack.branches:
             self._walk(tree, branch, [*trunks, cuts], room if again else room - size, visit)

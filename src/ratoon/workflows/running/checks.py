@@ -39,7 +39,7 @@ def warn_of_unused(
     if given.task != "atropos":
         idle["without --task atropos"] = ("atropos_env", "atropos_url", "api_port", "generate_port")
     if given.backend == "tinker":
-        idle["on Tinker"] = ("token_budget", "cache_tokens", "prefix_tree")
+        idle["on Tinker"] = ("token_budget", "cache_tokens", "prefix_tree", "cuda_graphs")
     if given.mode == "offline":
         idle["with --mode offline"] = ("profit", "snapshot")
     if given.mode == "hybrid":

@@ -22,6 +22,7 @@ _MAY_CHANGE = {
     "bridge_timeout",
     "token_budget",
     "cache_tokens",
+    "cuda_graphs",
     "save_every",
     "keep_checkpoints",
     "validate_every",

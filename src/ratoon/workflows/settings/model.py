@@ -34,6 +34,8 @@ class ModelConfig(Settings):
     """Seconds to wait for Tinker, vLLM or Atropos."""
     precision: Literal["float32", "bfloat16"] | None = None
     """By default bfloat16 where the hardware has it."""
+    qlora: bool = False
+    """Keep the frozen weights in four bits, to fit a larger model."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """Decides all randomness but the held-out split."""
     max_tokens: Count = 256
@@ -58,6 +60,8 @@ class ModelConfig(Settings):
     """Tokens cached at once, which bounds the memory of sampling."""
     prefix_tree: bool = True
     """Compute shared tokens once. Without it, the stock model runs each sequence alone."""
+    cuda_graphs: bool = True
+    """On a GPU, launch each decoding step as one recorded graph."""
 
 
 class ChatConfig(ModelConfig, StoreConfig):

@@ -7,7 +7,7 @@ from transformers import PreTrainedConfig
 
 from ratoon.backends.torch import TorchBackend, TorchSettings, hardware, loading
 from ratoon.core.backend import Backend
-from ratoon.core.errors import ModelError
+from ratoon.core.errors import ConfigError, ModelError
 from ratoon.tokens import Renderer
 from ratoon.workflows.settings.model import ModelConfig
 from ratoon.workflows.setup.extras import require_extra
@@ -34,6 +34,14 @@ class TorchSetup:
         if self.name != "mlx" and getattr(config, "quantization", None):
             raise ModelError(f"{model} is quantised for MLX. Add --backend mlx.")
         return config
+
+    def fitted(self, model: str, footprint: hardware.Footprint) -> hardware.Hardware:
+        """The machine with budgets for a model, which is refused if it cannot fit."""
+        config = footprint.skeleton.config
+        # The shapes of a model that comes quantised do not tell its size.
+        if not any(getattr(config, key, None) for key in ("quantization", "quantization_config")):
+            self.machine.check_fits(model, footprint)
+        return self.machine.fitted(footprint)
 
     def load(self, settings: TorchSettings, renderer: Renderer) -> Backend:
         return TorchBackend(settings)
@@ -67,6 +75,9 @@ class TinkerSetup(TorchSetup):
         self._service.check_model(model)
         return super().read_config(model)
 
+    def fitted(self, model: str, footprint: hardware.Footprint) -> hardware.Hardware:
+        return self.machine
+
     def load(self, settings: TorchSettings, renderer: Renderer) -> Backend:
         from ratoon.backends.tinker import TinkerBackend
 
@@ -76,6 +87,10 @@ class TinkerSetup(TorchSetup):
 
 def backend_setup(config: ModelConfig) -> TorchSetup:
     """That of the backend that the config names, or of the best device present."""
+    if config.qlora:
+        if config.backend in ("mlx", "tinker"):
+            raise ConfigError("--qlora is for --backend cuda or cpu. MLX takes quantised models.")
+        require_extra("qlora", "--qlora")
     if config.backend == "mlx":
         return MlxSetup()
     if config.backend == "tinker":

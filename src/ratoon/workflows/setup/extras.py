@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 from ratoon.core.errors import ConfigError
 
-_MODULES = {"mlx": "mlx_lm"}
+_MODULES = {"mlx": "mlx_lm", "qlora": "bitsandbytes"}
 
 
 def has_extra(extra: str) -> bool:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 from ratoon.backends.torch import TorchLiveSampler, TorchSettings, loading
+from ratoon.backends.torch.hardware import Footprint
 from ratoon.core.backend import Backend, Sampler, Sampling
 from ratoon.core.errors import ConfigError
 from ratoon.core.event_loop import EventLoop
@@ -47,7 +48,10 @@ class ModelSetup(Generic[Config]):
         self.vocabulary: int = shape.get_text_config().vocab_size
         precision = config.precision or machine.precision
         full = isinstance(config, TrainConfig) and not config.lora
-        machine = machine.fitted(shape, precision, full=full)
+        if full and config.qlora:
+            raise ConfigError("--qlora trains an adapter, so it cannot run with --no-lora.")
+        footprint = Footprint(loading.skeleton(shape), precision, full, config.qlora)
+        machine = self._backend.fitted(model, footprint)
         if config.adapter:
             loading.check_adapter(config.adapter, model)
 
@@ -63,7 +67,9 @@ class ModelSetup(Generic[Config]):
             tuning="none",
             device=machine.device,
             precision=precision,
+            qlora=config.qlora,
             prefix_tree=config.prefix_tree,
+            cuda_graphs=config.cuda_graphs,
             token_budget=config.token_budget or machine.token_budget,
             cache_tokens=config.cache_tokens or machine.cache_tokens,
             seed=config.seed,

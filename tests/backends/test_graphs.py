@@ -1,0 +1,33 @@
+"""Decoding from a recording, which sees only what changes inside tensors."""
+
+import pytest
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from ratoon.backends.torch import graphs
+from ratoon.core.backend import Request, Sampling
+from tests.backends.support import flat
+from tests.backends.test_engines import batch
+
+
+@pytest.mark.parametrize("architecture", ["llama", "partly_sliding", "gpt2"])
+def test_a_recorded_step_draws_the_answers_of_an_ordinary_one(
+    make_backend, monkeypatch, architecture
+):
+    recorded = make_backend(architecture, tuning="full")
+    ordinary = make_backend(architecture, tuning="full", cuda_graphs=False)
+    record, recordings = graphs.record, []
+    if not recorded.engine._graphs:
+        # Like a CUDA graph, a trace replays the kernels and none of the Python between them.
+        recorded.engine._graphs, record = True, lambda step: make_fx(step)()
+    monkeypatch.setattr(graphs, "record", lambda step: recordings.append(step) or record(step))
+    requests = [Request(example.prompt, seed) for seed, example in enumerate(batch())]
+    sampling = Sampling(20, temperature=0.3, stop_tokens=tuple(range(0, 250, 12)))
+
+    ours, expected = recorded.sample(requests, sampling), ordinary.sample(requests, sampling)
+
+    assert len(recordings) == 1
+    assert [answer.tokens for answer in ours] == [answer.tokens for answer in expected]
+    torch.testing.assert_close(
+        flat(a.logprobs for a in ours), flat(a.logprobs for a in expected), atol=2e-4, rtol=0
+    )
