@@ -11,22 +11,23 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
 import torch
+from arithmetic import operations
 from gpu_models import SHAPES, save_random_model
 from gpu_trainers import Ratoon, Trainer, TrlMethod
+from measure import PHASES, print_header, print_row
 from transformers import Qwen3Config
-from workloads import GATE
+from workloads import WORKLOADS
 
-from ratoon.backends.torch import TorchSettings, hardware
+from ratoon.backends.torch import TorchSettings, hardware, loading
 from ratoon.core.backend import Tokens
 
-AGENT = replace(GATE, name="agent", prompt_tokens=700, shared_tokens=600)
+AGENT = WORKLOADS["agent"]
 OWN_TOKENS = AGENT.prompt_tokens - AGENT.shared_tokens
-PHASES = "sample", "reference", "update"
 
 
 @dataclass(frozen=True)
@@ -103,27 +104,6 @@ def best_micro_batch(trainer: TrlMethod) -> int:
     return min(seconds, key=seconds.__getitem__)
 
 
-def update_operations(config: Qwen3Config) -> float:
-    """The arithmetic that an update needs if it computes each distinct token once.
-
-    A frozen weight costs 4 operations a token, forwards and backwards. A pair of query and key
-    costs 12 for each unit of the heads' width. The adapter, about 2 % more, is left out.
-    """
-    answers = AGENT.prompts * AGENT.answers
-    positions = [
-        *range(AGENT.shared_tokens),
-        *[*range(AGENT.shared_tokens, AGENT.prompt_tokens)] * AGENT.prompts,
-        *[*range(AGENT.prompt_tokens, AGENT.prompt_tokens + AGENT.answer_tokens - 1)] * answers,
-    ]
-    queries = config.num_attention_heads * config.head_dim
-    keys = config.num_key_value_heads * config.head_dim
-    weights = config.hidden_size * (2 * queries + 2 * keys + 3 * config.intermediate_size)
-    layer = sum(4 * weights + 12 * queries * (position + 1) for position in positions)
-    predictions = AGENT.prompts + answers * (AGENT.answer_tokens - 1)
-    head = 4 * config.hidden_size * config.vocab_size * predictions
-    return config.num_hidden_layers * layer + head
-
-
 def peak_rate(size: int = 8192) -> float:
     """Operations a second in a large bfloat16 matrix product."""
     matrix = torch.randn(size, size, dtype=torch.bfloat16, device="cuda")
@@ -133,7 +113,9 @@ def peak_rate(size: int = 8192) -> float:
 def compare(config: Qwen3Config, folder: Path, steps: int) -> dict[str, Cost]:
     """Each trainer's cost on a random model, with Ratoon at its defaults for this GPU."""
     save_random_model(config, folder, "cuda")
-    machine = hardware.detect("cuda").fitted(config, "bfloat16")
+    machine = hardware.detect("cuda").fitted(
+        hardware.Footprint(loading.skeleton(config), "bfloat16")
+    )
     settings = TorchSettings(
         model=str(folder),
         device="cuda",
@@ -162,10 +144,11 @@ def main() -> None:
     print(f"{hardware.detect('cuda').description}, measured peak {peak / 1e12:.0f} TFLOP/s\n")
     columns = ["Shape", "Trainer", *map(str.title, PHASES), "Step", "Against Ratoon"]
     columns += ["Peak memory", "Update's share of peak"]
-    print("|", " | ".join(columns), "|\n" + "|---" * len(columns) + "|")
+    print_header(*columns)
     for shape in args.shapes:
         with tempfile.TemporaryDirectory() as folder:
             costs = compare(SHAPES[shape], Path(folder), args.steps)
+        needed = operations(AGENT, SHAPES[shape])["update"]
         for name, cost in costs.items():
             cells = [
                 shape,
@@ -173,9 +156,9 @@ def main() -> None:
                 *(f"{seconds:.2f} s" for seconds in [*cost.phases.values(), cost.step]),
                 f"{cost.step / costs['Ratoon'].step:.1f}x",
                 f"{cost.peak_memory_gb:.1f} GB",
-                f"{100 * update_operations(SHAPES[shape]) / cost.phases['update'] / peak:.1f} %",
+                f"{100 * needed / cost.phases['update'] / peak:.1f} %",
             ]
-            print("|", " | ".join(cells), "|", flush=True)
+            print_row(*cells)
 
 
 if __name__ == "__main__":

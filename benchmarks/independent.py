@@ -1,8 +1,9 @@
 """Score a should-respond adapter on cases that were written without sight of the generator.
 
-uv run benchmarks/independent.py runs/NAME/adapter
+uv run benchmarks/independent.py runs/NAME/adapter [--prompt-template FILE]
 
-The cases are model-written and model-labelled. They are for reporting: never train or tune on them.
+All are model-written and model-labelled. Only "development" may be looked at to improve the
+generator or the settings. The others are for reporting: never train or tune on them.
 """
 
 import argparse
@@ -14,13 +15,10 @@ import ratoon
 from ratoon.tasks.should_respond import PromptTemplate
 from ratoon.tasks.should_respond.generator import Case
 
-CASES = Path(__file__).with_name("independent_cases.jsonl")
 
-
-def as_chat(line: str) -> str:
-    """A case under the default prompt, in the layout that ``--data`` takes."""
+def as_chat(line: str, template: PromptTemplate) -> str:
+    """A case in the layout that ``--data`` takes."""
     case = Case(**json.loads(line), kind="", reason="", scene=0, phrase="")
-    template = PromptTemplate()
     messages = [
         {"role": "user", "content": template.prompt(case)},
         {"role": "assistant", "content": template.reply(case.agent, case.reason, case.action)},
@@ -29,13 +27,21 @@ def as_chat(line: str) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Score an adapter on the independent cases.")
+    parser = argparse.ArgumentParser(description="Score an adapter on independent cases.")
     parser.add_argument("adapter", type=Path)
-    adapter = parser.parse_args().adapter
+    parser.add_argument(
+        "--cases", choices=["independent", "fresh", "development"], default="independent"
+    )
+    parser.add_argument("--prompt-template", type=Path)
+    args = parser.parse_args()
+    template = PromptTemplate()
+    if args.prompt_template:
+        template = PromptTemplate(args.prompt_template.read_text(encoding="utf-8"))
+    cases = Path(__file__).with_name(f"{args.cases}_cases.jsonl").read_text(encoding="utf-8")
     with tempfile.TemporaryDirectory() as folder:
         data = Path(folder, "cases.jsonl")
-        data.write_text("\n".join(map(as_chat, CASES.read_text(encoding="utf-8").splitlines())))
-        result = ratoon.evaluate(task="should-respond", data=data, adapter=adapter)
+        data.write_text("\n".join(as_chat(line, template) for line in cases.splitlines()))
+        result = ratoon.evaluate(task="should-respond", data=data, adapter=args.adapter)
     print(json.dumps(result.summary()))
 
 

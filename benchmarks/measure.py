@@ -1,40 +1,60 @@
-"""The result that each half of the benchmark reports."""
+"""Running one trainer on one workload in a fresh process, and what it reports."""
 
 import json
 import resource
+import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
-from typing import Self
+from pathlib import Path
+from statistics import median
+
+from workloads import Workload
+
+PHASES = "sample", "reference", "update"
+
+Seconds = dict[str, float]
+"""Of each phase that a step has, and of the whole "step"."""
 
 
 @dataclass(frozen=True)
-class Result:
-    """What a run cost and how much it sampled. The counts are totals over all its steps."""
+class Cost:
+    """The median over some steps."""
 
-    step_seconds: list[float]
+    seconds: Seconds
     peak_memory_gb: float
-    answers: int
-    distinct_answers: int
-    answer_tokens: int
 
-    @classmethod
-    def of(cls, step_seconds: Sequence[float], answers: Sequence[Sequence[int]]) -> Self:
-        """Describe this process's run, given the token ids of every answer it sampled."""
-        return cls(
-            step_seconds=list(step_seconds),
-            peak_memory_gb=peak_memory_gb(),
-            answers=len(answers),
-            distinct_answers=len({tuple(answer) for answer in answers}),
-            answer_tokens=sum(len(answer) for answer in answers),
-        )
+    def cells(self) -> list[str]:
+        times = [self.seconds.get(phase) for phase in (*PHASES, "step")]
+        return [*(f"{t:.1f} s" if t else "" for t in times), f"{self.peak_memory_gb:.1f} GB"]
 
-    def print(self) -> None:
-        """Write the result to stdout as one line of JSON."""
-        print(json.dumps(asdict(self)), flush=True)
+
+def measure(script: str, workload: Workload, **options: int) -> Cost:
+    """Have a script that ends in `report` do the workload."""
+    print(f"Running {script} on {workload} with {options}", file=sys.stderr)
+    job = json.dumps([asdict(workload), options])
+    command = [sys.executable, Path(__file__).with_name(script), job]
+    return Cost(**json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout))
+
+
+def report(run: Callable[..., list[Seconds]]) -> None:
+    """Do the job that `measure` passed, and print its cost."""
+    shape, options = json.loads(sys.argv[1])
+    steps = run(Workload(**shape), **options)
+    seconds = {phase: median(step[phase] for step in steps) for phase in steps[0]}
+    print(json.dumps(asdict(Cost(seconds, peak_memory_gb()))))
 
 
 def peak_memory_gb() -> float:
     """Return the most resident memory this process has held, in units of 10^9 bytes."""
     bytes_per_unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * bytes_per_unit / 1e9
+
+
+def print_header(*columns: str) -> None:
+    print_row(*columns)
+    print("|---" * len(columns) + "|")
+
+
+def print_row(*cells: object) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)

@@ -1,75 +1,110 @@
-"""Time whole GRPO steps of Ratoon on the CPU: python benchmarks/ratoon_step.py --steps 1"""
+"""Ratoon's half of the suite: whole steps, from the task's text to the optimizer."""
 
-import argparse
-import sys
 import time
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import dataclass
 
-from measure import Result
-from transformers import AutoTokenizer
-from workloads import GATE, Workload, prompts, reward
+from measure import PHASES, Seconds, report
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
+from workloads import Workload, prompts, reward, words
 
 from ratoon import Policy, Problem, Split, Task
 from ratoon.backends.torch import TorchBackend, TorchSettings
 from ratoon.core.backend import Sampling, Update
+from ratoon.core.episodes import Episode, Group, Turn
 from ratoon.core.event_loop import EventLoop
 from ratoon.rollout import Player
 from ratoon.sources import LiveSource
 from ratoon.tokens import Renderer
 from ratoon.training.grpo import Grpo
 from ratoon.training.kl import KlControl
+from ratoon.training.method import StepRecord
+from ratoon.training.supervised import Supervised
 
 PLAIN_TEXT = "{% for message in messages %}{{ message.content }}{% endfor %}"
 
 
+@dataclass
 class Checksum(Task):
-    """Rewards each answer to a problem's text as the workload does."""
+    """Plays the workload's turns after a problem's text, and rewards the last answer."""
+
+    workload: Workload
+    tokenizer: PreTrainedTokenizerBase
 
     def problems(self, split: Split) -> Sequence[Problem]:
         return []
 
     async def play(self, problem: Problem, policy: Policy) -> float:
-        return reward((await policy([{"role": "user", "content": problem.row["text"]}])).text)
+        messages = [{"role": "user", "content": problem.row["text"]}]
+        for _ in range(self.workload.turns):
+            reply = await policy(messages)
+            seen = words(self.tokenizer, self.workload.observation_tokens, reply.text)
+            messages = [*messages, reply.message, {"role": "user", "content": seen}]
+        return reward(reply.text)
 
 
-def run(workload: Workload, steps: int) -> Result:
-    """Train for the given number of steps and report what they cost."""
+@dataclass
+class Demonstrations:
+    """Texts with random answers, which it turns into tokens within the step."""
+
+    task: Checksum
+    texts: list[str]
+
+    def next_groups(self, count: int) -> list[Group]:
+        tokenizer, length = self.task.tokenizer, self.task.workload.answer_tokens
+        groups = []
+        for text in self.texts:
+            pair = tokenizer([text, words(tokenizer, length, text)])["input_ids"]
+            groups.append(Group(Problem(text), (Episode((Turn(*map(tuple, pair)),), ()),)))
+        return groups
+
+
+def run(workload: Workload, steps: int) -> list[Seconds]:
+    """Time that many steps, after one to warm up."""
     tokenizer = AutoTokenizer.from_pretrained(workload.model)
-    rank = workload.lora_rank
-    backend = TorchBackend(TorchSettings(model=workload.model, lora_rank=rank, lora_alpha=2 * rank))
+    settings = TorchSettings(
+        model=workload.model,
+        lora_rank=workload.lora_rank,
+        lora_alpha=2 * workload.lora_rank,
+        lora_layers=workload.lora_layers,
+        precision=workload.precision,
+    )
+    backend = TorchBackend(settings)
     renderer = Renderer.load(workload.model, template=PLAIN_TEXT)
-    grpo = Grpo(kl=KlControl(workload.kl_weight))
-    grpo.begin(backend)
+    method = Supervised() if workload.supervised else Grpo(kl=KlControl(workload.kl_weight))
+    method.begin(backend)
 
-    seconds, answers = [], []
+    seconds = []
     with closing(EventLoop()) as loop:
-        sampling = Sampling(workload.answer_tokens)  # no stop token, so no answer ends early
-        player = Player(Checksum(), backend, renderer, sampling, backend.context_length, loop)
-        for number in range(steps):
-            problems = [Problem(t, {"text": t}) for t in prompts(workload, tokenizer, number)]
-            source = LiveSource(player, problems, workload.answers, seed=number)
+        for number, shape in enumerate([workload.warm_up, *[workload] * steps]):
+            task, texts = Checksum(shape, tokenizer), prompts(shape, tokenizer, number)
+            sampling = Sampling(shape.answer_tokens)  # no stop token, so no answer ends early
+            player = Player(task, backend, renderer, sampling, backend.context_length, loop)
+            problems = [Problem(text, {"text": text}) for text in texts]
+            source = LiveSource(player, problems, shape.answers, seed=number)
+            if shape.supervised:
+                source = Demonstrations(task, texts)
+
             started = time.perf_counter()
-            step = grpo.step(backend, source, workload.prompts, Update(learning_rate=1e-6))
-            seconds.append(time.perf_counter() - started)
-
-            turns = [episode.turns[0] for group in step.groups for episode in group.episodes]
-            assert {len(turn.prompt) for turn in turns} == {workload.prompt_tokens}
-            assert step.metrics["num_samples"] == workload.prompts * workload.answers
-            answers += [turn.tokens for turn in turns]
-            phases = [f"{k} {v:.1f}" for k, v in step.metrics.items() if k.startswith("seconds/")]
-            print(*phases, sep=", ", file=sys.stderr)
-    return Result.of(seconds, answers)
+            step = method.step(backend, source, shape.prompts, Update(learning_rate=1e-6))
+            whole = {"step": time.perf_counter() - started}
+            check_shape(shape, step)
+            seconds.append({p: step.metrics.get(f"seconds/{p}", 0.0) for p in PHASES} | whole)
+    return seconds[1:]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description="Time training steps of Ratoon.")
-    parser.add_argument("--steps", type=int, required=True, help="number of steps to time")
-    parser.add_argument("--model", default=GATE.model, help="Hub name or local directory")
-    args = parser.parse_args()
-    run(replace(GATE, model=args.model), args.steps).print()
+def check_shape(workload: Workload, step: StepRecord) -> None:
+    """Fail unless the step did the whole workload."""
+    episodes = [episode.turns for group in step.groups for episode in group.episodes]
+    stride = workload.answer_tokens + workload.observation_tokens
+    lengths = [workload.prompt_tokens + turn * stride for turn in range(workload.turns)]
+    assert step.updated
+    assert len({turns[0].tokens for turns in episodes}) == workload.prompts * workload.answers
+    for turns in episodes:
+        assert [len(turn.prompt) for turn in turns] == lengths
+        assert {len(turn.tokens) for turn in turns} == {workload.answer_tokens}
 
 
 if __name__ == "__main__":
-    main()
+    report(run)

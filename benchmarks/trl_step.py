@@ -1,140 +1,160 @@
-"""Time whole training steps of TRL's GRPOTrainer on the CPU.
-
-TRL is not a dependency of Ratoon, so install it first:
-
-    uv pip install trl==1.20.0
-    python benchmarks/trl_step.py --micro-batch 2 --steps 1
-"""
+"""TRL's half of the suite: whole steps of its `GRPOTrainer` or `SFTTrainer`, on the CPU."""
 
 import os
 
 # The Hub client reads this when it is imported.
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
-import argparse
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import redirect_stdout
-from dataclasses import replace
 from typing import Any
 
 from datasets import Dataset
-from measure import Result
+from measure import Seconds, report
 from peft import LoraConfig
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, TrainerCallback
-from trl import GRPOConfig, GRPOTrainer
-from workloads import GATE, Workload, prompts, reward
+from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
+from workloads import Workload, prompts, reward, words
 
 
-class Recorder(TrainerCallback):
-    """Times each step, from before sampling to after the optimizer, and keeps what it sampled."""
+class Stopwatch(TrainerCallback):
+    """Times each step, from before sampling to after the optimizer."""
 
     def __init__(self) -> None:
-        self.step_seconds: list[float] = []
-        self.prompts: list[str] = []
-        self.answers: list[list[int]] = []
+        self.steps: list[Seconds] = []
         self._started = 0.0
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self.steps.append({})
         self._started = time.perf_counter()
 
+    def lap(self, phase: str) -> None:
+        """End a phase, which began where the last one ended."""
+        self.steps[-1][phase] = time.perf_counter() - self._started - sum(self.steps[-1].values())
+
+    def ending(self, phase: str, method: Callable[..., Any]) -> Callable[..., Any]:
+        """The method, made to end a phase when it returns."""
+
+        def timed(*args: Any, **kwargs: Any) -> Any:
+            result = method(*args, **kwargs)
+            self.lap(phase)
+            return result
+
+        return timed
+
     def on_step_end(self, *_: Any, **__: Any) -> None:
-        self.step_seconds.append(time.perf_counter() - self._started)
-
-    def score(
-        self, prompts: list[str], completions: list[str], completion_ids: list[list[int]], **_: Any
-    ) -> list[float]:
-        """The reward function, which is where TRL shows its samples."""
-        self.prompts += prompts
-        self.answers += completion_ids
-        return [reward(text) for text in completions]
+        self.lap("update")
+        self.steps[-1]["step"] = sum(self.steps[-1].values())
 
 
-def configure(workload: Workload, micro_batch: int, steps: int, output_dir: str) -> GRPOConfig:
-    """Return the settings under which TRL does the workload and nothing more.
-
-    One update takes exactly one sampled batch, which spares TRL its pass for old log-probabilities.
-    """
-    micro_batches, left_over = divmod(workload.prompts * workload.answers, micro_batch)
+def common_settings(workload: Workload, micro_batch: int, steps: int) -> dict[str, Any]:
+    """Float32, one update a step, and neither checkpoints nor recomputation."""
+    sequences = workload.prompts * workload.answers
+    micro_batches, left_over = divmod(sequences, size := min(micro_batch, sequences))
     if left_over:
         raise ValueError(f"A micro-batch of {micro_batch} does not divide the answers of a step.")
-    return GRPOConfig(
-        output_dir=output_dir,
-        max_steps=steps,
-        per_device_train_batch_size=micro_batch,
-        gradient_accumulation_steps=micro_batches,
-        steps_per_generation=micro_batches,
-        num_iterations=1,
-        shuffle_dataset=False,
-        num_generations=workload.answers,
-        max_completion_length=workload.answer_tokens,
-        generation_kwargs={"min_new_tokens": workload.answer_tokens},
-        temperature=1.0,
-        top_k=0,
-        top_p=1.0,
-        beta=workload.kl_weight,
-        model_init_kwargs={"dtype": "float32"},
-        use_cpu=True,
-        bf16=False,
-        gradient_checkpointing=False,
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
+    return {
+        "max_steps": steps,
+        "per_device_train_batch_size": size,
+        "gradient_accumulation_steps": micro_batches,
+        "shuffle_dataset": False,
+        "model_init_kwargs": {"dtype": "float32"},
+        "use_cpu": True,
+        "bf16": False,
+        "gradient_checkpointing": False,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+
+
+def grpo_settings(workload: Workload, micro_batch: int, steps: int) -> dict[str, Any]:
+    """One update takes exactly one sampled batch, which spares TRL a pass for the old policy."""
+    common = common_settings(workload, micro_batch, steps)
+    return common | {
+        "steps_per_generation": common["gradient_accumulation_steps"],
+        "num_iterations": 1,
+        "num_generations": workload.answers,
+        "max_completion_length": workload.answer_tokens,
+        "temperature": 1.0,
+        "top_k": 0,
+        "top_p": 1.0,
+        "beta": workload.kl_weight,
+    }
+
+
+def lora(workload: Workload) -> LoraConfig:
+    rank = workload.lora_rank
+    return LoraConfig(
+        task_type="CAUSAL_LM", target_modules="all-linear", r=rank, lora_alpha=2 * rank
     )
 
 
-def check_shape(
-    workload: Workload, tokenizer: PreTrainedTokenizerBase, recorder: Recorder, steps: int
-) -> None:
-    """Fail unless the recorded steps had the shape of the workload."""
-    assert len(recorder.step_seconds) == steps
-    assert recorder.prompts == [
-        prompt
-        for step in range(steps)
-        for prompt in prompts(workload, tokenizer, step)
-        for _ in range(workload.answers)
-    ]
-    encoded = tokenizer(recorder.prompts)["input_ids"]
-    assert {len(tokens) for tokens in encoded} == {workload.prompt_tokens}
-    assert {len(answer) for answer in recorder.answers} == {workload.answer_tokens}
-    assert len({tuple(answer) for answer in recorder.answers}) == len(recorder.prompts)
+def train_grpo(
+    workload: Workload, tokenizer: PreTrainedTokenizerBase, texts: list[str], **settings: Any
+) -> list[Seconds]:
+    answers: list[tuple[int, ...]] = []
+
+    def score(completions: list[str], completion_ids: list[list[int]], **_: Any) -> list[float]:
+        answers.extend(map(tuple, completion_ids))
+        return [reward(text) for text in completions]
+
+    watch = Stopwatch()
+    trainer = GRPOTrainer(
+        model=workload.model,
+        args=GRPOConfig(**settings, generation_kwargs={"min_new_tokens": workload.answer_tokens}),
+        train_dataset=Dataset.from_dict({"prompt": texts}),
+        processing_class=tokenizer,
+        reward_funcs=score,
+        callbacks=[watch],
+        peft_config=lora(workload),
+    )
+    for phase, method in ("sample", "_generate"), ("reference", "_generate_and_score_completions"):
+        setattr(trainer, method, watch.ending(phase, getattr(trainer, method)))
+    trainer.train()
+    assert len(set(answers)) == len(answers) == len(texts) * workload.answers
+    assert {len(answer) for answer in answers} == {workload.answer_tokens}
+    return watch.steps
 
 
-def run(workload: Workload, micro_batch: int, steps: int) -> Result:
-    """Train for the given number of steps and report what they cost."""
+def train_sft(
+    workload: Workload, tokenizer: PreTrainedTokenizerBase, texts: list[str], **settings: Any
+) -> list[Seconds]:
+    """Only the answers are trained. TRL ends each with a stop token, which counts towards it."""
+    answers = [words(tokenizer, workload.answer_tokens - 1, text) for text in texts]
+    watch = Stopwatch()
+    trainer = SFTTrainer(
+        model=workload.model,
+        args=SFTConfig(**settings),
+        train_dataset=Dataset.from_dict({"prompt": texts, "completion": answers}),
+        processing_class=tokenizer,
+        callbacks=[watch],
+        peft_config=lora(workload),
+    )
+    lengths = {len(tokens) for tokens in trainer.train_dataset["input_ids"]}
+    assert lengths == {workload.prompt_tokens + workload.answer_tokens}
+    trainer.train()
+    return watch.steps
+
+
+def run(workload: Workload, steps: int, micro_batch: int) -> list[Seconds]:
+    """Time that many steps, after one to warm up."""
     tokenizer = AutoTokenizer.from_pretrained(workload.model)
-    texts = [prompt for step in range(steps) for prompt in prompts(workload, tokenizer, step)]
-    recorder = Recorder()
+    train, configure = (
+        (train_sft, common_settings) if workload.supervised else (train_grpo, grpo_settings)
+    )
     # TRL logs to stdout, which is kept for the result.
-    with tempfile.TemporaryDirectory() as output_dir, redirect_stdout(sys.stderr):
-        GRPOTrainer(
-            model=workload.model,
-            args=configure(workload, micro_batch, steps, output_dir),
-            train_dataset=Dataset.from_dict({"prompt": texts}),
-            processing_class=tokenizer,
-            reward_funcs=recorder.score,
-            callbacks=[recorder],
-            peft_config=LoraConfig(
-                task_type="CAUSAL_LM",
-                target_modules="all-linear",
-                r=workload.lora_rank,
-                lora_alpha=2 * workload.lora_rank,
-                lora_dropout=0.0,
-            ),
-        ).train()
-    check_shape(workload, tokenizer, recorder, steps)
-    return Result.of(recorder.step_seconds, recorder.answers)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description="Time training steps of TRL's GRPOTrainer.")
-    parser.add_argument("--micro-batch", type=int, required=True, help="answers per backward pass")
-    parser.add_argument("--steps", type=int, required=True, help="number of steps to time")
-    parser.add_argument("--model", default=GATE.model, help="Hub name or local directory")
-    args = parser.parse_args()
-    run(replace(GATE, model=args.model), args.micro_batch, args.steps).print()
+    with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
+        for shape, count in (workload.warm_up, 1), (workload, steps):
+            texts = [text for step in range(count) for text in prompts(shape, tokenizer, step + 1)]
+            assert set(map(len, tokenizer(texts)["input_ids"])) == {shape.prompt_tokens}
+            settings = configure(shape, micro_batch, count)
+            seconds = train(shape, tokenizer, texts, output_dir=folder, **settings)
+    return seconds
 
 
 if __name__ == "__main__":
-    main()
+    report(run)

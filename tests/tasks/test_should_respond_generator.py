@@ -15,7 +15,7 @@ def cases(request):
 
 
 def names_agent(case):
-    return re.search(rf"\b{case.agent}\b", case.lines[-1][1], re.IGNORECASE) is not None
+    return re.search(rf"\b{re.escape(case.agent)}\b", case.lines[-1][1], re.IGNORECASE) is not None
 
 
 def test_splits_share_no_phrasing_name_or_topic():
@@ -25,8 +25,10 @@ def test_splits_share_no_phrasing_name_or_topic():
 
 @pytest.mark.parametrize("split", SPLITS)
 def test_cases_use_their_own_splits_names(split):
-    speakers = {speaker for case in generate(split, 200) for speaker, _ in case.lines}
-    assert speakers <= set(phrasebook(split)["names"])
+    names = [name.lower() for name in phrasebook(split)["names"]]
+    speakers = {speaker.lower() for case in generate(split, 200) for speaker, _ in case.lines}
+    affixes = r"^(dr\. |uncle |its_|0x)|(bot|_ai|_k|77|\.exe)$"
+    assert all(name in names or re.sub(affixes, "", name) in names for name in speakers)
 
 
 def test_the_seed_decides_the_cases():
@@ -41,8 +43,8 @@ def test_cases_are_distinct(cases):
 def test_label_and_channel_shares(cases):
     actions = Counter(case.action for case in cases)
     channels = Counter(case.channel for case in cases)
-    assert actions == pytest.approx({"RESPOND": 740, "IGNORE": 760, "STOP": 500}, abs=80)
-    assert channels == pytest.approx({"group": 1400, "voice": 300, "direct": 300}, abs=100)
+    assert actions == pytest.approx({"RESPOND": 770, "IGNORE": 730, "STOP": 500}, abs=80)
+    assert channels == pytest.approx({"group": 1500, "voice": 200, "direct": 300}, abs=100)
 
 
 def test_every_kind_appears_with_one_label(cases):
@@ -52,7 +54,7 @@ def test_every_kind_appears_with_one_label(cases):
 
 def test_lines_are_well_formed(cases):
     for case in cases:
-        assert 1 <= len(case.lines) <= 3
+        assert 1 <= len(case.lines) <= 4
         assert case.lines[-1][0] != case.agent
         forbidden = "[{}@]" if case.channel == "voice" else "[{}]"
         assert not any(re.search(forbidden, text) for _, text in case.lines)

@@ -6,21 +6,14 @@ built. The splits share no phrasing, name or topic.
 """
 
 import random
-import re
 import tomllib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from importlib import resources
-from typing import Literal, TypeVar
 
 from ratoon.core.task import Split
-
-Action = Literal["RESPOND", "IGNORE", "STOP"]
-Channel = Literal["direct", "group", "voice"]
-
-_T = TypeVar("_T")
-_Setting = Literal["chatter", "agent spoke", "person spoke", "direct"]
-_Target = Literal["agent", "other"]
+from ratoon.tasks.should_respond.moves import LABELS, MOVES, Action, Move, Setting
+from ratoon.tasks.should_respond.typist import Channel, Typist
 
 CASES_PER_TRAIN_SCENE = 4
 
@@ -43,106 +36,15 @@ class Case:
     phrase: str
 
 
-# A reason says what the line does, then copies out whom it is for. A small model learns these
-# steps one by one far sooner than it learns to match names and decide in a single token.
-_LABELS: dict[str, tuple[Action, str]] = {
-    "addressed": ("RESPOND", "To {agent} (me)"),
-    "direct": ("RESPOND", "To {agent} (me)"),
-    "thread": ("RESPOND", "Following {agent} (me)"),
-    "innocent stop word": ("RESPOND", "To {agent} (me)"),
-    "other addressed": ("IGNORE", "To {other}"),
-    "other thread": ("IGNORE", "Following {other}"),
-    "other told to stop": ("IGNORE", "Stop {other}"),
-    "talked about": ("IGNORE", "About {agent}"),
-    "ambient": ("IGNORE", "Chat"),
-    "ambient stop word": ("IGNORE", "Chat"),
-    "stop": ("STOP", "Stop {agent} (me)"),
+_CHANNELS: dict[Channel, float] = {"group": 75, "voice": 10, "direct": 15}
+_SHARED_SETTINGS: dict[Setting, float] = {
+    "chatter": 38,
+    "agent spoke": 29,
+    "agent spoke to others": 17,
+    "person spoke": 16,
 }
-
-
-@dataclass(frozen=True)
-class _Move:
-    """One way to write a last line: a phrase list, whom the line calls and whom it is about."""
-
-    kind: str
-    phrases: str
-    to: _Target | None = None
-    about: _Target | None = None
-
-
-# Weights are percentages. Every shared setting gives each action about the same share, so the
-# earlier lines alone do not tell the label.
-_MOVES: dict[_Setting, dict[_Move, float]] = {
-    "chatter": {
-        _Move("addressed", "requests", to="agent"): 22,
-        _Move("addressed", "mentions", to="agent", about="other"): 1,
-        _Move("innocent stop word", "innocent_requests", to="agent"): 7,
-        _Move("other addressed", "requests", to="other"): 10,
-        _Move("other addressed", "innocent_requests", to="other"): 1,
-        _Move("other addressed", "mentions", to="other", about="agent"): 1,
-        _Move("other told to stop", "stops", to="other"): 6,
-        _Move("talked about", "mentions", about="agent"): 13,
-        _Move("ambient", "mentions", about="other"): 2,
-        _Move("ambient", "ambient"): 10,
-        _Move("ambient stop word", "innocent_ambient"): 4,
-        _Move("stop", "stops", to="agent"): 23,
-    },
-    "agent spoke": {
-        _Move("thread", "follow_ups"): 26,
-        _Move("addressed", "requests", to="agent"): 5,
-        _Move("innocent stop word", "innocent_requests", to="agent"): 2,
-        _Move("other addressed", "requests", to="other"): 23,
-        _Move("other addressed", "follow_ups", to="other"): 6,
-        _Move("other addressed", "innocent_requests", to="other"): 2,
-        _Move("other addressed", "mentions", to="other", about="agent"): 4,
-        _Move("other told to stop", "stops", to="other"): 7,
-        _Move("stop", "stops"): 16,
-        _Move("stop", "stops", to="agent"): 9,
-    },
-    "person spoke": {
-        _Move("addressed", "requests", to="agent"): 25,
-        _Move("innocent stop word", "innocent_requests", to="agent"): 6,
-        _Move("other thread", "follow_ups"): 22,
-        _Move("other addressed", "requests", to="other"): 9,
-        _Move("other told to stop", "stops", to="other"): 7,
-        _Move("talked about", "mentions", about="agent"): 6,
-        _Move("ambient", "ambient"): 4,
-        _Move("stop", "stops", to="agent"): 21,
-    },
-    "direct": {
-        _Move("direct", "requests"): 42,
-        _Move("direct", "ambient"): 12,
-        _Move("direct", "innocent_ambient"): 4,
-        _Move("addressed", "requests", to="agent"): 8,
-        _Move("innocent stop word", "innocent_requests"): 14,
-        _Move("stop", "stops"): 16,
-        _Move("stop", "stops", to="agent"): 4,
-    },
-}
-_CHANNELS: dict[Channel, float] = {"group": 70, "voice": 15, "direct": 15}
-_SHARED_SETTINGS: dict[_Setting, float] = {"chatter": 48, "agent spoke": 33, "person spoke": 19}
-_ADDRESSES: dict[str, float] = {
-    "{to}, {text}": 20,
-    "{to} {text}": 14,
-    "@{to} {text}": 18,
-    "{to}: {text}": 2,
-    "hey {to}, {text}": 5,
-    "hey {to} {text}": 4,
-    "hey @{to} {text}": 2,
-    "yo {to} {text}": 2,
-    "ok {to}, {text}": 3,
-    "um {to}, {text}": 1,
-    "{text}, {to}": 12,
-    "{text} {to}": 12,
-    "{text} @{to}": 5,
-}
-# A name may follow these words without a comma. After others it could be read as an object,
-# as in "stop interrupting Ada".
-_CLAUSE_END = re.compile(
-    r"\b(me|you|us|it|this|that|up|now|please|here|there|today|again|already|quiet|away|"
-    r"morning|lot|much|alone|yourself|anymore)\W*$|\{topic\}\W*$"
-)
-_SPELLINGS: dict[Callable[[str], str], float] = {str: 68, str.lower: 30, str.upper: 2}
+_AGENT_NAMES: dict[str, float] = {"{}": 92, "{}Bot": 3, "Dr. {}": 2, "Uncle {}": 2, "{}_ai": 1}
+_HANDLES: dict[str, float] = {"{}": 5, "{}_k": 1, "{}77": 1, "its_{}": 1, "{}.exe": 1, "0x{}": 1}
 _POSITIONS: dict[Split, tuple[int, ...]] = {
     "train": (0, 1, 2, 3, 5, 6, 8, 9),
     "validation": (7,),
@@ -190,7 +92,7 @@ class _Scene:
     """Where a chat happens and who is in it. `speaker` writes the last line."""
 
     channel: Channel
-    setting: _Setting
+    setting: Setting
     agent: str
     speaker: str
     other: str
@@ -202,6 +104,7 @@ class _Writer:
 
     def __init__(self, phrases: dict[str, list[str]], rng: random.Random) -> None:
         self._rng = rng
+        self._typist = Typist(rng)
         self._names = phrases["names"]
         self._decks = {key: _deck(entries, rng) for key, entries in phrases.items()}
 
@@ -210,115 +113,95 @@ class _Writer:
 
         Moves that differ only in whom they name share their wording, which makes minimal pairs.
         """
-        channel = self._pick(_CHANNELS)
-        setting: _Setting = "direct" if channel == "direct" else self._pick(_SHARED_SETTINGS)
-        scene = _Scene(channel, setting, *self._rng.sample(self._names, 4))
-        history = self._history(scene)
+        scene = self._scene()
+        history, sequels = self._history(scene)
         names = {"agent": scene.agent, "other": scene.other, None: ""}
-        unpaired: dict[tuple[str, bool], tuple[_Move, str, str]] = {}
+        unpaired: dict[tuple[str, bool], tuple[Move, str, str]] = {}
         cases = []
-        for move in self._moves(setting)[:size]:
+        for move in self._moves(scene.setting)[:size]:
             shape = (move.phrases, move.to is not None)
             if shape in unpaired and unpaired[shape][0] != move:
                 _, phrase, template = unpaired.pop(shape)
             else:
-                phrase = next(self._decks[move.phrases])
-                template = self._template(channel, phrase, move.to is not None)
+                goes_on = move.phrases == "follow_ups"
+                phrase = sequels.pop() if goes_on and sequels else next(self._decks[move.phrases])
+                lead = self._phrase("ambient") if not goes_on and self._typist.chance(0.15) else ""
+                template = self._typist.template(
+                    scene.channel, self._on_topic(phrase), addressed=move.to is not None, lead=lead
+                )
                 unpaired[shape] = (move, phrase, template)
-            text = self._fill(template, to=names[move.to], about=names[move.about])
-            action, reason = _LABELS[move.kind]
+            text = self._typist.fill(template, to=names[move.to], about=names[move.about])
+            action, reason = LABELS[move.kind]
             reason = reason.format(agent=scene.agent, other=scene.other)
             lines = (*history, (scene.speaker, text))
             cases.append(
-                Case(scene.agent, channel, lines, action, move.kind, reason, number, phrase)
+                Case(scene.agent, scene.channel, lines, action, move.kind, reason, number, phrase)
             )
         return cases
 
-    def _moves(self, setting: _Setting) -> list[_Move]:
+    def _scene(self) -> _Scene:
+        pick, chance = self._typist.pick, self._typist.chance
+        channel = pick(_CHANNELS)
+        agent, *names = self._rng.sample(self._names, 4)
+        people = [pick(_HANDLES).format(name.lower()) if chance(0.3) else name for name in names]
+        setting = "direct" if channel == "direct" else pick(_SHARED_SETTINGS)
+        return _Scene(channel, setting, pick(_AGENT_NAMES).format(agent), *people)
+
+    def _moves(self, setting: Setting) -> list[Move]:
         """Draw a training scene's worth of moves that do not all have one label."""
         while True:
-            moves = [self._pick(_MOVES[setting]) for _ in range(CASES_PER_TRAIN_SCENE)]
-            if len({_LABELS[move.kind][0] for move in moves}) > 1:
+            moves = [self._typist.pick(MOVES[setting]) for _ in range(CASES_PER_TRAIN_SCENE)]
+            if len({LABELS[move.kind][0] for move in moves}) > 1:
                 return moves
 
-    def _history(self, scene: _Scene) -> list[tuple[str, str]]:
-        """Write the zero to two lines that come before the last."""
+    def _history(self, scene: _Scene) -> tuple[list[tuple[str, str]], list[str]]:
+        """The lines that come before the last, and any follow-up that is made for them."""
+        pick, chance = self._typist.pick, self._typist.chance
         topic = next(self._decks["topics"])
 
-        def line(speaker: str, phrases: str, to: str = "", about: str = "") -> tuple[str, str]:
-            template = self._template(scene.channel, next(self._decks[phrases]), bool(to), topic)
-            return speaker, self._fill(template, to, about)
+        def line(speaker: str, phrase: str, to: str = "", about: str = "") -> tuple[str, str]:
+            text = self._on_topic(phrase, topic)
+            template = self._typist.template(scene.channel, text, addressed=bool(to))
+            return speaker, self._typist.fill(template, to, about)
+
+        def chatter(lengths: dict[int, float]) -> list[tuple[str, str]]:
+            people = self._rng.choices(
+                (scene.speaker, scene.other, scene.bystander), k=pick(lengths)
+            )
+            return [line(person, self._phrase("ambient")) for person in people]
 
         if scene.setting == "chatter":
-            people = (scene.speaker, scene.other, scene.bystander)
-            length = self._pick({0: 40, 1: 35, 2: 25})
-            lines = [line(person, "ambient") for person in self._rng.sample(people, length)]
-            if length == 2 and self._chance(0.4):
-                lines[0] = line(scene.agent, "answers")
-            elif length and self._chance(0.2):
-                lines[0] = line(scene.bystander, "mentions", about=scene.agent)
-            return lines
-        if scene.setting == "direct" and self._chance(0.5):
-            return []
+            lines = chatter({0: 35, 1: 30, 2: 25, 3: 10})
+            if len(lines) > 1 and chance(0.3):
+                lines[0] = line(scene.agent, self._phrase("remarks"))
+            elif lines and chance(0.2):
+                lines[0] = line(scene.bystander, self._phrase("mentions"), about=scene.agent)
+            return lines, []
+        direct, to_others = scene.setting == "direct", scene.setting == "agent spoke to others"
+        if direct and chance(0.4):
+            return [], []
+        lines = [] if direct else chatter({0: 75, 1: 25})
+        if (direct or to_others) and chance(0.25 if direct else 0.6):
+            remarks = range(pick({1: 70, 2: 30}))
+            return lines + [line(scene.agent, self._phrase("remarks")) for _ in remarks], []
+
+        if chance(0.6):
+            question, answer, *sequels = next(self._decks["exchanges"]).split(" | ")
+        else:
+            question, answer, sequels = (
+                next(self._decks["openers"]),
+                next(self._decks["answers"]),
+                [],
+            )
+        asker = scene.other if to_others else scene.speaker
         adviser = scene.other if scene.setting == "person spoke" else scene.agent
-        if self._chance(0.4):
-            return [line(adviser, "answers")]
-        named = scene.channel != "direct" and self._chance(0.7)
-        return [line(scene.speaker, "openers", adviser if named else ""), line(adviser, "answers")]
+        named = not direct and chance(0.85 if adviser == scene.agent else 0.3)
+        return [*lines, line(asker, question, adviser * named), line(adviser, answer)], sequels
 
-    def _template(self, channel: Channel, text: str, addressed: bool, topic: str = "") -> str:
-        """Style a phrase as a line, leaving `{to}` and `{name}` open."""
-        if channel != "voice" and self._chance(0.05):
-            text = self._mistype(text)
-        if addressed:
-            text = self._address(text, channel)
-        if "{topic}" in text:
-            text = text.replace("{topic}", topic or next(self._decks["topics"]))
-        return self._style(text, channel)
+    def _phrase(self, key: str) -> str:
+        return self._on_topic(next(self._decks[key]))
 
-    def _address(self, text: str, channel: Channel) -> str:
-        """Add a place for the name of whoever is called."""
-        pattern = self._pick(_ADDRESSES)
-        if channel == "voice":
-            pattern = pattern.replace("@", "").replace(":", "")
-        if "{name}" in text:
-            pattern = "{to}, {text}"
-        elif pattern.startswith("{text} ") and not _CLAUSE_END.search(text):
-            pattern = pattern.replace(" ", ", ")
-        return pattern.replace("{text}", text.removesuffix("?")) + "?" * text.endswith("?")
-
-    def _mistype(self, text: str) -> str:
-        """Swap two inner letters of one long word."""
-        words = text.split()
-        long = [i for i, word in enumerate(words) if len(word) > 5 and word.isalpha()]
-        if long:
-            i = self._rng.choice(long)
-            word, at = words[i], self._rng.randrange(2, len(words[i]) - 2)
-            words[i] = word[:at] + word[at + 1] + word[at] + word[at + 2 :]
-        return " ".join(words)
-
-    def _style(self, text: str, channel: Channel) -> str:
-        """Vary case and punctuation, in the same way for every label."""
-        if channel == "voice":
-            return text.removesuffix("?")
-        style = self._pick({"plain": 40, "careless": 22, "formal": 35, "shouted": 3})
-        if style == "careless":
-            return text.removesuffix("?").replace("'", "") if "{name}" not in text else text
-        if style == "formal":
-            text = re.sub(r"\bi\b", "I", text[0].upper() + text[1:])
-            return text if text.endswith("?") else text + self._pick({".": 5, "!": 2, "": 3})
-        if style == "shouted":
-            return re.sub(r"\{\w+\}", lambda slot: slot[0].lower(), text.upper())
-        return text
-
-    def _fill(self, template: str, to: str, about: str) -> str:
-        """Put the names in: as written, in lower case or in upper case."""
-        shouted = template.format(to="", name="").isupper()
-        spell = str.upper if shouted else self._pick(_SPELLINGS)
-        return template.format(to=spell(to), name=spell(about))
-
-    def _pick(self, weights: dict[_T, float]) -> _T:
-        return self._rng.choices(list(weights), list(weights.values()))[0]
-
-    def _chance(self, probability: float) -> bool:
-        return self._rng.random() < probability
+    def _on_topic(self, phrase: str, topic: str = "") -> str:
+        if "{topic}" not in phrase:
+            return phrase
+        return phrase.replace("{topic}", topic or next(self._decks["topics"]))

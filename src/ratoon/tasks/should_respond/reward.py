@@ -4,7 +4,7 @@ import re
 from typing import get_args
 
 from ratoon.core.episodes import Outcome
-from ratoon.tasks.should_respond.generator import Action
+from ratoon.tasks.should_respond.moves import Action
 
 ACTIONS: tuple[Action, ...] = get_args(Action)
 """The one vocabulary of the prompt, the labels and the reward."""

@@ -1,0 +1,18 @@
+"""How a step's time and memory grow with the batch and the prompt: python benchmarks/scaling.py"""
+
+from dataclasses import replace
+
+from measure import PHASES, measure, print_header, print_row
+from workloads import WORKLOADS
+
+GATE = WORKLOADS["gate"]
+SHAPES = {
+    "gate": GATE,
+    "Ten times its prompts": replace(GATE, prompts=10 * GATE.prompts),
+    "One prompt of 4,096 tokens": replace(GATE, prompts=1, prompt_tokens=4096),
+}
+
+if __name__ == "__main__":
+    print_header("Shape", *map(str.title, PHASES), "Step", "Memory")
+    for name, shape in SHAPES.items():
+        print_row(name, *measure("ratoon_step.py", shape, steps=1).cells())

@@ -1,0 +1,64 @@
+"""Time training steps of Ratoon and of TRL, one after the other, each in a fresh process.
+
+uv run --with trl==1.20.0 benchmarks/suite.py
+"""
+
+import argparse
+from dataclasses import replace
+
+from arithmetic import cpu_rate, operations
+from measure import PHASES, Cost, measure, print_header, print_row
+from transformers import AutoConfig
+from workloads import WORKLOADS, Workload
+
+from ratoon.backends.torch import hardware
+
+MICRO_BATCHES = {"gate": 4, "agent": 4, "long answer": 8, "supervised": 4}
+"""TRL's quickest, as --micro-batch found them. It has no trainer for the episodes of any task."""
+
+
+def quickest_trl(workload: Workload, sizes: list[int], steps: int) -> tuple[int, Cost]:
+    costs = {n: measure("trl_step.py", workload, steps=steps, micro_batch=n) for n in sizes}
+    return min(costs.items(), key=lambda each: each[1].seconds["step"])
+
+
+def options(workload: Workload) -> dict[str, Workload]:
+    """The workload with settings that change the mathematics, and so have no ratio."""
+    changed = {"--lora-layers 10": replace(workload, lora_layers=10)}
+    if hardware.detect("cpu").precision == "bfloat16":
+        changed["--precision bfloat16"] = replace(workload, precision="bfloat16")
+    return changed
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Time training steps of Ratoon and of TRL.")
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=[*WORKLOADS])
+    parser.add_argument("--steps", type=int, default=3, help="Ratoon's, to take the median of")
+    parser.add_argument("--trl-steps", type=int, default=1, help="the same for TRL, or 0")
+    parser.add_argument("--micro-batch", type=int, nargs="+", help="TRL's sizes to try")
+    args = parser.parse_args()
+
+    rate = cpu_rate()
+    print(f"{hardware.detect('cpu').description}, {rate / 1e9:.0f} GFLOP/s in float32\n")
+    columns = *map(str.title, PHASES), "Step", "Memory", "Times TRL", "Share of the limit"
+    print_header("Workload", "Trainer", *columns)
+    for name in args.workloads:
+        workload = WORKLOADS[name]
+        ours = measure("ratoon_step.py", workload, steps=args.steps)
+        limit = (
+            sum(operations(workload, AutoConfig.from_pretrained(workload.model)).values()) / rate
+        )
+        ratio, share = "", f"{100 * limit / ours.seconds['step']:.0f} %"
+        if args.trl_steps and name in MICRO_BATCHES:
+            sizes = args.micro_batch or [MICRO_BATCHES[name]]
+            size, theirs = quickest_trl(workload, sizes, args.trl_steps)
+            print_row(name, f"TRL, micro-batch {size}", *theirs.cells(), "", "")
+            ratio = f"{theirs.seconds['step'] / ours.seconds['step']:.1f}"
+        print_row(name, "Ratoon", *ours.cells(), ratio, share)
+        for flags, changed in options(workload).items() if name == "gate" else ():
+            cost = measure("ratoon_step.py", changed, steps=args.steps)
+            print_row(name, f"Ratoon, `{flags}`", *cost.cells(), "", "")
+
+
+if __name__ == "__main__":
+    main()
