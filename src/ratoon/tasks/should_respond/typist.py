@@ -84,7 +84,11 @@ class Typist:
             return text.removesuffix("?").replace("'", "") if "{name}" not in text else text
         if style == "formal":
             text = re.sub(r"\bi\b", "I", text[0].upper() + text[1:])
-            return text if text.endswith(("?", ".", "!")) else text + self.pick({".": 5, "!": 2, "": 3})
+            return (
+                text
+                if text.endswith(("?", ".", "!"))
+                else text + self.pick({".": 5, "!": 2, "": 3})
+            )
         if style == "shouted":
             return re.sub(r"\{\w+\}", lambda slot: slot[0].lower(), text.upper())
         return text

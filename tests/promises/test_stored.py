@@ -1,0 +1,73 @@
+"""What an earlier release stored opens whole."""
+
+import json
+import tarfile
+from pathlib import Path
+
+import pytest
+
+import ratoon
+from tests import judges
+from tests.promises.stored import TINY, empty_home, readings
+from tests.serving import serving
+from tests.workflows.support import metrics
+
+
+@pytest.fixture(params=sorted(Path(__file__).parent.glob("stored-*.tar.xz")), ids=lambda p: p.name)
+def stored(request):
+    with empty_home() as home, tarfile.open(request.param) as archive:
+        archive.extractall(home, filter="data")
+        ratoon.migrate()
+        yield home
+
+
+def assert_holds(found, expected):
+    """A later release may tell more, but nothing else."""
+    if isinstance(expected, dict):
+        for key, value in expected.items():
+            assert_holds(found[key], value)
+    elif isinstance(expected, list):
+        for one, value in zip(found, expected, strict=True):
+            assert_holds(one, value)
+    else:
+        assert found == (pytest.approx(expected) if isinstance(expected, float) else expected)
+
+
+def test_the_store_reads_as_it_did(stored):
+    expected = json.loads((stored / "expected.json").read_text())
+
+    assert len(expected["trajectories"]) == 27
+    assert_holds(json.loads(json.dumps(readings(), default=str)), expected)
+
+
+def test_a_run_resumes_from_its_checkpoint(stored):
+    ratoon.train(output="runs/first", resume=True, grpo_steps=3)
+
+    assert [line["step"] for line in metrics(stored / "runs" / "first")] == [1, 2, 3]
+
+
+def test_the_live_version_is_scored_on_the_saved_suite_against_its_baseline(stored):
+    result = ratoon.evaluate(**TINY, suite="nightly", adapter="default@live").summary()
+
+    assert (result["n"], result["failed"]) == (6, 0)
+    assert result["gain"] is not None
+
+
+def test_the_judges_verdicts_are_still_cached(stored):
+    with judges.endpoint() as (url, requests):
+        ratoon.score(judge_model="judge", judge_url=url)
+
+    assert requests == []
+
+
+def test_a_dump_can_be_trained_on_and_is_known_as_held_out(stored):
+    result = ratoon.train(**TINY, task="chat", data="dump/sampled.jsonl", steps=1)
+
+    assert "held" in json.dumps(result.summary())
+
+
+def test_the_dashboard_lists_every_run(stored):
+    with serving(**TINY, runs="runs") as served:
+        page = served.http.get("/dashboard/", follow_redirects=True).text
+
+    assert all(name in page for name in ("first", "sweep", "default-round-1"))
