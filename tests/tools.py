@@ -16,6 +16,9 @@ TOOLS = Path(__file__).parents[1] / ".tools"
 OLD_TINKER = TOOLS / "tinker-sdk"
 """The SDK that SkyRL speaks. The project's own environment has the newest."""
 
+QLORA = TOOLS / "qlora"
+"""The packages of that extra, kept from the processes that tests start."""
+
 
 def programs_of(name):
     folder = TOOLS / name / "bin"

@@ -40,8 +40,8 @@ def test_a_row_that_should_have_no_advantage_has_no_score():
     ("changes", "message"),
     [
         ({"scores": []}, "scores: has 0 rows"),
-        ({"scores": [float("nan")]}, "scores.0: .*finite"),
-        ({"tokens": []}, "tokens: .*at least 1"),
+        ({"scores": [float("nan")]}, r"scores\[0\]: .*finite"),
+        ({"tokens": []}, "tokens: is empty"),
         ({"tokens": [[5, 6, 7, 8, 100]]}, "tokens.0: has an id that the model lacks"),
         ({"tokens": [[5] * 9]}, "tokens.0: is longer than --max-length"),
         ({"masks": [[-100, 6]]}, "masks.0: has 2 values for 5 tokens"),

@@ -63,9 +63,9 @@ def test_a_price_of_one_cent_is_not_taken_for_a_certainty(tmp_path):
     [
         ("{\n[", "Invalid JSON.* line 2"),
         ("[" * 100_000, "recursion limit"),
-        ([], "should be"),
-        ({"ticks": []}, "initialState: Field required"),
-        (snapshot(state()), "ticks: .* at least 1"),
+        ([], "must be an object"),
+        ({"ticks": []}, "initialState: is missing"),
+        (snapshot(state()), "ticks: is empty"),
         (snapshot({}, state()), "initialState: has no open predictionMarkets"),
         (snapshot(state(), state(-1)), r"ticks\[0\].state.predictionMarkets\[0\].yesPrice: "),
         (snapshot(state(price=0), state()), r"initialState.perpetualMarkets\[0\].price: "),

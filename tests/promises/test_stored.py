@@ -50,7 +50,7 @@ def test_the_live_version_is_scored_on_the_saved_suite_against_its_baseline(stor
     result = ratoon.evaluate(**TINY, suite="nightly", adapter="default@live").summary()
 
     assert (result["n"], result["failed"]) == (6, 0)
-    assert result["gain"] is not None
+    assert result["suite"]["runs"][-1]["over_baseline"] is not None
 
 
 def test_the_judges_verdicts_are_still_cached(stored):

@@ -3,6 +3,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
+import ratoon
 from ratoon.core.errors import DataError
 from ratoon.workflows.logs.importing import import_logs
 from ratoon.workflows.logs.reading import load_cohorts, stream_logs
@@ -115,6 +116,7 @@ def test_a_trajectory_without_a_time_is_oldest_and_outside_any_look_back(tmp_pat
 
 
 def test_an_empty_store_says_what_to_do(database_url):
+    ratoon.migrate(database_url=database_url)
     with pytest.raises(DataError, match="import some"):
         load_cohorts(LogsConfig(database_url=database_url))
 

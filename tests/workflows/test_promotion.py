@@ -198,6 +198,7 @@ def test_bad_input_registers_nothing(sft_run, scaled, tmp_path):
     shutil.rmtree(unfinished / "adapter")
     whole = shutil.copytree(unfinished, tmp_path / "whole")
     (whole / "model").mkdir()
+    (whole / "model" / "config.json").write_text("{}")
     cut = scaled(2)
     (cut / WEIGHTS).write_bytes(b"cut")
     unreadable = scaled(3)

@@ -226,6 +226,7 @@ def test_babylons_table_is_only_read_and_a_broken_row_is_passed_over(
     ],
 )
 def test_wrong_settings_fail_before_any_wait(settings, wrong, message):
+    ratoon.migrate(database_url=settings["database_url"])
     with pytest.raises(ratoon.ConfigError, match=message):
         ratoon.watch(once=True, **settings | wrong)
 

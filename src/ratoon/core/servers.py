@@ -3,6 +3,7 @@
 import os
 import textwrap
 from typing import NamedTuple
+from urllib.parse import urlsplit
 
 import httpx
 
@@ -28,7 +29,7 @@ def read_address(text: str, source: str, example: str, token_variable: str) -> A
         url = httpx.URL(text)
         is_plain = text.isprintable() and not {*text} & {*" ?#"} and not url.userinfo
         has_port = url.port is None or 0 < url.port < 2**16
-        if is_plain and has_port and url.host and url.scheme in ("http", "https"):
+        if is_plain and has_port and urlsplit(text).hostname and url.scheme in ("http", "https"):
             return Address(str(url).rstrip("/"), (url.scheme, url.host, url.port))
     except (httpx.InvalidURL, ValueError):
         pass

@@ -97,9 +97,11 @@ def offer_task(*, progress: Progress = no_progress, **settings: Any) -> OfferRes
                         )
                 progress("Delivering", result.groups, config.groups or seat.num_steps * batch)
         except ServiceError:
-            if seat.num_steps >= 0 or not result.groups or not loop.run(_has_gone(sampler)):
+            # It may end between a look at its status and the next answer, or name no last step.
+            needed = max(1, seat.num_steps * batch)
+            if result.groups < needed or not loop.run(_has_gone(sampler)):
                 raise
-            logger.info("The trainer has gone. It named no last step, so this is the end.")
+            logger.info("The trainer has gone, and is owed no more groups.")
         finally:
             with suppress(ServiceError):
                 loop.run(api.leave(seat.env_id))

@@ -16,7 +16,7 @@ from ratoon.store import BabylonTable
 from ratoon.store.schema import LATEST
 from ratoon.workflows.running.services import HOW_TO_GET
 from ratoon.workflows.settings.logs import StoreConfig
-from ratoon.workflows.setup.extras import has_extra, how_to_get
+from ratoon.workflows.setup.extras import extra_version, has_extra, how_to_get
 from ratoon.workflows.setup.store import open_database
 
 MIN_FREE_GIB = 2
@@ -112,7 +112,7 @@ def _database() -> Check:
 
 def _extra(name: str) -> Check:
     found = has_extra(name)
-    return Check(name, found, version(name) if found else f"optional: {how_to_get(name)}")
+    return Check(name, found, extra_version(name) if found else f"optional: {how_to_get(name)}")
 
 
 def _key(variable: str, purpose: str) -> Check:

@@ -1,5 +1,6 @@
 """The packages that only some runs need."""
 
+from importlib.metadata import version
 from importlib.util import find_spec
 
 from ratoon.core.errors import ConfigError
@@ -9,6 +10,10 @@ _MODULES = {"mlx": "mlx_lm", "qlora": "bitsandbytes"}
 
 def has_extra(extra: str) -> bool:
     return find_spec(_MODULES.get(extra, extra)) is not None
+
+
+def extra_version(extra: str) -> str:
+    return version(_MODULES.get(extra, extra))
 
 
 def how_to_get(extra: str) -> str:
