@@ -29,7 +29,7 @@ _SETTINGS = {
     "grpo_batch_size": 16,
     "grpo_lr": 2e-4,
 }
-_GENERATED_SETTINGS = {"sft_steps": 110, "grpo_steps": 4}
+_GENERATED_SETTINGS = {"sft_steps": 110, "grpo_steps": 2, "validate_every": 55}
 
 
 class ShouldRespondTask(Task):
