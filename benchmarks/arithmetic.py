@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from statistics import median
 
 import torch
 from transformers import PreTrainedConfig
@@ -25,29 +26,42 @@ def operations(workload: Workload, config: PreTrainedConfig) -> dict[str, float]
         *[*range(workload.shared_tokens, workload.prompt_tokens)] * workload.prompts,
         *[*range(workload.prompt_tokens, workload.prompt_tokens + written + read - 1)] * episodes,
     ]
-    width, wide, layers = config.hidden_size, config.intermediate_size, config.num_hidden_layers
+    width, layers = config.hidden_size, config.num_hidden_layers
     queries = config.num_attention_heads * config.head_dim
-    keys = config.num_key_value_heads * config.head_dim
-    others = [queries, queries, keys, keys, wide, wide, wide]  # each matrix's side besides width
 
-    linear = 2 * layers * len(positions) * width * sum(others)
+    linear = 2 * layers * len(positions) * width * sum(_other_sides(config))
     attention = 4 * layers * queries * (sum(positions) + len(positions))
     head = 2 * width * config.vocab_size * (workload.prompts + episodes * (written - 1))
-    adapter = 6 * layers * len(positions) * workload.lora_rank * sum(width + n for n in others)
+    adapter = 6 * len(positions) * adapter_weights(workload, config)
 
     forwards = linear + attention + head
     update = {"update": 2 * forwards + attention + adapter}
     return update if workload.supervised else {"sample": forwards, "reference": forwards} | update
 
 
+def adapter_weights(workload: Workload, config: PreTrainedConfig) -> int:
+    sides = sum(config.hidden_size + side for side in _other_sides(config))
+    return config.num_hidden_layers * workload.lora_rank * sides
+
+
+def _other_sides(config: PreTrainedConfig) -> list[int]:
+    """Each of a layer's matrices has the model's width on one side, and these on the other."""
+    queries = config.num_attention_heads * config.head_dim
+    keys = config.num_key_value_heads * config.head_dim
+    return [queries, queries, keys, keys, *[config.intermediate_size] * 3]
+
+
 def cpu_rate(size: int = 2048) -> float:
-    """Operations a second in a large float32 product, by the quicker of torch's two libraries."""
+    """Operations a second in a large float32 product, by the quicker of torch's two libraries.
+
+    A shared machine's rate can halve within a minute, so take it next to what is timed.
+    """
     matrix = torch.randn(size, size)
     ways: list[Callable[[], object]] = [lambda: matrix @ matrix]
     if torch.backends.mkldnn.is_available():
         laid_out = products.lay_out(matrix)
         ways.append(lambda: products.product(matrix, laid_out))
-    return 2 * size**3 / min(_seconds(way) for way in ways for _ in range(10))
+    return 2 * size**3 / min(median(_seconds(way) for _ in range(5)) for way in ways)
 
 
 def _seconds(work: Callable[[], object]) -> float:

@@ -12,9 +12,10 @@ from statistics import median
 from workloads import Workload
 
 PHASES = "sample", "reference", "update"
+COLUMNS = *map(str.title, PHASES), "Step", "Memory", "GFLOP/s"
 
 Seconds = dict[str, float]
-"""Of each phase that a step has, and of the whole "step"."""
+"""Of each phase that a step has, of the whole "step", and of one matrix "operation" around it."""
 
 
 @dataclass(frozen=True)
@@ -25,8 +26,10 @@ class Cost:
     peak_memory_gb: float
 
     def cells(self) -> list[str]:
+        """Those of `COLUMNS`."""
         times = [self.seconds.get(phase) for phase in (*PHASES, "step")]
-        return [*(f"{t:.1f} s" if t else "" for t in times), f"{self.peak_memory_gb:.1f} GB"]
+        sizes = f"{self.peak_memory_gb:.1f} GB", f"{1e-9 / self.seconds['operation']:.0f}"
+        return [*(f"{t:.1f} s" if t else "" for t in times), *sizes]
 
 
 def measure(script: str, workload: Workload, **options: int) -> Cost:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
 
+from arithmetic import cpu_rate
 from measure import PHASES, Seconds, report
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 from workloads import Workload, prompts, reward, words
@@ -86,9 +87,9 @@ def run(workload: Workload, steps: int) -> list[Seconds]:
             if shape.supervised:
                 source = Demonstrations(task, texts)
 
-            started = time.perf_counter()
+            rate, started = cpu_rate(), time.perf_counter()
             step = method.step(backend, source, shape.prompts, Update(learning_rate=1e-6))
-            whole = {"step": time.perf_counter() - started}
+            whole = {"step": time.perf_counter() - started, "operation": 2 / (rate + cpu_rate())}
             check_shape(shape, step)
             seconds.append({p: step.metrics.get(f"seconds/{p}", 0.0) for p in PHASES} | whole)
     return seconds[1:]

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from measure import PHASES, measure, print_header, print_row
+from measure import COLUMNS, measure, print_header, print_row
 from workloads import WORKLOADS
 
 GATE = WORKLOADS["gate"]
@@ -13,6 +13,6 @@ SHAPES = {
 }
 
 if __name__ == "__main__":
-    print_header("Shape", *map(str.title, PHASES), "Step", "Memory")
+    print_header("Shape", *COLUMNS)
     for name, shape in SHAPES.items():
         print_row(name, *measure("ratoon_step.py", shape, steps=1).cells())

@@ -6,8 +6,8 @@ uv run --with trl==1.20.0 benchmarks/suite.py
 import argparse
 from dataclasses import replace
 
-from arithmetic import cpu_rate, operations
-from measure import PHASES, Cost, measure, print_header, print_row
+from arithmetic import operations
+from measure import COLUMNS, Cost, measure, print_header, print_row
 from transformers import AutoConfig
 from workloads import WORKLOADS, Workload
 
@@ -38,16 +38,13 @@ def main() -> None:
     parser.add_argument("--micro-batch", type=int, nargs="+", help="TRL's sizes to try")
     args = parser.parse_args()
 
-    rate = cpu_rate()
-    print(f"{hardware.detect('cpu').description}, {rate / 1e9:.0f} GFLOP/s in float32\n")
-    columns = *map(str.title, PHASES), "Step", "Memory", "Times TRL", "Share of the limit"
-    print_header("Workload", "Trainer", *columns)
+    print(hardware.detect("cpu").description, end="\n\n")
+    print_header("Workload", "Trainer", *COLUMNS, "Times TRL", "Share of the limit")
     for name in args.workloads:
         workload = WORKLOADS[name]
         ours = measure("ratoon_step.py", workload, steps=args.steps)
-        limit = (
-            sum(operations(workload, AutoConfig.from_pretrained(workload.model)).values()) / rate
-        )
+        needed = operations(workload, AutoConfig.from_pretrained(workload.model))
+        limit = sum(needed.values()) * ours.seconds["operation"]
         ratio, share = "", f"{100 * limit / ours.seconds['step']:.0f} %"
         if args.trl_steps and name in MICRO_BATCHES:
             sizes = args.micro_batch or [MICRO_BATCHES[name]]

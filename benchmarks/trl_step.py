@@ -12,6 +12,7 @@ from collections.abc import Callable
 from contextlib import redirect_stdout
 from typing import Any
 
+from arithmetic import cpu_rate
 from datasets import Dataset
 from measure import Seconds, report
 from peft import LoraConfig
@@ -25,11 +26,11 @@ class Stopwatch(TrainerCallback):
 
     def __init__(self) -> None:
         self.steps: list[Seconds] = []
-        self._started = 0.0
+        self._rate = self._started = 0.0
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
         self.steps.append({})
-        self._started = time.perf_counter()
+        self._rate, self._started = cpu_rate(), time.perf_counter()
 
     def lap(self, phase: str) -> None:
         """End a phase, which began where the last one ended."""
@@ -48,6 +49,7 @@ class Stopwatch(TrainerCallback):
     def on_step_end(self, *_: Any, **__: Any) -> None:
         self.lap("update")
         self.steps[-1]["step"] = sum(self.steps[-1].values())
+        self.steps[-1]["operation"] = 2 / (self._rate + cpu_rate())
 
 
 def common_settings(workload: Workload, micro_batch: int, steps: int) -> dict[str, Any]:
