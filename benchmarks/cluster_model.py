@@ -85,6 +85,14 @@ def copy_seconds(weights: int) -> float:
     return median(seconds)
 
 
+def decoding_bytes() -> int:
+    """What a step of a full batch of answers reads: the weights, and its cache in float32."""
+    own = AGENT.prompt_tokens - AGENT.shared_tokens + AGENT.answers * AGENT.answer_tokens
+    tokens = AGENT.shared_tokens + MAX_ANSWERS // AGENT.answers * own
+    cached = 2 * MODEL.num_hidden_layers * MODEL.num_key_value_heads * MODEL.head_dim
+    return hardware.Footprint(loading.skeleton(MODEL), "bfloat16").bytes + 4 * tokens * cached
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description="Predict a step of Qwen3-4B on 64 GPUs.")
     parser.add_argument("--prompts", type=int, nargs="+", default=[512, 4096], help="in a step")
@@ -95,7 +103,7 @@ def main() -> None:
 
     weights = adapter_weights(AGENT, MODEL)
     copy, send = copy_seconds(weights), 32 * weights / (args.gigabits * 1e9)
-    read = hardware.Footprint(loading.skeleton(MODEL), "bfloat16").bytes / (args.memory_tb * 1e12)
+    read = decoding_bytes() / (args.memory_tb * 1e12)
 
     def computing(prompts: int, gpus: int, *phases: str) -> float:
         needed = operations(replace(AGENT, prompts=math.ceil(prompts / gpus)), MODEL)
@@ -107,7 +115,7 @@ def main() -> None:
 
     def exchanging(learners: int) -> float:
         """The adapter goes to each other machine, and each other learner's gradient comes back."""
-        return (GPUS // GPUS_PER_MACHINE - 1) * send + learners * (send + copy)
+        return (GPUS // GPUS_PER_MACHINE - 1) * send + (learners - 1) * (send + copy)
 
     print(f"An adapter is {4e-6 * weights:.0f} MB, and is copied in {1e3 * copy:.0f} ms.\n")
     parts = "Sampling", "Learning", "Exchange", "Bookkeeping"

@@ -2,8 +2,14 @@
 
 uv run --with trl==1.20.0 benchmarks/parity.py
 
-Both get the same prompts, model, adapter shape, optimizer and loss. Their random numbers differ.
+Both get the same sums, model, adapter shape, optimizer and loss. Each has its own random numbers,
+and so its own order of the sums.
 """
+
+import os
+
+# The Hub client reads this when it is imported.
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 import argparse
 import json
@@ -103,6 +109,8 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--steps", type=int, default=12)
     args = parser.parse_args()
+    if args.seeds < 2:
+        parser.error("a spread needs two seeds or more")
 
     curves: dict[object, list[list[float]]] = {ratoon_curve: [], trl_curve: []}
     for seed in range(args.seeds):

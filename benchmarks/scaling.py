@@ -7,9 +7,9 @@ from workloads import WORKLOADS
 
 GATE = WORKLOADS["gate"]
 SHAPES = {
-    "gate": GATE,
-    "Ten times its prompts": replace(GATE, prompts=10 * GATE.prompts),
-    "One prompt of 4,096 tokens": replace(GATE, prompts=1, prompt_tokens=4096),
+    "2 prompts": replace(GATE, prompts=2),
+    "20 prompts": replace(GATE, prompts=20),
+    "1 prompt of 4,096 tokens": replace(GATE, prompts=1, prompt_tokens=4096),
 }
 
 if __name__ == "__main__":

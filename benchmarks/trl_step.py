@@ -5,6 +5,7 @@ import os
 # The Hub client reads this when it is imported.
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
+import gc
 import sys
 import tempfile
 import time
@@ -85,6 +86,7 @@ def grpo_settings(workload: Workload, micro_batch: int, steps: int) -> dict[str,
         "top_k": 0,
         "top_p": 1.0,
         "beta": workload.kl_weight,
+        "use_bias_correction_kl": False,
     }
 
 
@@ -154,6 +156,7 @@ def run(workload: Workload, steps: int, micro_batch: int) -> list[Seconds]:
             texts = [text for step in range(count) for text in prompts(shape, tokenizer, step + 1)]
             assert set(map(len, tokenizer(texts)["input_ids"])) == {shape.prompt_tokens}
             settings = configure(shape, micro_batch, count)
+            gc.collect()  # the warm-up's model
             seconds = train(shape, tokenizer, texts, output_dir=folder, **settings)
     return seconds
 

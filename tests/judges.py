@@ -24,10 +24,11 @@ def candidates(messages):
 
 def by_loss(messages):
     """Prefers low P&L, as no fallback would, and long answers."""
-    return {
-        name: len(shown) % 101 if isinstance(shown, str) else round(50 - shown["final_pnl"]) % 101
-        for name, shown in candidates(messages).items()
-    }
+
+    def score(shown):
+        return len(shown) if isinstance(shown, str) else round(50 - shown.get("final_pnl", 0))
+
+    return {name: score(shown) % 101 for name, shown in candidates(messages).items()}
 
 
 class Scripted:

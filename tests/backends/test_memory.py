@@ -2,11 +2,12 @@
 
 import pytest
 import torch
+from transformers import PreTrainedModel
 
 import ratoon
 from ratoon.backends.torch.tree_engine import TreeEngine
 from ratoon.core.backend import Request, Sampling
-from ratoon.core.errors import ConfigError, RunError
+from ratoon.core.errors import ConfigError, ModelError, RunError
 from tests.backends.live import SYSTEM, begin, finish
 from tests.backends.test_engines import batch, step
 from tests.workflows.support import write_jsonl
@@ -51,6 +52,16 @@ def test_where_no_budget_is_small_enough_the_run_stops_and_says_what_to_lower(ma
 
     with pytest.raises(RunError, match=r"--token-budget of 32\. Lower --max-length"):
         step(backend, batch())
+
+
+def test_a_card_that_fills_up_as_the_model_loads_is_named(make_backend, monkeypatch):
+    def full(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr(PreTrainedModel, "to", full)
+
+    with pytest.raises(ModelError, match="End the other programs"):
+        make_backend("llama")
 
 
 def test_qlora_keeps_the_weights_in_four_bits_and_learns_on_the_tree(make_backend):

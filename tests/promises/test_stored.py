@@ -13,9 +13,9 @@ from tests.serving import serving
 from tests.workflows.support import metrics
 
 
-@pytest.fixture(params=sorted(Path(__file__).parent.glob("stored-*.tar.xz")), ids=lambda p: p.name)
+@pytest.fixture(params=["stored-1.tar.xz"])
 def stored(request):
-    with empty_home() as home, tarfile.open(request.param) as archive:
+    with empty_home() as home, tarfile.open(Path(__file__).with_name(request.param)) as archive:
         archive.extractall(home, filter="data")
         ratoon.migrate()
         yield home

@@ -5,6 +5,7 @@ An answer is one token of five, so an expectation over answers is an exact sum.
 
 import math
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ import pytest
 from ratoon.backends.torch import TorchBackend, TorchSettings
 from ratoon.core.backend import CURRENT, Example, Update
 from ratoon.core.episodes import Group, Problem
+from ratoon.core.errors import RunError, ServiceError
 from ratoon.training.grpo import Grpo
 from ratoon.training.health import diagnose
 from ratoon.training.kl import KlControl
@@ -52,6 +54,14 @@ def test_the_ratio_turns_the_gradient_of_stale_answers_into_that_of_fresh_ones(b
 
     assert np.linalg.norm(gradient(stale) - fresh) < 1e-4 * np.linalg.norm(fresh)
     assert np.linalg.norm(gradient(uncorrected) - fresh) > 1e-2 * np.linalg.norm(fresh)
+
+
+def test_a_server_that_fails_between_two_updates_is_no_cause_to_save():
+    backend = Mock(**{"train_step.side_effect": [Mock(), ServiceError("A learner is gone.")]})
+    method = Grpo(kl=KlControl(0.0), updates_per_batch=2)
+
+    with pytest.raises(RunError, match="half made"):
+        method.learn(backend, ANSWERS, Update(0.1), StepRecord())
 
 
 @pytest.mark.parametrize(("limit", "updated"), [(None, True), (1.1, True), (0.9, False)])

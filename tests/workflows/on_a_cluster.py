@@ -5,6 +5,7 @@ It is run by `tests.namespace`, with a config file and a folder.
 
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -12,10 +13,22 @@ from pathlib import Path
 
 import ratoon
 from ratoon.core.errors import ConfigError
+from ratoon.services.cluster import connected
 from ratoon.services.processes import running
 
 PORT = 6379
 RESUMED_AT = 5
+
+
+def lose_most_of_a_crew(address):
+    with connected(address, {}):
+        from ratoon.services.crew import Crew
+
+        crew = Crew("clerk", 4, lambda: 41, {"CPU": 0}, timeout=120)
+        crew.wait_until_loaded()
+        for pid in [crew.start(lambda _: os.getpid())() for _ in range(4)][:3]:
+            os.kill(pid, signal.SIGKILL)
+        print("The crew answers", crew.start(lambda held: held + 1)())
 
 
 def main(config, folder):
@@ -45,6 +58,7 @@ def main(config, folder):
             if checkpoint.name != f"step-{RESUMED_AT:06d}":
                 shutil.rmtree(checkpoint)
         ratoon.train(output=folder / "resumed", resume=True)
+        lose_most_of_a_crew(address)
 
 
 if __name__ == "__main__":

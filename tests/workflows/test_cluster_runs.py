@@ -104,6 +104,12 @@ def test_a_killed_worker_costs_only_the_group_that_it_was_playing(overlapping):
     assert len(episodes) < int((overlapping / "calls").read_text()) <= len(episodes) + GROUP
 
 
+def test_a_job_outlasts_the_loss_of_many_processes_at_once(overlapping):
+    said = (overlapping / "said").read_text()
+    assert said.count("A clerk died.") == 3
+    assert "The crew answers 42" in said
+
+
 def test_a_resume_with_batches_in_flight_and_no_death_is_the_same_run(overlapping):
     whole, resumed = overlapping / "whole", overlapping / "resumed"
     assert weights(resumed) == weights(whole)

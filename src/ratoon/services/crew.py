@@ -92,7 +92,8 @@ class Crew(Generic[Hand]):
                         raise ServiceError(
                             f"A {self._role} died {attempts} times over the same work: {error}"
                         ) from error
-                    self._replace(member)
+                    if member in self._members:
+                        self._replace_the_dead(member)
                     (member, job), attempts = self._send(work, arguments), attempts + 1
 
         return wait
@@ -105,11 +106,15 @@ class Crew(Generic[Hand]):
         actor = self._kind.remote(self._build)
         return _Member(actor, actor.do.remote(bool))
 
-    def _replace(self, member: _Member) -> None:
-        if member in self._members:
-            logger.warning("A %s died. Its work is done again, and a new one starts.", self._role)
-            ray.kill(member.actor)
-            self._members[self._members.index(member)] = self._hire()
+    def _replace_the_dead(self, known: _Member) -> None:
+        """A lost machine takes many, and a job must not spend its attempts on those."""
+        ray.kill(known.actor)
+        for place, answer in enumerate([member.actor.do.remote(bool) for member in self._members]):
+            try:
+                self._get(answer)
+            except (RayActorError, OutOfMemoryError):
+                logger.warning("A %s died. Its work is redone, and a new one starts.", self._role)
+                self._members[place] = self._hire()
 
     def _send(self, work: Callable[..., Any], arguments: tuple[object, ...]) -> tuple[_Member, Any]:
         awaited = [member.loaded for member in self._members]

@@ -6,6 +6,7 @@ from typing import Any
 
 from ratoon.core.backend import Backend, Example, StepResult, Update
 from ratoon.core.episodes import Turn
+from ratoon.core.errors import RunError, ServiceError
 from ratoon.core.source import Draw, GroupSource
 from ratoon.training.credit import Credit, Credited
 from ratoon.training.kl import KlControl, mean_kl
@@ -85,7 +86,7 @@ class Grpo(Method):
                 step.stop_reason = f"KL reached {kl:.3g} per token, which is above --kl-max"
                 return []
         with step.timed("update"):
-            results = [backend.train_step(examples, update) for _ in range(self.updates_per_batch)]
+            results = self._updates(backend, examples, update)
         if held:
             self._note_kl(mean_kl(examples, results[0].logprobs) if stale else kl, step)
         step.metrics |= update_metrics(examples, results, update)
@@ -97,6 +98,15 @@ class Grpo(Method):
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self.kl.weight = state["kl_weight"]
+
+    def _updates(
+        self, backend: Backend, examples: Sequence[Example], update: Update
+    ) -> list[StepResult]:
+        first, more = backend.train_step(examples, update), range(1, self.updates_per_batch)
+        try:
+            return [first, *(backend.train_step(examples, update) for _ in more)]
+        except ServiceError as error:  # on which the loop would save the weights as a whole step's
+            raise RunError(f"{error}\nA step was half made. Go on with --resume.") from error
 
     def _weighted(self, groups: Sequence[Credited]) -> list[Example]:
         """The turns to train, weighted so that the loss is a mean over the batch's tokens.

@@ -69,25 +69,23 @@ class MlxBackend(Learner):
             found |= pack.unpadded(pack.read(model, temperature)[1])
         return [found[index] for index in range(len(continuations))]
 
-    def train_step(self, examples: Sequence[Example], update: Update) -> StepResult:
+    def differentiate(self, examples: Sequence[Example], update: Update) -> StepResult:
         model, settings = self._running(CURRENT), self._settings
-        differentiate = value_and_grad(model, pack_loss)
+        backward = value_and_grad(model, pack_loss)
         found: dict[int, Logprobs] = {}
         total, gradient = 0.0, None
         for pack in packs(examples, settings.token_budget, settings.prefix_tree):
-            (loss, logprobs), part = differentiate(model, pack, update)
+            (loss, logprobs), part = backward(model, pack, update)
             gradient = tree_map(mx.add, gradient, part) if gradient else part
             mx.eval(loss, logprobs, gradient)
             total += loss.item()
             found |= pack.unpadded(logprobs)
 
-        self._forget()
         self._optimizer.zero_grad()
         by_name: dict[str, Any] = dict(tree_flatten(gradient or {}))
         for name, own in self._names.items() if by_name else ():
             self.parameters[name].grad = torch.from_numpy(np.array(by_name[own]).T.copy())
-        norm = self._descend(update)
-        return StepResult(total, norm, [found[index] for index in range(len(examples))])
+        return StepResult(total, None, [found[index] for index in range(len(examples))])
 
     def _forget(self) -> None:
         self._in_runner = None

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -100,8 +101,8 @@ class TorchBackend(Learner):
         with torch.no_grad(), self._running(version):
             return self._within_memory(score)
 
-    def train_step(self, examples: Sequence[Example], update: Update) -> StepResult:
-        def differentiate() -> Loss:
+    def differentiate(self, examples: Sequence[Example], update: Update) -> StepResult:
+        def backward() -> Loss:
             self._optimizer.zero_grad()
             loss = Loss(examples, update, self._device)
             self.engine.score(examples, loss)
@@ -109,9 +110,11 @@ class TorchBackend(Learner):
 
         self._forget()
         with torch.enable_grad(), self._running(CURRENT):
-            loss = self._within_memory(differentiate)
-        norm = self._within_memory(lambda: self._descend(update), repeatable=lambda: False)
-        return StepResult(loss.total.item(), norm, loss.logprobs())
+            loss = self._within_memory(backward)
+        return StepResult(loss.total.item(), None, loss.logprobs())
+
+    def descend(self, update: Update) -> float:
+        return self._within_memory(partial(super().descend, update), repeatable=lambda: False)
 
     def swap_adapter(self, adapter: Path | None) -> None:
         """Put another adapter on the base model, or none. Not for a backend that is trained."""

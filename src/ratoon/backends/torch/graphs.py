@@ -14,7 +14,7 @@ from ratoon.backends.torch.tree_decoder import TreeDecoder
 logger = logging.getLogger(__name__)
 
 LEAST_TOKENS = 8
-"""Recording costs about three steps, which shorter answers would not repay."""
+"""Recording runs the step twice and builds the graph, which shorter answers would not repay."""
 
 Step = Callable[[], Tensor]
 

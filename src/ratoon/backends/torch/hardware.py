@@ -63,6 +63,7 @@ class Hardware:
     token_budget: int = 1024
     cache_tokens: int = 16384
     gpu_bytes: int = 0
+    """What other programs leave of its memory."""
 
     def check_fits(self, name: str, footprint: Footprint) -> None:
         """Refuse a model whose weights alone take more than the device's memory."""
@@ -133,7 +134,7 @@ def _gpu() -> Hardware:
         description=f"{properties.name}, {properties.total_memory / 2**30:.0f} GiB",
         precision="bfloat16" if native_bfloat16 else "float32",
         model="Qwen/Qwen3-4B-Instruct-2507" if large else "Qwen/Qwen2.5-0.5B-Instruct",
-        gpu_bytes=properties.total_memory,
+        gpu_bytes=torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved(),
     )
 
 

@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -46,26 +47,21 @@ class Learner(ABC):
             self._adapter = None
         if settings.tuning != "lora":
             model.requires_grad_(full)
-        model.to(self._device)
+        loading.place(model, settings)
 
         self.context_length = loading.context_length(model.config)
         self.parameters = {n: p for n, p in model.named_parameters() if p.requires_grad}
         self._tokenizer: Any = AutoTokenizer.from_pretrained(settings.model)
         self._versions: dict[str, dict[str, Tensor]] = {}
         self._optimizer = make_optimizer(settings.optimizer, list(self.parameters.values()))
-        self._holding_back = False
+
+    def train_step(self, examples: Sequence[Example], update: Update) -> StepResult:
+        found = self.differentiate(examples, update)
+        return replace(found, grad_norm=self.descend(update))
 
     @abstractmethod
-    def train_step(self, examples: Sequence[Example], update: Update) -> StepResult:
-        """Put the loss's gradient in the parameters, and call `_descend`."""
-
     def differentiate(self, examples: Sequence[Example], update: Update) -> StepResult:
-        """A `train_step` that stops short of the optimizer, so that others can add to it."""
-        self._holding_back = True
-        try:
-            return self.train_step(examples, update)
-        finally:
-            self._holding_back = False
+        """Put the loss's gradient in the parameters, where others can add to it."""
 
     def gradient(self) -> Arrays:
         """What `differentiate` found. Like `weights`, it is valid until the next step."""
@@ -77,9 +73,17 @@ class Learner(ABC):
             parameter.grad = part if parameter.grad is None else parameter.grad.add_(part)
 
     def descend(self, update: Update) -> float:
-        """Finish what `differentiate` began, and give the norm of the whole gradient."""
+        """Step along the parameters' gradients, and give the norm that those had."""
         self._forget()
-        return self._descend(update)
+        limit = update.max_grad_norm or math.inf
+        norm = torch.nn.utils.clip_grad_norm_(self.parameters.values(), limit).item()
+        if not math.isfinite(norm):
+            raise RunError("The gradient is not finite. Lower --lr, or use --precision float32.")
+        self._optimizer.param_groups[0].update(
+            lr=update.learning_rate, weight_decay=update.weight_decay
+        )
+        self._optimizer.step()
+        return norm
 
     def weights(self, version: str) -> Arrays:
         return _arrays(self.parameters if version == CURRENT else self._versions[version])
@@ -133,20 +137,6 @@ class Learner(ABC):
                 self._versions.setdefault(label, {})[name] = tensor
             else:
                 self._optimizer.state[self.parameters[name]][label] = tensor
-
-    def _descend(self, update: Update) -> float:
-        """Step along the parameters' gradients, and give the norm that those had."""
-        if self._holding_back:
-            return math.nan
-        limit = update.max_grad_norm or math.inf
-        norm = torch.nn.utils.clip_grad_norm_(self.parameters.values(), limit).item()
-        if not math.isfinite(norm):
-            raise RunError("The gradient is not finite. Lower --lr, or use --precision float32.")
-        self._optimizer.param_groups[0].update(
-            lr=update.learning_rate, weight_decay=update.weight_decay
-        )
-        self._optimizer.step()
-        return norm
 
     @abstractmethod
     def _forget(self) -> None:

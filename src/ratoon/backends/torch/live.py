@@ -57,7 +57,7 @@ class TorchLiveSampler:
         """The cache holds ``settings.cache_tokens``, but at least ``max_length``."""
         self._settings = settings
         self._base = base = loading.load_model(settings).requires_grad_(False)
-        base.to(torch.device(settings.device))
+        loading.place(base, settings)
         self.context_length = min(max_length, loading.context_length(base.config))
         self._on_tree = not isinstance(choose_engine(base, settings), PlainEngine)
         self._cache = PrefixCache(max(settings.cache_tokens, self.context_length))

@@ -124,6 +124,17 @@ def load_model(settings: TorchSettings) -> PreTrainedModel:
     return model
 
 
+def place(model: torch.nn.Module, settings: TorchSettings) -> None:
+    """Move the model to its device."""
+    try:
+        model.to(settings.device)
+    except torch.OutOfMemoryError as error:
+        raise ModelError(
+            f"The GPU ran out of memory as {settings.model} loaded. End the other programs that "
+            "use it, add --qlora, or use a smaller model."
+        ) from error
+
+
 def attach_adapter(model: PreTrainedModel, settings: TorchSettings) -> PeftModel:
     """Add the given adapter to the model, or a new one."""
     config = read_adapter(settings.adapter) if settings.adapter else _lora(model, settings)

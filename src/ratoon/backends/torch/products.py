@@ -14,8 +14,8 @@ from torch import Tensor
 
 USUAL_ROWS = 64
 
-MEMORY_SHARE = 1 / 5
-"""Weights are kept twice only if they take at most this share of the machine's memory."""
+MEMORY_SHARE = 1 / 8
+"""Weights may take this share of the machine's memory, to be laid out and folded as well."""
 
 
 def lay_out(weight: Tensor) -> Tensor:

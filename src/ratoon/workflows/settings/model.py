@@ -31,7 +31,7 @@ class ModelConfig(Settings):
     backend: Literal["cpu", "cuda", "mlx", "tinker"] | None = None
     """Where it runs. By default a CUDA GPU if there is one, and else the CPU."""
     remote_timeout: Positive = 600.0
-    """Seconds to wait for Tinker, vLLM or Atropos."""
+    """Seconds to wait for Tinker, vLLM, Atropos, or a Ray process's loading or job."""
     precision: Literal["float32", "bfloat16"] | None = None
     """By default bfloat16 where the hardware has it."""
     qlora: bool = False
