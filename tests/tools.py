@@ -53,6 +53,7 @@ def skyrl(model, folder):
         "PATH": f"{programs}:{os.environ['PATH']}",
         "VIRTUAL_ENV": str(programs.parent),
         "JAX_PLATFORMS": "cpu",
+        "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",  # compiling is nearly all of its time
         "HF_HUB_OFFLINE": "1",
         "UV_OFFLINE": "1",
     }

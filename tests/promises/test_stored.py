@@ -60,10 +60,10 @@ def test_the_judges_verdicts_are_still_cached(stored):
     assert requests == []
 
 
-def test_a_dump_can_be_trained_on_and_is_known_as_held_out(stored):
-    result = ratoon.train(**TINY, task="chat", data="dump/sampled.jsonl", steps=1)
+def test_a_dump_can_be_trained_on_and_is_known_as_held_out(stored, caplog):
+    ratoon.train(**TINY, task="chat", data="dump/sampled.jsonl", steps=1)
 
-    assert "held" in json.dumps(result.summary())
+    assert "7 of the training rows are rollouts of a test" in caplog.text
 
 
 def test_the_dashboard_lists_every_run(stored):

@@ -220,10 +220,11 @@ def test_kl_above_the_limit_stops_before_the_update_even_without_a_penalty(backe
     method = Grpo(kl=KlControl(0, limit=0.01))
     method.begin(backend)
     drift(backend)
-    before = rewarded(backend, 0)
+    probe = [Continuation(PROMPT, (10,))]
+    (before,) = backend.logprobs(probe)
 
     step = method.step(backend, live(backend), 2, UPDATE)
 
     assert "--kl-max" in step.stop_reason
     assert not step.updated
-    assert rewarded(backend, 0) == before
+    assert backend.logprobs(probe) == [pytest.approx(before, abs=1e-5)]

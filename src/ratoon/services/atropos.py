@@ -8,6 +8,9 @@ from ratoon.services.json_server import JsonServer
 
 MAX_BATCH_BYTES = 500_000_000
 
+ENDLESS = 2**31 - 1
+"""An environment stops after the batches that its trainer announces, and stale ones count too."""
+
 
 class Info(BaseModel):
     """What the trainer registered. Both are -1 before one has."""
@@ -29,6 +32,10 @@ class Enrolment(BaseModel):
     starting_step: int = 0
     num_steps: int = -1
 
+    @property
+    def last_step(self) -> int | None:
+        return self.num_steps if 0 <= self.num_steps < ENDLESS else None
+
 
 class _Batch(BaseModel):
     batch: list[dict[str, Any]] | None
@@ -49,8 +56,8 @@ class AtroposApi:
     async def status(self) -> Status:
         return await self.server.ask(Status, "/status")
 
-    async def register(self, name: str, rows: int, max_length: int, batches: int) -> None:
-        """Announce a trainer that will take so many batches, each of so many rows."""
+    async def register(self, name: str, rows: int, max_length: int) -> None:
+        """Announce a trainer that will take any number of batches, each of so many rows."""
         body = {
             "wandb_group": name,
             "wandb_project": "ratoon",
@@ -59,7 +66,7 @@ class AtroposApi:
             "checkpoint_dir": "",
             "save_checkpoint_interval": -1,
             "starting_step": 0,
-            "num_steps": batches,
+            "num_steps": ENDLESS,
         }
         await self.server.tell("/register", body)
         if (info := await self.info()) != Info(batch_size=rows, max_token_len=max_length):

@@ -73,6 +73,7 @@ def offer_task(*, progress: Progress = no_progress, **settings: Any) -> OfferRes
         assert seat.env_id is not None
         trainer = loop.run(api.info())
         batch = max(1, trainer.batch_size // config.group_size)
+        owed = (seat.last_step or 0) * batch
 
         def wanted() -> int | None:
             """Few enough that the queue stays near the trainer's weights."""
@@ -95,11 +96,10 @@ def offer_task(*, progress: Progress = no_progress, **settings: Any) -> OfferRes
                             f"{MAX_FRUITLESS} groups in a row had no episode with a score within "
                             f"the trainer's {trainer.max_token_len} tokens."
                         )
-                progress("Delivering", result.groups, config.groups or seat.num_steps * batch)
+                progress("Delivering", result.groups, config.groups or owed or result.groups)
         except ServiceError:
             # It may end between a look at its status and the next answer, or name no last step.
-            needed = max(1, seat.num_steps * batch)
-            if result.groups < needed or not loop.run(_has_gone(sampler)):
+            if result.groups < max(1, owed) or not loop.run(_has_gone(sampler)):
                 raise
             logger.info("The trainer has gone, and is owed no more groups.")
         finally:

@@ -20,9 +20,6 @@ from ratoon.workflows.running.cluster import hire
 from ratoon.workflows.running.plan import Plan
 from ratoon.workflows.running.services import Services
 
-_ENDLESS = 2**31 - 1
-"""An environment stops after the batches that its trainer announces, and stale ones count too."""
-
 
 @dataclass(frozen=True)
 class Players:
@@ -72,7 +69,7 @@ def _feed(
 ) -> Feed:
     config, vocabulary = plan.config, plan.model.vocabulary
     api, rows = services.atropos(), plan.setting("grpo", "batch_size") * config.group_size
-    loop.run(api.register(state.run_id, rows, config.max_length, _ENDLESS))
+    loop.run(api.register(state.run_id, rows, config.max_length))
     seed = derive_seed(config.seed, "generate", state.step)
     generations = Generations(
         plan.model.sampling(config.temperature), vocabulary, config.max_length, seed
