@@ -18,6 +18,7 @@ from transformers import (
 )
 from transformers.pytorch_utils import Conv1D
 
+from ratoon.backends.torch.heap import keep_freed_memory
 from ratoon.backends.torch.layers import fuse_adapter, fuse_norms
 from ratoon.backends.torch.products import pack
 from ratoon.backends.torch.settings import TorchSettings
@@ -117,8 +118,10 @@ def load_model(settings: TorchSettings) -> PreTrainedModel:
         model = _load_in_four_bits(settings, precision)
     else:
         model = load_base(settings.model, torch.float32 if settings.tuning == "full" else precision)
-    if settings.device == "cpu" and settings.tuning != "full":
-        pack(model)
+    if settings.device == "cpu":
+        keep_freed_memory()
+        if settings.tuning != "full":
+            pack(model)
     if settings.device == "cuda" and model.dtype == precision:
         fuse_norms(model)
     return model
