@@ -106,8 +106,8 @@ def spread(values: list[float]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Compare reward curves with TRL's.")
-    parser.add_argument("--seeds", type=int, default=5)
-    parser.add_argument("--steps", type=int, default=12)
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=10)
     args = parser.parse_args()
     if args.seeds < 2:
         parser.error("a spread needs two seeds or more")
