@@ -96,7 +96,7 @@ class DecodeCache:
 
         def multiply(by_slot: Tensor, matrices: Tensor) -> Tensor:
             """All the slots that share a matrix meet it in one product."""
-            stacked = by_slot.unflatten(1, (matrices.shape[1], -1)).flatten(2, 3)
+            stacked: Tensor = by_slot.unflatten(1, (matrices.shape[1], -1)).flatten(2, 3)
             return (stacked @ matrices).view(*shape, matrices.shape[3])
 
         scores = [multiply(queries, part[0].mT) for part in parts]

@@ -41,7 +41,7 @@ def read_config(model: str) -> PreTrainedConfig:
 
 def skeleton(config: PreTrainedConfig) -> PreTrainedModel:
     """The model with only the shapes of its weights."""
-    with _explained(config.name_or_path), torch.device("meta"):
+    with _explained(str(config.name_or_path)), torch.device("meta"):
         model: PreTrainedModel = AutoModelForCausalLM.from_config(config)
     return model
 
