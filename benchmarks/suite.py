@@ -14,7 +14,7 @@ from workloads import WORKLOADS, Workload
 from ratoon.backends.torch import hardware
 
 MICRO_BATCHES = {"gate": 4, "agent": 4, "long answer": 8, "supervised": 4}
-"""TRL's, unless --micro-batch gives some to try. It has no trainer for any task's episodes."""
+"""TRL's, unless --micro-batch gives some to try. TRL is not timed on episodes."""
 
 
 def quickest_trl(workload: Workload, sizes: list[int], steps: int) -> tuple[int, Cost]:

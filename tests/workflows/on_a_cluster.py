@@ -24,11 +24,15 @@ def lose_most_of_a_crew(address):
     with connected(address, {}):
         from ratoon.services.crew import Crew
 
-        crew = Crew("clerk", 4, lambda: 41, {"CPU": 0}, timeout=120)
+        crew = Crew("clerk", 5, lambda: 41, {"CPU": 0}, timeout=120)
         crew.wait_until_loaded()
-        for pid in [crew.start(lambda _: os.getpid())() for _ in range(4)][:3]:
-            os.kill(pid, signal.SIGKILL)
-        print("The crew answers", crew.start(lambda held: held + 1)())
+        pids = [crew.start(lambda _: os.getpid())() for _ in range(5)]
+        crew._kind = crew._kind.options(num_cpus=99)  # new members find no place to run
+        for lost in pids[:3], pids[3:4]:
+            for pid in lost:
+                os.kill(pid, signal.SIGKILL)
+            answers = {crew.start(lambda held: held + 1)() for _ in range(2)}
+        print("The crew answers", *answers)
 
 
 def main(config, folder):

@@ -106,7 +106,7 @@ def test_a_killed_worker_costs_only_the_group_that_it_was_playing(overlapping):
 
 def test_a_job_outlasts_the_loss_of_many_processes_at_once(overlapping):
     said = (overlapping / "said").read_text()
-    assert said.count("A clerk died.") == 3
+    assert said.count("A clerk died.") == 4
     assert "The crew answers 42" in said
 
 

@@ -107,19 +107,26 @@ class Crew(Generic[Hand]):
         return _Member(actor, actor.do.remote(bool))
 
     def _replace_the_dead(self, known: _Member) -> None:
-        """A lost machine takes many, and a job must not spend its attempts on those."""
+        """A lost machine takes many, and a job must not spend its attempts on those.
+
+        Members that still load are not asked, since they may have no place to run.
+        """
         ray.kill(known.actor)
-        for place, answer in enumerate([member.actor.do.remote(bool) for member in self._members]):
+        answers = {member: member.actor.do.remote(bool) for member in {known, *self._loaded()}}
+        for member, answer in answers.items():
             try:
                 self._get(answer)
             except (RayActorError, OutOfMemoryError):
                 logger.warning("A %s died. Its work is redone, and a new one starts.", self._role)
-                self._members[place] = self._hire()
+                self._members[self._members.index(member)] = self._hire()
 
-    def _send(self, work: Callable[..., Any], arguments: tuple[object, ...]) -> tuple[_Member, Any]:
+    def _loaded(self) -> list[_Member]:
         awaited = [member.loaded for member in self._members]
         loaded, _ = ray.wait(awaited, num_returns=self.size, timeout=0)
-        able = [member for member in self._members if member.loaded in loaded] or self._members
+        return [member for member in self._members if member.loaded in loaded]
+
+    def _send(self, work: Callable[..., Any], arguments: tuple[object, ...]) -> tuple[_Member, Any]:
+        able = self._loaded() or self._members
         member = able[self._turn % len(able)]
         self._turn += 1
         return member, member.actor.do.remote(work, *arguments)
