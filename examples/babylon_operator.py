@@ -1,4 +1,4 @@
-"""From a PostgreSQL database like Babylon's to a promoted model for each of two archetypes.
+"""From a PostgreSQL database like Babylon's to a tested candidate for each of two archetypes.
 
 python examples/babylon_operator.py postgresql://user@localhost/EMPTY_DATABASE
 
