@@ -143,7 +143,8 @@ def test_ollama_writes_the_prompts_of_training(ollama, tmp_path, template):
     assert counted == len(renderer.prompt(CHAT).tokens)
 
     parameters = {"type": "object", "properties": {"n": {"type": "number"}}}
-    tools = [{"type": "function", "function": {"name": n, "parameters": parameters}} for n in "fg"]
+    declared = {"description": "Adds.", "parameters": parameters}
+    tools = [{"type": "function", "function": {"name": name, **declared}} for name in "fg"]
     call = {"function": {"name": "f", "arguments": {"n": 1}}}
     used = [*CHAT[:2], {"role": "assistant", "content": "", "tool_calls": [call, call]}]
     used += [{"role": "tool", "content": "2"}] * 2
