@@ -42,6 +42,11 @@ def test_the_help_has_every_setting_with_its_default(cli):
     assert "--lora, --no-lora" in page
 
 
+@pytest.mark.parametrize("name", ["promote", "compare", "watch", "atropos"])
+def test_the_help_does_not_offer_a_flag_that_the_command_refuses(cli, name):
+    assert "\n  --adapter " not in cli(name, "--help").out
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_manual_uses_only_commands_and_flags_that_exist(page):
     text = page.read_text()

@@ -115,3 +115,10 @@ def test_the_rules_are_reward_functions():
     functions = [Reward(name, getattr(rewards, f"{name}_reward")) for name in parts]
     assert asyncio.run(score_reply(functions, [], reply, {})).parts == parts
     assert parts == {"action": 1, "format": 0.75, "reasoning": 0.5, "length": 0.6}
+
+
+@pytest.mark.parametrize("part", ["action", "format", "reasoning", "length"])
+def test_each_part_is_a_reward_function_of_its_own(part):
+    reward = getattr(rewards, f"{part}_reward")
+
+    assert reward([], f"<think>{LONG_REASONS}</think>{BUY}", {}) > reward([], "Hello", {})

@@ -133,6 +133,16 @@ def test_an_upstream_that_is_down_is_a_bad_gateway(store_url):
             ask(proxy)
 
 
+def test_a_silent_upstream_is_waited_for_as_long_as_the_remote_timeout(store_url):
+    with socket.create_server(("127.0.0.1", 0)) as mute:
+        url = f"http://127.0.0.1:{mute.getsockname()[1]}"
+        with (
+            serving(upstream=url, remote_timeout=0.1, database_url=store_url) as proxy,
+            pytest.raises(openai.InternalServerError, match="504"),
+        ):
+            ask(proxy)
+
+
 def test_the_better_of_two_models_upstream_gets_everyone(store_url):
     with endpoint(lambda request: (200, ANSWER | {"model": request["model"]})) as (url, _):
         models = {"model": "old", "canary_model": "new", "canary_share": 0.5}

@@ -1,7 +1,9 @@
 """Both ways through the real ``run-api``."""
 
+import json
 import os
 import shlex
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -80,6 +82,18 @@ def test_an_offer_with_nothing_to_deliver_ends(tiny_model, chats, monkeypatch):
     with pytest.raises(ratoon.TaskError, match="within the trainer's 1 tokens"):
         ratoon.offer_task(**task, groups=1)
     api.leave.assert_awaited_once()
+
+
+def test_an_offer_needs_no_room_for_the_trainers_model(tiny_model, chats, tmp_path, caplog):
+    huge = shutil.copytree(tiny_model, tmp_path / "huge")
+    shape = json.loads((huge / "config.json").read_text()) | {"intermediate_size": 2**32}
+    (huge / "config.json").write_text(json.dumps(shape))
+    task = {"task": "chat", "data": chats, "reward": code("checksum"), "model": str(huge)}
+
+    with pytest.raises(ratoon.ServiceError, match="Atropos API"):
+        ratoon.offer_task(**task, api_port=free_port(), remote_timeout=0.1, token_budget=64)
+
+    assert "No effect, as the trainer runs the model: --token-budget" in caplog.text
 
 
 def test_broken_groups_and_requests_are_refused_and_waiting_ends(settings):

@@ -97,8 +97,9 @@ def test_a_hybrid_epoch_lasts_until_the_logs_have_gone_round(live, ratio, steps)
     assert ratoon.dry_run(**settings, mode="hybrid").config.grpo_steps == steps
 
 
-def test_resampling_by_the_rules_alone_is_warned_of(live, caplog):
-    ratoon.dry_run(**live, mode="offline", offline="resample")
+@pytest.mark.parametrize("task", [SAY_Y, "logs"], ids=["live", "logs"])
+def test_resampling_by_the_rules_alone_is_warned_of(live, caplog, task):
+    ratoon.dry_run(**live | {"task": task, "method": "grpo"}, mode="offline", offline="resample")
 
     assert "scores only the form of an answer" in caplog.text
 

@@ -183,6 +183,16 @@ def test_evidence_against_a_version_that_is_no_longer_live_promotes_nothing(scal
     assert not ratoon.promote(1, **unseen).passed
 
 
+def test_a_version_in_a_named_store_can_be_trained_on_and_can_play(scaled, unseen, tmp_path):
+    store = {"database_url": f"sqlite:///{tmp_path}/elsewhere.sqlite"}
+    ratoon.promote(scaled(1), force=True, **store)
+    settings = {"adapter": "default@live", "steps": 1, "output": tmp_path / "run", **store}
+
+    assert ratoon.train(**unseen, **settings).adapter.is_dir()
+    assert ratoon.train(output=tmp_path / "run", resume=True).adapter.is_dir()
+    assert ratoon.simulate(agent=["default@live"], episodes=1, **store).episodes == 1
+
+
 def test_one_name_has_one_base(scaled, tiny_model, tmp_path):
     other = str(shutil.copytree(tiny_model, tmp_path / "other-model"))
     ratoon.promote(scaled(1), force=True)

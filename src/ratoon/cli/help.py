@@ -37,7 +37,7 @@ def help_of(name: str) -> str:
 def _by_subject(settings: Argument) -> dict[str, list[Argument]]:
     """A flag goes under the first line of the class that declares it last."""
     classes = get_args(settings.hint)[0].__mro__
-    left = {argument.keys[0]: argument for argument in settings.children}
+    left = {one.keys[0]: one for one in settings.children if one.keys[0] not in classes[0].UNLISTED}
     found = {
         kind: [left.pop(name) for name in inspect.get_annotations(kind) if name in left]
         for kind in classes

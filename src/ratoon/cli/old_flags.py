@@ -22,7 +22,7 @@ _OF_TRAINING = {
 }
 RENAMED = {
     "train": _ANYWHERE | _OF_TRAINING,
-    "sweep": _ANYWHERE | _OF_TRAINING,
+    "sweep": _ANYWHERE | _OF_TRAINING | {"--output-dir": "--output"},
     "eval": _ANYWHERE | {"--count": "--eval-size"},
     "chat": _ANYWHERE,
 }
@@ -42,6 +42,9 @@ RETIRED = {
     "--rl-adapter": _COMPARE,
     "--pure-rl-adapter": _COMPARE,
     "--system-prompt-file": "Give the whole prompt as --prompt-template.",
+    "--archetypes": "Give them to sweep with commas, as --archetype trader,degen.",
+    "--all": "`ratoon sweep` trains all archetypes unless --archetype names some.",
+    "--parallel": "A sweep trains its archetypes in turn. --workers spreads each run over Ray.",
     "--verbose": "Progress and refused records are always shown. `eval --dump` keeps the answers.",
 }
 

@@ -12,6 +12,11 @@ from typing import Any
 from ratoon.core.chats import Message, Tool
 
 
+def archetype_name(spelled: str) -> str:
+    """The one spelling under which an archetype is stored and looked up."""
+    return spelled.strip().lower().replace("_", "-")
+
+
 @dataclass(frozen=True, kw_only=True)
 class Call:
     """One request to a model, and its answer."""

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from ratoon.core.errors import DataError
-from ratoon.core.trajectories import Trajectory
+from ratoon.core.trajectories import Trajectory, archetype_name
 from ratoon.formats.log_schema import (
     EPISODE,
     MARKS,
@@ -129,7 +129,7 @@ def _archetypes(episode: LoggedEpisode, steps: list[LoggedStep]) -> Iterator[str
     for holder in _holders(episode, steps):
         name = holder.get("archetype") if isinstance(holder, dict) else None
         if isinstance(name, str) and name.strip():
-            yield name.strip().lower().replace("_", "-").replace("\0", "\ufffd")
+            yield archetype_name(name).replace("\0", "\ufffd")
 
 
 def _holders(episode: LoggedEpisode, steps: list[LoggedStep]) -> Iterator[Any]:

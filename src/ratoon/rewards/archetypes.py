@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ratoon.core.errors import ConfigError
+from ratoon.core.trajectories import archetype_name
 
 _BUILT_IN = Path(__file__).with_name("archetypes.toml")
 _USUALLY_LOW = {"max_drawdown", "largest_loss"}
@@ -106,7 +107,7 @@ def _read(path: Path) -> dict[str, dict[str, Any]]:
 
 
 def _plain(name: str) -> str:
-    return name.strip().lower().replace("_", "-") or "default"
+    return archetype_name(name) or "default"
 
 
 def _archetype(name: str, entry: dict[str, Any], base: Archetype) -> Archetype:

@@ -16,7 +16,7 @@ from ratoon.serve.api_errors import ApiError
 from ratoon.serve.calls import LABELS
 
 KEY_VARIABLE = "RATOON_UPSTREAM_KEY"
-TIMEOUT = httpx.Timeout(600, connect=10)
+CONNECT_SECONDS = 10
 MAX_STREAM_BYTES = 100_000_000
 
 # Idle connections are dropped well before a server would, so that no request meets a closing one.
@@ -27,13 +27,13 @@ _CLIENTS_FAULTS = (400, 404, 413, 422, 429)
 class Upstream:
     """An endpoint. It gets its own key, and none of a client's headers."""
 
-    def __init__(self, url: str, key: str) -> None:
+    def __init__(self, url: str, key: str, timeout: float = 600) -> None:
         self._key = key
         headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
         self._client = httpx.AsyncClient(
             base_url=read_address(url, "--upstream", "http://localhost:8080/v1", KEY_VARIABLE).url,
             headers=headers | ({"Authorization": f"Bearer {key}"} if key else {}),
-            timeout=TIMEOUT,
+            timeout=httpx.Timeout(timeout, connect=CONNECT_SECONDS),
             limits=_CONNECTIONS,
             trust_env=False,
         )

@@ -29,7 +29,6 @@ class Enrolment(BaseModel):
     status: str
     env_id: int | None = None
     """``None`` until a trainer has asked for its first batch."""
-    starting_step: int = 0
     num_steps: int = -1
 
     @property

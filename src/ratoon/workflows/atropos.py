@@ -21,7 +21,7 @@ from ratoon.services.json_server import JsonServer, UnreachableError
 from ratoon.sources import LiveSource
 from ratoon.workflows.running.services import atropos_url
 from ratoon.workflows.settings.atropos import OfferConfig
-from ratoon.workflows.settings.layers import overlay, validate
+from ratoon.workflows.settings.layers import flag, overlay, validate
 from ratoon.workflows.setup.logs_task import LogsOptions
 from ratoon.workflows.setup.model import ModelSetup
 from ratoon.workflows.setup.problems import checked_problems
@@ -117,12 +117,14 @@ def _prepare(
     given = validate(OfferConfig, setup.settings)
     if not given.model or given.adapter:
         raise ConfigError("Name the trainer's model with --model. It has the weights and adapter.")
+    if idle := [flag(name) for name in given.UNLISTED if name in given.model_fields_set]:
+        logger.warning("No effect, as the trainer runs the model: %s.", ", ".join(idle))
     task = setup.build(given, options)
     problems = checked_problems(task, options.loop)["train"]
     if task.metric in ("loss per token", "preference"):
         raise ConfigError("An environment scores fresh answers. Add --reward file.py:name.")
     defaults = {k: v for k, v in task.defaults.items() if k in ("max_tokens", "max_length")}
-    model = ModelSetup(validate(OfferConfig, overlay(defaults, setup.settings)))
+    model = ModelSetup(validate(OfferConfig, overlay(defaults, setup.settings)), runs_here=False)
     config = model.config
 
     url = config.generate_url or os.environ.get("RATOON_GENERATE_URL") or "http://127.0.0.1:9001"

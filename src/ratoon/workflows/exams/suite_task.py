@@ -31,7 +31,7 @@ logger = logging.getLogger(__name__)
 
 OF_THE_POLICY = (
     *("model", "adapter", "chat_template", "chat_template_args"),
-    *("backend", "precision", "qlora"),
+    *("backend", "remote_timeout", "precision", "qlora"),
     *("token_budget", "cache_tokens", "prefix_tree", "cuda_graphs"),
 )
 FIXED = ExamConfig.model_fields.keys() - {*OF_THE_POLICY, "suite", "database_url"}

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 
+from ratoon.core.trajectories import archetype_name
 from ratoon.store import Entry
 from ratoon.workflows.settings.logs import LogsConfig
 
@@ -87,7 +88,7 @@ def _objection(entry: Entry, config: LogsConfig, since: datetime | None) -> str 
         return f"older than --lookback-hours {config.lookback_hours:g}"
     if entry.step_count < config.min_actions:
         return f"shorter than --min-actions {config.min_actions}"
-    wanted = (config.logged_archetype or "").strip().lower().replace("_", "-")
+    wanted = archetype_name(config.logged_archetype or "")
     if wanted and wanted != (entry.archetype or "default"):
         return f"not of --logged-archetype {wanted}"
     return None

@@ -34,6 +34,8 @@ def warn_of_unused(
         idle["with --offline outcomes"] = tuple(n for n in OF_PLAY if n != "scale_rewards")
     if not given.sampler:
         idle["without --sampler vllm"] = ("vllm_host", "vllm_port", "vllm_gpu_memory")
+    if not given.sampler and given.task != "atropos":
+        idle["without --sampler vllm or --task atropos"] = ("skip_services",)
     if not resolved.workers:
         idle["without --workers"] = ("max_staleness",)
     if given.task != "atropos":

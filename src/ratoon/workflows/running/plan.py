@@ -22,7 +22,7 @@ from ratoon.workflows.setup.hybrid import adds_logs, mode_defaults, read_logs, w
 from ratoon.workflows.setup.logs_task import LogsOptions
 from ratoon.workflows.setup.model import ModelSetup
 from ratoon.workflows.setup.problems import checked_problems
-from ratoon.workflows.setup.task import TaskSetup
+from ratoon.workflows.setup.task import TaskSetup, without_store
 
 DEFAULT_EPOCHS = 3
 
@@ -52,6 +52,8 @@ class Plan:
         given = validate(TrainConfig, settings)
         check_consistent(given)
         own = without_logs(given) if adds_logs(given) else given
+        if own.adapter:  # which may have been named as a version in the store
+            own = without_store(own)
         self.task = setup.build(own, options, format_only=given.format_only)
         self.problems: dict[Split, Sequence[Problem]] = checked_problems(self.task, options.loop)
         self.logs = read_logs(setup, given, self.problems, options) if adds_logs(given) else None

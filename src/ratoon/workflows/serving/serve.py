@@ -61,8 +61,11 @@ def _check(config: ServeConfig, key: str) -> None:
     given = config.model_fields_set
     if not (key or is_loopback(config.host)):
         raise ConfigError(f"Others can reach --host {config.host}, so set {KEY_VARIABLE}.")
-    if config.upstream and (local := given & ModelConfig.model_fields.keys() - {"model"}):
+    local = given & ModelConfig.model_fields.keys() - {"model", "remote_timeout"}
+    if config.upstream and local:
         raise ConfigError(f"{flag(min(local))} has no effect on a model at --upstream.")
+    if not config.upstream and (idle := sorted(given & {*config.UNLISTED, "remote_timeout"})):
+        logger.warning("No effect on a model that is served here: %s.", ", ".join(map(flag, idle)))
     if config.canary_model and not (config.upstream and config.model and config.capture):
         raise ConfigError(
             "--canary-model needs --upstream, a --model there to be judged against, and capture. "

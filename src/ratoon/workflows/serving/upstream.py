@@ -20,7 +20,8 @@ logger = logging.getLogger(__name__)
 @asynccontextmanager
 async def upstream_service(config: ServeConfig, store: Store) -> AsyncIterator[Service]:
     """The registry has no part in it, so a canary's verdict lasts as long as the server does."""
-    async with aclosing(Upstream(config.upstream or "", read_token(KEY_VARIABLE))) as upstream:
+    upstream = Upstream(config.upstream or "", read_token(KEY_VARIABLE), config.remote_timeout)
+    async with aclosing(upstream):
         live = Contender(UpstreamModel(upstream, config.model), config.model or "upstream")
         if not config.model:
             yield Service(Router(Lineup(live)), None, listing=partial(upstream.ask, "models"))

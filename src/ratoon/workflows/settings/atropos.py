@@ -12,6 +12,11 @@ from ratoon.workflows.settings.task import TaskConfig
 class OfferConfig(AtroposApiConfig, TaskConfig):
     """What is offered to an Atropos trainer."""
 
+    UNLISTED = (
+        *("adapter", "backend", "precision", "qlora"),
+        *("token_budget", "cache_tokens", "prefix_tree", "cuda_graphs"),
+    )
+
     model: str | None = None
     """The trainer's model, of which only the tokenizer is read."""
     generate_url: Annotated[str | None, Field(repr=False)] = None

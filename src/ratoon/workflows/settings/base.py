@@ -1,6 +1,6 @@
 """What all settings are built from."""
 
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -15,6 +15,9 @@ class Settings(BaseModel):
 
     In a command's help, the first line of a class's docstring is the heading of its settings.
     """
+
+    UNLISTED: ClassVar[tuple[str, ...]] = ()
+    """Inherited settings for which the command has no use. Its help leaves them out."""
 
     model_config = ConfigDict(
         extra="forbid",

@@ -44,3 +44,5 @@ class GateConfig(RegistryConfig):
 
 class PromoteConfig(ExamConfig, GateConfig):
     """The settings of `promote`."""
+
+    UNLISTED = ("adapter",)

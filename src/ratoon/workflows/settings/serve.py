@@ -1,22 +1,27 @@
 """The settings of `serve`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field
 
 from ratoon.workflows.settings.base import Count, NonNegative, Positive
 from ratoon.workflows.settings.logs import StoreConfig
 from ratoon.workflows.settings.model import ModelConfig
+from ratoon.workflows.settings.registry import Name
 
 
 class ServeConfig(StoreConfig, ModelConfig):
     """What is served, and where."""
 
+    UNLISTED = ("cuda_graphs",)
+
     model: str | None = None
     """A hub name or a folder, by default the live version's base. Or a model at --upstream."""
     adapter: Path | None = None
     """Serve this run, PEFT folder or version, in place of following the registry."""
+    backend: Literal["cpu", "cuda", "mlx", "tinker"] | None = None
+    """Only cpu and cuda serve, with an adapter from any. By default a GPU if there is one."""
     max_tokens: Count = 256
     """The longest answer, for a request that does not say."""
     max_length: Count = 4096
@@ -24,7 +29,7 @@ class ServeConfig(StoreConfig, ModelConfig):
     temperature: NonNegative = 1.0
     """For a request that does not say. 0 takes the likeliest token."""
 
-    name: Annotated[str, Field(min_length=1)] = "default"
+    name: Name = "default"
     """The model's name in the registry, and in requests."""
     host: Annotated[str, Field(min_length=1)] = "127.0.0.1"
     """The address to listen on. Beyond this machine, RATOON_API_KEY must be set."""
@@ -43,6 +48,8 @@ class ServeConfig(StoreConfig, ModelConfig):
 
     upstream: Annotated[str | None, Field(repr=False)] = None
     """Pass calls on to this OpenAI-compatible endpoint. Its key is RATOON_UPSTREAM_KEY."""
+    remote_timeout: Positive = 600.0
+    """Seconds to wait for --upstream."""
     canary_model: str | None = None
     """A second model at --upstream, to try on a share of the users."""
     canary_share: Annotated[float, Field(gt=0, lt=1)] = 0.1

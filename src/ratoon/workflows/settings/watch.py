@@ -14,6 +14,8 @@ from ratoon.workflows.settings.train import TrainConfig
 class WatchConfig(GateConfig, SuiteConfig, TrainConfig):
     """When a round begins, and what it trains and is tested on."""
 
+    UNLISTED = ("adapter", "reset_adapter", "lora")
+
     task: str | None = "logs"
     """logs tests on the latest of a round's data. trading or file.py:name tests in that world."""
     suite: str | None = None

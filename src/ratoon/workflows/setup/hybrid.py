@@ -1,6 +1,5 @@
 """Logs for a live task to learn from, alone or beside its own play."""
 
-import logging
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -15,8 +14,6 @@ from ratoon.workflows.settings.logs import CallsConfig, LogsConfig, ScoringConfi
 from ratoon.workflows.settings.train import TrainConfig
 from ratoon.workflows.setup.logs_task import LogsOptions, logs_defaults
 from ratoon.workflows.setup.task import TaskSetup
-
-logger = logging.getLogger(__name__)
 
 DEFAULT_ONLINE_RATIO = 0.2
 
@@ -63,11 +60,6 @@ def read_logs(
     """The logs as a task that is all for training, less what the live task holds out."""
     if config.reward and config.offline != "resample":
         raise ConfigError("--reward does not apply here: only --offline resample would use it.")
-    if config.offline == "resample" and not (config.reward or config.judge_model):
-        logger.warning(
-            "Without --reward or --judge-model, --offline resample scores only the form of an "
-            "answer, and nothing that the task or the logs paid for."
-        )
     method = config.method if config.mode == "offline" else "grpo"
     settings = overlay(config.model_dump(include=_OF_LOGS), {"task": "logs", "method": method})
     held_out = {

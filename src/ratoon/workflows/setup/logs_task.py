@@ -57,6 +57,11 @@ def build_logs_task(
     use = _use(config)
     if use == "resample" and rewards and config.judge_model:
         raise ConfigError("Fresh answers are scored by --reward or by --judge-model, not both.")
+    if use == "resample" and not (rewards or config.judge_model):
+        logger.warning(
+            "Without --reward or --judge-model, --offline resample scores only the form of an "
+            "answer, and nothing that the logs' episodes earned."
+        )
     splits, refused = _read(config, options, only_test)
 
     scorer = build_scorer(config)

@@ -30,13 +30,16 @@ _OF_THIS_MACHINE = ("precision", "token_budget", "cache_tokens")
 class ModelSetup(Generic[Config]):
     """Checks all that can be checked of a model without reading its weights.
 
+    Args:
+        runs_here: Otherwise another program has the weights, so they need not fit this machine.
+
     Attributes:
         config: The given one, with what the hardware decides filled in and its paths absolute.
         renderer: The model's tokenizer and chat template.
         vocabulary: The number of token ids.
     """
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, *, runs_here: bool = True) -> None:
         config = with_adapter_found(config)
         self._backend = backend_setup(config)
         machine, name = self._backend.machine, self._backend.name
@@ -51,7 +54,8 @@ class ModelSetup(Generic[Config]):
         if full and config.qlora:
             raise ConfigError("--qlora trains an adapter, so it cannot run with --no-lora.")
         footprint = Footprint(loading.skeleton(shape), precision, full, config.qlora)
-        machine = self._backend.fitted(model, footprint)
+        if runs_here:
+            machine = self._backend.fitted(model, footprint)
         if config.adapter:
             loading.check_adapter(config.adapter, model)
 

@@ -15,6 +15,7 @@ from ratoon.market import AGENTS
 from ratoon.tasks.function import FunctionTask
 from ratoon.tasks.trading.schema import reply_schema
 from ratoon.tasks.trading.seat import Seat
+from ratoon.workflows.registry.names import names_version
 from ratoon.workflows.running.folder import weights_in
 from ratoon.workflows.settings.layers import flag
 from ratoon.workflows.settings.model import ModelConfig
@@ -44,7 +45,7 @@ def agent_names(config: SimulateConfig) -> list[str]:
     if not names:
         raise ConfigError(f"Say who plays: --agent {', '.join(AGENTS)}, a model or an adapter.")
     for name in names:
-        if not (name in (*AGENTS, MODEL) or "/" in name or (name and Path(name).is_dir())):
+        if not (name in (*AGENTS, MODEL) or _names_weights(name)):
             near = difflib.get_close_matches(name, AGENTS, n=1)
             choices = f"Use {', '.join(AGENTS)}, or the folder or hub name of a model or adapter."
             hint = f"Did you mean {near[0]}?" if near else choices
@@ -80,8 +81,12 @@ def speaker(name: str, config: SimulateConfig, loop: EventLoop) -> Speaker:
     return Speaker(str(setup.config.adapter or setup.config.model), reply)
 
 
+def _names_weights(name: str) -> bool:
+    return "/" in name or names_version(name) or bool(name and Path(name).is_dir())
+
+
 def _is_adapter(name: str) -> bool:
-    return name not in (*AGENTS, MODEL) and is_adapter(weights_in(name))
+    return name not in (*AGENTS, MODEL) and (names_version(name) or is_adapter(weights_in(name)))
 
 
 def _pose(seat: Seat, constrain: bool) -> Problem:

@@ -15,6 +15,7 @@ from ratoon.core.seeds import derive_seed
 from ratoon.evaluation.results import Evaluation, Trial
 from ratoon.market import Scenario, World
 from ratoon.tasks.trading.seat import Seat
+from ratoon.workflows.registry.names import names_version
 from ratoon.workflows.settings.layers import overlay, validate
 from ratoon.workflows.settings.simulate import SimulateConfig
 from ratoon.workflows.setup.trading_scenarios import check_difficulty_applies, own_scenarios, pool
@@ -106,7 +107,10 @@ def simulate(*, progress: Progress = no_progress, **settings: Any) -> SimulateRe
 def _scenarios(
     config: SimulateConfig, progress: Progress
 ) -> tuple[list[Scenario], tuple[str, ...]]:
-    own, refused = own_scenarios(config, config, progress, to_test=config.split != "train")
+    logs = config
+    if not config.logged_scenarios and any(map(names_version, (config.adapter, *config.agent))):
+        logs = config.model_copy(update={"database_url": None})
+    own, refused = own_scenarios(config, logs, progress, to_test=config.split != "train")
     check_difficulty_applies(config, own)
     chosen = own or pool(config, config.split, config.episodes)
     return list(islice(cycle(chosen), config.episodes)), refused
