@@ -1,6 +1,8 @@
 """Bad input gets a message and an exit code: 2 for a usage error, 1 for a job that failed."""
 
 import json
+import sqlite3
+from contextlib import closing
 
 import pytest
 
@@ -36,6 +38,9 @@ def refused(monkeypatch, tmp_path):
         (["--steps", "2", "--epochs", "1"], "--steps or --epochs, not both"),
         (["--method", "grpo"], "GRPO needs a reward"),
         (["--reset-adapter"], "needs an --adapter"),
+        (["--steps", "2", "a.toml", "stray"], "No flag comes before: stray"),
+        (["absent.jsonl"], "Data goes after --data"),
+        (["--output", f"{__file__}/run"], "is a file, so nothing can be written under it"),
         (["--resume"], "--resume needs the run's folder"),
         (["--format-only"], "it is for --task should-respond"),
         (["--wandb-entity", "team"], "need a --wandb-project"),
@@ -68,6 +73,7 @@ def test_a_missing_or_unknown_task_is_a_usage_error(cli, tiny, refused, flags, m
     [
         ("lora_rnak = 4", "lora_rnak: no such setting; did you mean lora_rank?"),
         ("group_size = 1", "group_size: input should be greater than or equal to 2"),
+        ("[train]\nsteps = 2", "remove the line [train]"),
         ("steps = ", "is not valid TOML"),
         ("lora-rank = 4\nlora_rank = 8", "gives a setting twice"),
     ],
@@ -139,6 +145,36 @@ def test_a_reward_that_raises_is_named_with_its_file_and_line(train, refused):
 def test_a_reward_file_that_fails_to_load_is_named_with_its_line(train, refused, tmp_path):
     (tmp_path / "broken.py").write_text("\nimport no_such_package\n")
     refused(train("--reward", "broken.py:score"), 2, "no_such_package", "broken.py:2")
+
+
+def test_a_reward_file_that_exits_when_imported_is_no_success(train, refused, tmp_path):
+    (tmp_path / "script.py").write_text("raise SystemExit(0)")
+    refused(train("--reward", "script.py:score"), 2, "script.py exited as it was imported")
+
+
+def test_a_task_that_forgets_to_await_the_model_is_warned_of(cli, tiny, tmp_path):
+    (tmp_path / "mine.py").write_text("async def play(problem, policy):\n    return 1.0\n")
+    finished = cli("eval", "--task", "mine.py:play", "--eval-size", 2, *tiny)
+    assert "never asked the model" in finished.err
+
+
+def test_a_mistyped_adapter_is_said_not_to_exist(cli, tiny, refused):
+    refused(cli("chat", *tiny, "--adapter", "default@lvie"), 1, "does not exist", "NAME@live")
+
+
+def test_a_chat_template_with_a_syntax_error_is_named_with_its_line(cli, tiny, refused, tmp_path):
+    (tmp_path / "bad.jinja").write_text("\n{{ messages }")
+    refused(cli("chat", *tiny, "--chat-template", "bad.jinja"), 1, "Line 2 of the chat template")
+
+
+def test_a_database_given_as_data_is_recognised(cli, tiny, refused):
+    with closing(sqlite3.connect("store.db")) as database:
+        database.execute("CREATE TABLE t (x)")
+    refused(cli("train", "--task", "chat", "--data", "store.db", *tiny), 1, "--database-url")
+
+
+def test_a_sweep_does_not_go_into_a_single_run(cli, tiny, sft_run, refused):
+    refused(cli("sweep", *tiny, "--output", sft_run.output, "--resume"), 2, "a single run")
 
 
 def test_an_existing_run_is_left_untouched(train, sft_run, refused):

@@ -131,14 +131,26 @@ def test_pairs_compare_answers_to_one_prompt_in_one_window(output):
         ({"format": "trajectories", "min_score": 1}, ConfigError, "--min-score has no use"),
         ({"format": "csv"}, ConfigError, "end --output in .csv"),
         ({"output": "logs.jsonl"}, ConfigError, "outside --data"),
+        ({"overwrite": False}, ConfigError, "already exists"),
+        ({"output": "store.sqlite"}, ConfigError, "end --output in .jsonl"),
+        ({"output": "out.jsonl/more.jsonl"}, ConfigError, "out.jsonl is a file"),
     ],
 )
 def test_a_failure_leaves_an_earlier_file_as_it_was(settings, error, problem):
     Path("out.jsonl").write_text("earlier")
+    replacing = {"overwrite": True}
     with pytest.raises(error, match=problem):
-        write_dataset(**{"data": logs(episode()), "output": "out.jsonl"} | settings)
+        write_dataset(**{"data": logs(episode()), "output": "out.jsonl"} | replacing | settings)
     assert Path("out.jsonl").read_text() == "earlier"
     assert not list(Path().glob(".*.partial"))
+
+
+def test_an_earlier_file_is_replaced_when_that_is_asked_for():
+    Path("out.jsonl").write_text("earlier")
+
+    result = write_dataset(data=logs(episode()), output="out.jsonl", overwrite=True)
+
+    assert len(read_chats(result.output).rows) == result.written
 
 
 def test_a_call_that_training_would_refuse_is_reported(capsys):

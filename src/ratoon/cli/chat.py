@@ -34,6 +34,8 @@ def chat(
         else:
             conversation.say(message, lambda text: print(text, end="", flush=True))
             print()
+    if not (sys.stdin.isatty() or any(m["role"] == "user" for m in conversation.messages)):
+        stderr.print("The input was empty, so there was nothing to answer.")
     if as_json:
         print(json.dumps({"messages": conversation.messages}))
     return 0

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from importlib import import_module
 
-from cyclopts import App, CycloptsError, Parameter
+from cyclopts import App, CycloptsError, Parameter, UnusedCliTokensError
 from pydantic import ValidationError
 
 from ratoon.cli.commands import find_command
@@ -36,7 +36,10 @@ def parse(words: Sequence[str]) -> Callable[[], int]:
     except CycloptsError as error:
         if isinstance(error.__cause__, ValidationError):
             raise explain(error.__cause__) from None
-        raise ConfigError(f"{error}\nSee: ratoon {name} --help") from None
+        said = str(error)
+        if isinstance(error, UnusedCliTokensError):
+            said = f"No flag comes before: {' '.join(error.unused_tokens or ())}"
+        raise ConfigError(f"{said}\nSee: ratoon {name} --help") from None
     if stops:
         settings = bound.arguments["settings"]
         bound.arguments["settings"] = settings.model_copy(update={"stop": tuple(stops)})

@@ -9,9 +9,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ratoon.core.errors import RatoonError, WriteError
+from ratoon.core.errors import ConfigError, RatoonError, WriteError
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def check_place(output: Path) -> None:
+    """Refuse, before any work is done, an output that would lie under a file."""
+    if blocking := next((parent for parent in output.parents if parent.is_file()), None):
+        raise ConfigError(f"{blocking} is a file, so nothing can be written under it.")
 
 
 @contextmanager

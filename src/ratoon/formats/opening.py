@@ -20,6 +20,7 @@ from ratoon.formats.scanner import Scanner
 T = TypeVar("T")
 
 _GZIP_MAGIC = b"\x1f\x8b"
+_SQLITE_MAGIC = b"SQLite format 3\0"
 
 
 def file_records(
@@ -37,6 +38,8 @@ def file_records(
     """
     with _explaining(path), path.open("rb") as file:
         start = file.peek()
+        if start.startswith(_SQLITE_MAGIC):
+            raise DataError(f"is a database; give it as --database-url sqlite:///{path}", str(path))
         if start.startswith(PARQUET_MAGIC):
             yield from parquet_snippets(file, path)
             return

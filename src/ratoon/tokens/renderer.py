@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from jinja2 import TemplateError
+from jinja2 import TemplateError, TemplateSyntaxError
 from llguidance.hf import from_tokenizer
 from transformers import PreTrainedTokenizerBase
 
@@ -187,6 +187,8 @@ class Renderer:
                 tokenize=False,
                 **self._template_args,
             )
+        except TemplateSyntaxError as error:
+            raise ModelError(f"Line {error.lineno} of the chat template: {error}") from None
         except (TemplateError, TypeError) as error:
             raise DataError(f"the chat template refuses this conversation: {error}") from error
         return str(text)

@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from ratoon.core.errors import ConfigError
-from ratoon.core.files import sync, writing
+from ratoon.core.files import check_place, sync, writing
 from ratoon.core.progress import Progress, no_progress
 from ratoon.export import Agreement, Format, Trained, export
 from ratoon.export.hugging_face import MergedFormat, PeftFormat
@@ -96,6 +96,7 @@ def _checked_output(config: ExportConfig) -> Path:
         raise ConfigError(f"To write {config.output}, add --format gguf.")
     if config.format == "gguf":
         require_extra("gguf", "--format gguf")
+    check_place(config.output.expanduser())
     return config.output.expanduser().resolve()
 
 

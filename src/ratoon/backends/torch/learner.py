@@ -78,7 +78,10 @@ class Learner(ABC):
         limit = update.max_grad_norm or math.inf
         norm = torch.nn.utils.clip_grad_norm_(self.parameters.values(), limit).item()
         if not math.isfinite(norm):
-            raise RunError("The gradient is not finite. Lower --lr, or use --precision float32.")
+            raise RunError(
+                f"The gradient is not finite. Lower --lr from {update.learning_rate:g}, "
+                "or in bfloat16 try --precision float32."
+            )
         self._optimizer.param_groups[0].update(
             lr=update.learning_rate, weight_decay=update.weight_decay
         )

@@ -53,6 +53,9 @@ def context_length(config: PreTrainedConfig) -> int:
 
 def read_adapter(adapter: Path) -> LoraConfig:
     """The configuration of a LoRA adapter folder."""
+    if not adapter.exists():
+        hint = " A version is NAME@3, NAME@live or NAME@canary." if "@" in adapter.name else ""
+        raise ModelError(f"The adapter {adapter} does not exist.{hint}")
     if (adapter / MLX_ADAPTER_WEIGHTS).is_file() and not (adapter / ADAPTER_WEIGHTS).is_file():
         raise ModelError(
             f"{adapter} is an adapter of mlx-lm. Convert it with: "

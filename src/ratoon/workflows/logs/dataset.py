@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ratoon.core.errors import ConfigError, DataError
+from ratoon.core.files import check_place
 from ratoon.core.progress import Progress, no_progress
 from ratoon.formats.dataset_rows import (
     TRAJECTORY_COLUMNS,
@@ -35,6 +36,8 @@ logger = logging.getLogger(__name__)
 Scored = TypeVar("Scored", Sample, Pair)
 
 _ROWS = {"chat": chat_row, "csv": csv_row, "calls": call_row}
+_OF_ANY_FORMAT = {"format", "output", "overwrite", "data", "database_url"}
+_NEVER_WRITTEN = {".xlsx", ".xls", ".db", ".sqlite", ".sqlite3"}
 
 
 @dataclass(frozen=True)
@@ -86,14 +89,18 @@ def _checked_output(config: DatasetConfig) -> Path:
     if config.data and output.resolve().is_relative_to(config.data.resolve()):
         raise ConfigError("--output must lie outside --data, or it would be read as logs.")
     misleading = JSON_SUFFIXES if config.format == "csv" else {".csv", ".tsv"}
-    if suffix_of(output) in misleading or output.name.lower().endswith(".parquet.gz"):
+    packed_twice = output.name.lower().endswith(".parquet.gz")
+    if suffix_of(output) in {*misleading, *_NEVER_WRITTEN} or packed_twice:
         fitting = ".csv" if config.format == "csv" else ".jsonl"
         raise ConfigError(f"For --format {config.format}, end --output in {fitting} or .parquet.")
+    if output.exists() and not config.overwrite:
+        raise ConfigError(f"{output} already exists. Choose another --output, or add --overwrite.")
+    check_place(output)
     return output
 
 
 def _write_trajectories(config: DatasetConfig, output: Path, progress: Progress) -> DatasetResult:
-    if unused := config.model_fields_set - {"format", "output", "data", "database_url"}:
+    if unused := config.model_fields_set - _OF_ANY_FORMAT:
         raise ConfigError(f"--format trajectories writes all, so {flag(min(unused))} has no use.")
     census, refused = Census(), list[str]()
 

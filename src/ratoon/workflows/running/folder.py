@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 from pydantic import TypeAdapter
 
 from ratoon.core.errors import NEWER, ConfigError, ModelError, RunError
-from ratoon.core.files import write_atomically
+from ratoon.core.files import check_place, write_atomically
 from ratoon.evaluation import Evaluation, Trial
 
 FORMAT_VERSION = 1
@@ -55,6 +55,7 @@ class RunFolder:
 
     def check_unused(self) -> None:
         """Refuse a path that holds anything of value."""
+        check_place(self.path)
         if self.holds_run:
             raise ConfigError(
                 f"{self.path} already exists and holds a run, which is never overwritten. "
@@ -129,8 +130,9 @@ def weights_in(folder: str | Path) -> Path:
     if not run.holds_run:
         return run.path
     if not run.finished:
+        latest = max(run.checkpoints.glob("step-*"), default=None)
         raise ModelError(
             f"The run in {folder} has not finished. Go on with it with `ratoon train --output "
-            f"{folder} --resume`, or give a folder in its checkpoints/."
+            f"{folder} --resume`{f', or give its checkpoint {latest}' if latest else ''}."
         )
     return run.weights(lora=run.weights(lora=True).exists())

@@ -69,6 +69,8 @@ def sweep(
     if resume and "output" not in settings:
         raise ConfigError("--resume needs the sweep's folder as --output.")
     output = Path(settings.pop("output", f"runs/sweep-{datetime.now():%Y%m%d-%H%M%S}")).resolve()
+    if RunFolder(output).holds_run:
+        raise ConfigError(f"{output} holds a single run, not a sweep. Choose another --output.")
     if not resume:
         RunFolder(output).check_unused()
     jobs: dict[str, dict[str, Any]] = {

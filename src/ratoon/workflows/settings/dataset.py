@@ -18,5 +18,7 @@ class DatasetConfig(ScoringConfig, CallsConfig, LogsConfig):
     """What a row is. trajectories exports every record as it was logged."""
     output: Path | None = None
     """The file to write. It is Parquet if it ends in .parquet, and gzipped if it ends in .gz."""
+    overwrite: bool = False
+    """Replace that file if it exists."""
     min_score: float | None = None
     """Leave out trajectories, or preferred answers, whose score from 0 to 1 is below this."""

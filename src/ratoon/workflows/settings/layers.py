@@ -23,6 +23,7 @@ _OVERRIDES = {
     "lr": ("sft_lr", "grpo_lr", "dpo_lr"),
 }
 """A setting for all stages also overrides what a lower layer says of single stages."""
+_NO_FLAG = " A word with no flag before it is taken for a config. Data goes after --data."
 
 
 def flag(name: str) -> str:
@@ -61,18 +62,21 @@ def explain(error: ValidationError, origin: Path | None = None) -> ConfigError:
         if problem["type"] == "extra_forbidden":
             near = difflib.get_close_matches(name.lower(), TrainConfig.model_fields.keys() - {name})
             text = "no such setting" + (f"; did you mean {near[0]}?" if near else "")
+            if origin and isinstance(problem["input"], dict):
+                text = f"settings go at the top level, so remove the line [{name}]"
         problems.append(f"{origin}: {name}: {text}" if origin else f"{flag(name)}: {text}")
     return ConfigError("\n".join(problems))
 
 
 def read_toml(path: Path, kind: type[Settings] = TrainConfig) -> dict[str, Any]:
     """The checked settings of a config file, whose keys may be spelled like flags."""
+    hint = "" if path.suffix == ".toml" else _NO_FLAG
     try:
         table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
-        raise ConfigError(f"Cannot read the config {path}: {error.strerror}.") from error
+        raise ConfigError(f"Cannot read the config {path}: {error.strerror}.{hint}") from error
     except (ValueError, RecursionError) as error:
-        raise ConfigError(f"{path} is not valid TOML in UTF-8: {error}") from error
+        raise ConfigError(f"{path} is not valid TOML in UTF-8: {error}.{hint}") from error
     settings = {name.replace("-", "_"): value for name, value in table.items()}
     if len(settings) < len(table):
         raise ConfigError(f"{path} gives a setting twice, with - and with _ in its name.")

@@ -69,6 +69,10 @@ def _run(file: Path) -> ModuleType:
         sys.path.append(str(file.parent))
     try:
         spec.loader.exec_module(module)
+    except SystemExit:
+        raise ConfigError(
+            f'{file} exited as it was imported. Put its script under if __name__ == "__main__":'
+        ) from None
     except Exception as error:
         raise ConfigError(f"{file} failed to load: {describe(error)}") from error
     return module

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ratoon.core.errors import ConfigError
+from ratoon.core.files import check_place
 from ratoon.core.seeds import derive_seed
 from ratoon.store import Registry
 from ratoon.workflows.running.checks import check_consistent
@@ -84,4 +85,5 @@ def _checked(settings: Mapping[str, Any]) -> WatchConfig:
         raise ConfigError("--min-trajectories is above --max-trajectories.")
     check_consistent(config)
     output = (config.output or Path("runs")).resolve()
+    check_place(output / "round")
     return validate(WatchConfig, overlay(mode_defaults(config), settings, {"output": output}))
