@@ -1,4 +1,4 @@
-"""From a PostgreSQL database like Babylon's to a tested candidate for each of two archetypes.
+"""From a PostgreSQL database like Babylon's to a promoted model for each of two archetypes.
 
 python examples/babylon_operator.py postgresql://user@localhost/EMPTY_DATABASE
 
@@ -92,7 +92,7 @@ def main() -> None:
     parser.add_argument("database_url", help="of an empty PostgreSQL database")
     parser.add_argument("--judge-model", help="the judge's name at its endpoint")
     parser.add_argument("--judge-url", help="its OpenAI-compatible endpoint, by default OpenAI's")
-    parser.add_argument("--worlds", default="160", help="how many are logged, each by three agents")
+    parser.add_argument("--worlds", default="500", help="how many are logged, each by three agents")
     args, for_watch = parser.parse_known_args()
     if args.judge_url and not args.judge_model:
         parser.error("--judge-url needs --judge-model")
