@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import shutil
 from datetime import UTC, datetime
 from pathlib import Path
@@ -58,6 +59,17 @@ def test_it_learns_from_one_attempt_at_each_prompt_and_each_round_builds_on_the_
     assert (second.state, second.details["parent"], state_of(settings).live) == ("promoted", 1, 2)
     assert (used_by(first), used_by(second)) == (set(first_ids), set(second_ids))
     assert "adapter = " in Path(second.details["output"], "config.toml").read_text()
+
+
+def test_it_keeps_few_compiled_kernels_unless_told_otherwise(settings, monkeypatch):
+    capture(settings, 0, 2)
+    monkeypatch.delenv("LRU_CACHE_CAPACITY", raising=False)
+    monkeypatch.setenv("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "500")
+
+    why_waiting(settings)
+
+    assert os.environ["LRU_CACHE_CAPACITY"] == "64"
+    assert os.environ["ONEDNN_PRIMITIVE_CACHE_CAPACITY"] == "500"
 
 
 def test_no_round_begins_while_its_canary_runs(settings):

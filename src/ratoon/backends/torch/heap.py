@@ -1,10 +1,7 @@
-"""Keeping freed memory for the next tensors, on a CPU.
-
-By default glibc hands it back to the system after each pass, and the next pass faults every page
-in again.
-"""
+"""What memory a process keeps between passes on a CPU. These settings hold for all of it."""
 
 import ctypes
+import os
 import platform
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
@@ -13,10 +10,22 @@ MOST_KEPT = 2**30
 LARGEST_REUSED = 2**25
 """The most that glibc allows."""
 
+KERNELS_KEPT = 64
+"""A pass needs about ten, and all its layers share them."""
+
 
 def keep_freed_memory() -> None:
-    """This holds for the whole process."""
+    """By default glibc hands it back after each pass, and the next faults every page in again."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(M_TRIM_THRESHOLD, MOST_KEPT)
         libc.mallopt(M_MMAP_THRESHOLD, LARGEST_REUSED)
+
+
+def keep_few_kernels() -> None:
+    """oneDNN compiles one for each number of rows, and by default keeps 1,024: hundreds of MB.
+
+    Keeping fewer costs some speed. It takes effect only before the first product.
+    """
+    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # its own, and torch's
+        os.environ.setdefault(cache, str(KERNELS_KEPT))

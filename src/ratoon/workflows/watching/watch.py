@@ -9,6 +9,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
+from ratoon.backends.torch.heap import keep_few_kernels
 from ratoon.core.errors import ConfigError, RatoonError, RunInterruptedError
 from ratoon.core.progress import Progress, no_progress
 from ratoon.store import Round, Store
@@ -55,6 +56,7 @@ def watch(
     )
     shared = models[0].config
     check_suites(shared)
+    keep_few_kernels()  # each round brings new shapes, so memory would grow for hours
     # A watcher may start before the server that will make the store.
     with open_store(shared) as store, closing(open_logs(shared, must_exist=once)) as source:
         watched = [
