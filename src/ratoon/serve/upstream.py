@@ -27,7 +27,7 @@ _CLIENTS_FAULTS = (400, 404, 413, 422, 429)
 class Upstream:
     """An endpoint. It gets its own key, and none of a client's headers."""
 
-    def __init__(self, url: str, key: str, timeout: float = 600) -> None:
+    def __init__(self, url: str, key: str, timeout: float) -> None:
         self._key = key
         headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
         self._client = httpx.AsyncClient(
