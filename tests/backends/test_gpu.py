@@ -50,6 +50,17 @@ def test_a_model_too_large_for_the_machine_is_refused_before_any_weight_is_read(
         )
 
 
+@pytest.mark.parametrize("others", ["max", str(2**63 - 4096)])
+def test_a_model_is_held_to_the_memory_of_its_container(tmp_path, monkeypatch, others):
+    (tmp_path / "unlimited").write_text(f"{others}\n")
+    (tmp_path / "limit").write_text(f"{2**30}\n")
+    files = [tmp_path / name for name in ("absent", "unlimited", "limit")]
+    monkeypatch.setattr("ratoon.backends.torch.hardware.CONTAINER_LIMITS", files)
+
+    with pytest.raises(ModelError, match=r"this machine has 1\.0 GiB"):
+        detect("cpu").check_fits("Qwen3-4B", held("float32"))
+
+
 def test_budgets_shrink_with_the_memory_that_a_model_leaves():
     fits = [
         card(80).fitted(held("bfloat16")),

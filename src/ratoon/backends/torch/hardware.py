@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Literal, Self
 
 import psutil
@@ -23,6 +24,12 @@ QLORA_BYTES = 0.5 + 4 / 64
 
 GPU_TOKEN_BUDGETS = 512, 8192
 """The least and the most that are chosen."""
+
+CONTAINER_LIMITS = (
+    Path("/sys/fs/cgroup/memory.max"),
+    Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"),
+)
+"""Where a container finds its own, in the two versions of Linux's control groups."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +74,7 @@ class Hardware:
 
     def check_fits(self, name: str, footprint: Footprint) -> None:
         """Refuse a model whose weights alone take more than the device's memory."""
-        needed, room = footprint.bytes, self.gpu_bytes or psutil.virtual_memory().total
+        needed, room = footprint.bytes, self.gpu_bytes or memory_bytes()
         if needed <= room:
             return
         lighter = {
@@ -111,6 +118,12 @@ def detect(device: Literal["cpu", "cuda"] | None = None) -> Hardware:
             "Use --backend cpu, or see `ratoon doctor`."
         )
     return _gpu() if device != "cpu" and torch.cuda.is_available() else _cpu()
+
+
+def memory_bytes() -> int:
+    """The machine's memory or, in a container, its limit if that is less."""
+    limits = (path.read_text().strip() for path in CONTAINER_LIMITS if path.exists())
+    return min([psutil.virtual_memory().total, *(int(text) for text in limits if text != "max")])
 
 
 def _cpu() -> Hardware:

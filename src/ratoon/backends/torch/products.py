@@ -8,9 +8,10 @@ step's product itself.
 from functools import cached_property
 from typing import Any, Self, cast
 
-import psutil
 import torch
 from torch import Tensor
+
+from ratoon.backends.torch.hardware import memory_bytes
 
 USUAL_ROWS = 64
 
@@ -93,5 +94,5 @@ def _suits(weights: list[torch.nn.Parameter]) -> bool:
         torch.backends.mkldnn.is_available()
         and torch.backends.cpu.get_cpu_capability().startswith("AVX")
         and (weights[0].dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported())
-        and sum(w.nbytes for w in weights) <= MEMORY_SHARE * psutil.virtual_memory().total
+        and sum(w.nbytes for w in weights) <= MEMORY_SHARE * memory_bytes()
     )
