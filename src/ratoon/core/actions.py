@@ -107,6 +107,11 @@ def read_decision(fields: Fields) -> Decision:
     )
 
 
+def first(fields: Fields, *names: str) -> Any:
+    """The value under the first of these names that has one."""
+    return next((fields[name] for name in names if fields.get(name) is not None), None)
+
+
 def word(value: object) -> str:
     """A text as it is compared. Anything else is empty."""
     return value.strip().lower() if isinstance(value, str) else ""

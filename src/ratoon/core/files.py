@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -18,6 +18,13 @@ def check_place(output: Path) -> None:
     """Refuse, before any work is done, an output that would lie under a file."""
     if blocking := next((parent for parent in output.parents if parent.is_file()), None):
         raise ConfigError(f"{blocking} is a file, so nothing can be written under it.")
+
+
+def check_empty(folder: Path, but: Set[str] = frozenset()) -> None:
+    """Refuse an output folder that cannot be made, or holds anything ``but`` these names."""
+    check_place(folder)
+    if folder.is_file() or {path.name for path in folder.glob("*")} - but:
+        raise ConfigError(f"{folder} already exists and is not empty. Choose another --output.")
 
 
 @contextmanager

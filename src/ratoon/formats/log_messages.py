@@ -6,6 +6,7 @@ A log is a record of what happened, so nothing here refuses: an odd value become
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from ratoon.core.actions import first
 from ratoon.core.chats import Message, Tool
 from ratoon.core.errors import DataError
 from ratoon.formats.json_text import to_json
@@ -36,14 +37,14 @@ def logged_tools(tools: Sequence[Tool] | Mapping[str, Any] | None) -> tuple[Tool
 def logged_tool_call(call: Mapping[str, Any]) -> dict[str, Any]:
     """A tool call with its arguments parsed."""
     inner = _object(call.get("function")) or call
-    name = _first(inner, "name", "toolName")
-    arguments = _first(inner, "arguments", "input", "args")
+    name = first(inner, "name", "toolName")
+    arguments = first(inner, "arguments", "input", "args")
     try:
         arguments = unpacked(arguments)
     except DataError:
         arguments = {"value": arguments}
     function = {"name": as_text(name), "arguments": as_object(arguments)}
-    identity = _first(call, "id", "toolCallId")
+    identity = first(call, "id", "toolCallId")
     return {"type": "function", "function": function} | ({"id": str(identity)} if identity else {})
 
 
@@ -61,7 +62,7 @@ def _turns(message: Mapping[str, Any]) -> Iterator[Message]:
     """One turn, or one for each tool result that the message holds."""
     role = message["role"].strip().lower()
     content = message.get("content", "")
-    listed = _first(message, "tool_calls", "toolCalls")
+    listed = first(message, "tool_calls", "toolCalls")
     calls = [_object(call) for call in listed] if isinstance(listed, list) else []
     texts, has_results = [], False
     for part in content if isinstance(content, list) else [content]:
@@ -85,12 +86,12 @@ def _turns(message: Mapping[str, Any]) -> Iterator[Message]:
             content="".join(texts),
             name=as_text(message.get("name")),
             tool_calls=list(map(logged_tool_call, calls)),
-            tool_call_id=as_text(_first(message, "tool_call_id", "toolCallId")),
+            tool_call_id=as_text(first(message, "tool_call_id", "toolCallId")),
         )
 
 
 def _tool_result(part: Mapping[str, Any]) -> Message:
-    match output := _first(part, "output", "result"):
+    match output := first(part, "output", "result"):
         case {"type": str(), "value": value}:
             output = value
     return _without_blanks(
@@ -109,10 +110,6 @@ def _tool(tool: Tool) -> Tool:
 
 def _without_blanks(*, role: str, content: str, **optional: Any) -> Message:
     return {"role": role, "content": content} | {k: v for k, v in optional.items() if v}
-
-
-def _first(fields: Mapping[str, Any], *names: str) -> Any:
-    return next((fields[name] for name in names if fields.get(name) is not None), None)
 
 
 def _object(value: Any) -> dict[str, Any]:

@@ -1,11 +1,9 @@
 """What a step did and earned, whichever of the loggers' many names it was recorded under."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
 
-from ratoon.core.actions import Decision, as_number
+from ratoon.core.actions import Decision, as_number, first
 from ratoon.core.replies import parse_reply
 from ratoon.core.trajectories import Action, Step, Trajectory
 
@@ -93,11 +91,6 @@ def step_pnls(trajectory: Trajectory) -> list[float | None]:
 def reported_pnl(step: Step) -> float | None:
     """The P&L in the result of the step's action."""
     return as_number(step.action.result.get("pnl")) if step.action else None
-
-
-def first(fields: Mapping[str, Any], *names: str) -> Any:
-    """The value under the first of these names that has one."""
-    return next((fields[name] for name in names if fields.get(name) is not None), None)
 
 
 def _decision(step: Step) -> Decision | None:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from statistics import fmean
 
-from ratoon.core.actions import as_number
+from ratoon.core.actions import as_number, first
 from ratoon.core.trajectories import Trajectory
 from ratoon.rewards.deeds import (
     OPENINGS,
@@ -15,7 +15,6 @@ from ratoon.rewards.deeds import (
     TRADES,
     Deed,
     deed_of,
-    first,
     reported_pnl,
     step_pnls,
 )

@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 from pydantic import TypeAdapter
 
 from ratoon.core.errors import NEWER, ConfigError, ModelError, RunError
-from ratoon.core.files import check_place, write_atomically
+from ratoon.core.files import check_empty, write_atomically
 from ratoon.evaluation import Evaluation, Trial
 
 FORMAT_VERSION = 1
@@ -46,6 +46,11 @@ class RunFolder:
     def finished(self) -> bool:
         return self.weights(lora=True).exists() or self.weights(lora=False).exists()
 
+    @property
+    def last_checkpoint(self) -> Path | None:
+        """By its name alone. `Checkpoints.latest` also checks that it is whole."""
+        return max(self.checkpoints.glob("step-*"), default=None)
+
     def weights(self, *, lora: bool) -> Path:
         return self.path / ("adapter" if lora else "model")
 
@@ -55,17 +60,13 @@ class RunFolder:
 
     def check_unused(self) -> None:
         """Refuse a path that holds anything of value."""
-        check_place(self.path)
         if self.holds_run:
             raise ConfigError(
                 f"{self.path} already exists and holds a run, which is never overwritten. "
                 "Go on with it with --resume, or choose another --output."
             )
         leftovers = {".lock", ".run.json.partial", "run.json", ".config.toml.partial"}
-        if self.path.is_file() or {path.name for path in self.path.glob("*")} - leftovers:
-            raise ConfigError(
-                f"{self.path} already exists and is not empty. Choose another --output."
-            )
+        check_empty(self.path, but=leftovers)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -130,7 +131,7 @@ def weights_in(folder: str | Path) -> Path:
     if not run.holds_run:
         return run.path
     if not run.finished:
-        latest = max(run.checkpoints.glob("step-*"), default=None)
+        latest = run.last_checkpoint
         raise ModelError(
             f"The run in {folder} has not finished. Go on with it with `ratoon train --output "
             f"{folder} --resume`{f', or give its checkpoint {latest}' if latest else ''}."

@@ -6,8 +6,7 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
-from ratoon.core.errors import ConfigError
-from ratoon.core.files import check_place, replacing
+from ratoon.core.files import check_empty, replacing
 from ratoon.core.trajectories import Trajectory
 from ratoon.formats import to_babylon_row
 from ratoon.formats.json_text import to_json
@@ -24,9 +23,7 @@ class Recorder:
     """
 
     def __init__(self, folder: Path, config: SimulateConfig) -> None:
-        if folder.is_file() or any(folder.glob("*")):
-            raise ConfigError(f"{folder} already exists and is not empty. Choose another --output.")
-        check_place(folder)
+        check_empty(folder)
         self.written = 0
         self._folder, self._config = folder, config
         self._batch = uuid.uuid4().hex[:12]  # so that two simulations can share a store

@@ -121,7 +121,7 @@ class Rounds:
                 return f"Another watcher has moved round {current.number} on."
             if decision := recorded_decision(self._store.registry, current):
                 return self._finish(current, *decision)
-            reached = max((path.name for path in folder.checkpoints.glob("step-*")), default="")
+            reached = last.name if (last := folder.last_checkpoint) else ""
             restarts = current.details.get("restarts", 0)
             restarts = restarts if reached == current.details.get("checkpoint") else 0
             if restarts >= MAX_RESTARTS:
