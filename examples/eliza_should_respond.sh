@@ -14,7 +14,7 @@ python -c 'from elizaos.prompts import SHOULD_RESPOND_TEMPLATE as text; print(te
   --steps 110 --eval-size 24 --validate-every 0 --output "$runs/short" --resume
 
 ratoon train --task should-respond --model "$model" --method sft --adapter "$runs/short" \
-  --prompt-template "$runs/template.txt" --steps 30 --batch-size 8 --lr 2e-3 --seed 1 \
+  --prompt-template "$runs/template.txt" --steps 120 --batch-size 8 --lr 2e-3 --seed 1 \
   --eval-size 24 --max-tokens 48 --validate-every 0 --output "$runs/real" --resume
 
 [[ -d $runs/merged ]] || ratoon export "$runs/real" --format merged --output "$runs/merged"

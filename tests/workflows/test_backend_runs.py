@@ -2,6 +2,7 @@
 
 import json
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -83,8 +84,9 @@ def test_judged_windows_from_postgresql_train_on_tinker(sft, remote, postgres, t
     logs = write_jsonl(tmp_path / "logs.jsonl", [r for hour in range(10) for r in window(hour)])
     ratoon.import_logs(logs, database_url=url)
     settings = sft | remote | {"task": "logs", "data": None, "database_url": url, "steps": 4}
+    example = Path(__file__).parents[2] / "examples" / "tinker_judge.toml"
     with endpoint() as (judge, requests):
-        result = ratoon.train(**settings, judge_model="j", judge_url=judge, output=run)
+        result = ratoon.train(example, **settings, lookback_hours=1e6, judge_url=judge, output=run)
     assert len(requests) >= 10
     assert result.gain > 0
 
