@@ -1,8 +1,10 @@
 """The server and the registry: swaps, canaries and versions that cannot be served."""
 
+import gc
 import json
 import shutil
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import Mock
 
@@ -12,6 +14,7 @@ import ratoon
 from ratoon.serve.routing import Contender, Lineup
 from ratoon.store import Registry, Store
 from ratoon.tokens.files import RENDERING_FILE
+from ratoon.tokens.schemas import Schemas
 from tests.backends.live import make_adapter
 from tests.models import CHATML
 from tests.serve.support import ask, parroting, stream, text_of
@@ -75,6 +78,25 @@ def test_a_version_is_unloaded_after_its_last_request(tiny_model, registry, vers
         parrot.go_on.set()
         assert {chunk.system_fingerprint for chunk in chunks} == {"v0"}
         eventually(lambda: parrot.versions == {"v1"})
+
+
+def test_a_replaced_versions_memory_does_not_wait_for_the_collector(
+    registry, versions, store_url, monkeypatch, request
+):
+    def tracked(vocabulary):
+        alive.add(schemas := Schemas(vocabulary))
+        return schemas
+
+    alive = weakref.WeakSet()
+    monkeypatch.setattr("ratoon.tokens.renderer.Schemas", tracked)
+    request.addfinalizer(gc.enable)
+    gc.disable()
+    registry.promote(versions[0], against=0)
+    with serving(database_url=store_url, **FAST) as served:
+        ask(served, response_format={"type": "json_object"})
+        assert len(alive) == 1
+        registry.promote(versions[1], against=1)
+        eventually(lambda: not alive)
 
 
 def test_a_version_is_prompted_as_it_was_trained(

@@ -1,6 +1,7 @@
 """What memory a process keeps between passes on a CPU. These settings hold for all of it."""
 
 import ctypes
+import gc
 import os
 import platform
 
@@ -20,6 +21,17 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(M_TRIM_THRESHOLD, MOST_KEPT)
         libc.mallopt(M_MMAP_THRESHOLD, LARGEST_REUSED)
+
+
+def release_memory() -> None:
+    """Once a model or an adapter is done with, hand back what it took.
+
+    Its parts refer to each other, and Python may not look for such old cycles for days. What is
+    then free lies in gaps of the heap, which glibc hands back only when it is asked.
+    """
+    gc.collect()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def keep_few_kernels() -> None:

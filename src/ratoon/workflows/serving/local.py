@@ -57,9 +57,9 @@ class _Follower:
         return self._router
 
     async def refresh(self) -> None:
-        for number, contender in list(self._loaded.items()):
-            if not self._router.needs(contender):
-                await self._weights.unload(self._loaded.pop(number).version)
+        for number in [n for n, loaded in self._loaded.items() if not self._router.needs(loaded)]:
+            del self._loaded[number]
+            await self._weights.unload(number)
         state = await asyncio.to_thread(self._store.registry.state, self._name)
         if state != self._state:
             await self._adopt(state)

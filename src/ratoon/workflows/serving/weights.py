@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
+from ratoon.backends.torch.heap import release_memory
 from ratoon.core.seeds import derive_seed
 from ratoon.core.text_files import read_text
 from ratoon.serve.local import LocalModel
@@ -54,6 +55,7 @@ class Weights:
 
     async def unload(self, version: int | str) -> None:
         await self._scheduler.unload(_label(version))
+        await asyncio.to_thread(release_memory)
 
 
 def _label(version: int | str) -> str:

@@ -1,6 +1,5 @@
 """One model's rounds: claim new data, train on it, and put the result up for promotion."""
 
-import gc
 import logging
 import re
 import shutil
@@ -10,6 +9,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from ratoon.backends.torch.heap import release_memory
 from ratoon.core.errors import (
     ConfigError,
     DataError,
@@ -139,7 +139,7 @@ class Rounds:
             with beating(self._store.ledger, current):
                 run = run or self._reopen(current, loop)
                 run.execute()
-                gc.collect()  # the trained model, before the comparison loads its own
+                release_memory()  # the trained model, before the comparison loads its own
                 options = LogsOptions(loop, self._progress)
                 decision = decide(self._model.config, run.plan, self._store, options)
         except RunInterruptedError:

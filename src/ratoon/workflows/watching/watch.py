@@ -1,6 +1,5 @@
 """Continuous training: wait for new windows, train on them, and promote what is better."""
 
-import gc
 import logging
 import threading
 from collections import deque
@@ -9,7 +8,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
-from ratoon.backends.torch.heap import keep_few_kernels
+from ratoon.backends.torch.heap import keep_few_kernels, release_memory
 from ratoon.core.errors import ConfigError, RatoonError, RunInterruptedError
 from ratoon.core.progress import Progress, no_progress
 from ratoon.store import Round, Store
@@ -113,7 +112,7 @@ class _Watcher:
         if isinstance(news, Round):
             self.finished.append(news)
             self.waiting.pop(name, None)
-            gc.collect()  # a model's modules refer to each other, and are large
+            release_memory()
             level, text = logging.WARNING if news.state == "failed" else level, round_in_words(news)
         elif self.waiting.get(name) != news:
             self.waiting[name], text = news, f"{name}: {news}"
