@@ -17,7 +17,15 @@ from ratoon.serve.generate import generate_app
 from ratoon.workflows.serving.dashboard import dashboard
 
 PINNED = Path(__file__).with_name("surface.txt")
-PACKAGES = ["", ".evaluation", ".export", ".formats", ".market", ".rewards", ".store"]
+PACKAGES = "evaluation export formats market rewards services store tokens"
+TAUGHT = {
+    "ratoon.core.actions": ["Decision"],
+    "ratoon.core.observations": ["Observation"],
+    "ratoon.core.replies": ["parse_reply"],
+    "ratoon.rewards.chat_models": ["EndpointModel"],
+    "ratoon.rollout.client": ["run_agent"],
+}
+"""What the manual and the examples take from inner modules."""
 
 
 def pinned():
@@ -31,10 +39,12 @@ def present():
 
 
 def _python():
-    for package in (import_module(f"ratoon{name}") for name in PACKAGES):
-        for name in package.__all__:
-            owner, thing = f"{package.__name__}.{name}", getattr(package, name)
-            yield package.__name__, name
+    packages = ["ratoon", *(f"ratoon.{name}" for name in PACKAGES.split())]
+    public = {package: import_module(package).__all__ for package in packages}
+    for module, names in (public | TAUGHT).items():
+        for name in names:
+            owner, thing = f"{module}.{name}", getattr(import_module(module), name)
+            yield module, name
             if inspect.isclass(thing) and thing.__module__.startswith("ratoon"):
                 yield from _members(owner, thing)
             elif inspect.isfunction(thing):
