@@ -57,7 +57,7 @@ def test_a_model_is_held_to_the_memory_of_its_container(tmp_path, monkeypatch, o
     files = [tmp_path / name for name in ("absent", "unlimited", "limit")]
     monkeypatch.setattr("ratoon.backends.torch.hardware.CONTAINER_LIMITS", files)
 
-    with pytest.raises(ModelError, match=r"this machine has 1\.0 GiB"):
+    with pytest.raises(ModelError, match=r"this process may use 1\.0 GiB"):
         detect("cpu").check_fits("Qwen3-4B", held("float32"))
 
 

@@ -20,11 +20,11 @@ def check_place(output: Path) -> None:
         raise ConfigError(f"{blocking} is a file, so nothing can be written under it.")
 
 
-def check_empty(folder: Path, but: Set[str] = frozenset()) -> None:
+def check_empty(folder: Path, but: Set[str] = frozenset(), flag: str = "--output") -> None:
     """Refuse an output folder that cannot be made, or holds anything ``but`` these names."""
     check_place(folder)
     if folder.is_file() or {path.name for path in folder.glob("*")} - but:
-        raise ConfigError(f"{folder} already exists and is not empty. Choose another --output.")
+        raise ConfigError(f"{folder} already exists and is not empty. Choose another {flag}.")
 
 
 @contextmanager

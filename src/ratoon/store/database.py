@@ -67,7 +67,10 @@ class Database:
                 parsed, connect_args=arguments, hide_parameters=True, pool_timeout=PATIENCE_SECONDS
             )
         except ImportError:
-            raise StoreError("For PostgreSQL, run: pip install 'ratoon[postgres]'") from None
+            raise StoreError(
+                "For PostgreSQL, run: pip install 'ratoon[postgres]', "
+                "or in a clone uv sync --extra postgres"
+            ) from None
         self._was_reached = False
 
     def transact(self, work: Callable[[sql.Connection], T]) -> T:

@@ -85,7 +85,7 @@ class Hardware:
         ways = [
             f"{flag} ({_gib(each.bytes)}), " for flag, each in lighter.items() if each.bytes < room
         ]
-        has = f"GPU has {_gib(room)} free" if self.gpu_bytes else f"machine has {_gib(room)}"
+        has = f"GPU has {_gib(room)} free" if self.gpu_bytes else f"process may use {_gib(room)}"
         raise ModelError(
             f"{name} needs at least {_gib(needed)} of memory, and this {has}. "
             f"Use {''.join(ways)}a smaller model or --backend tinker."

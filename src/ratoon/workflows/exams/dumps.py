@@ -4,6 +4,7 @@ import math
 
 from ratoon.core.episodes import Group, Problem
 from ratoon.core.errors import ConfigError
+from ratoon.core.files import check_empty
 from ratoon.evaluation import Evaluation
 from ratoon.evaluation.dumps import Dump, Sorting, write_dump
 from ratoon.evaluation.suite import RECORDED_METRICS
@@ -32,8 +33,7 @@ class DumpSetup:
                 "rollout could be both. Give the two together."
             )
         self._folder = folder = config.dump.resolve()
-        if folder.is_file() or any(folder.glob("*")):
-            raise ConfigError(f"{folder} already exists and is not empty. Choose another --dump.")
+        check_empty(folder, flag="--dump")
         folder.mkdir(parents=True, exist_ok=True)
 
     def write(self, groups: list[Group], evaluation: Evaluation) -> Dump:
