@@ -5,7 +5,7 @@ from functools import cache
 import pytest
 from hypothesis import settings
 
-from tests.tools import OLD_TINKER, QLORA, skyrl
+from tests.tools import OLD_TINKER, QLORA, TOOLS, skyrl
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # each worker has one core
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -15,6 +15,8 @@ os.environ["TINKER_BASE_URL"] = "http://127.0.0.1:9"
 os.environ["TINKER_TELEMETRY"] = "0"
 for variable in ("DATABASE_URL", "TINKER_API_KEY", "ATROPOS_API_URL", "VLLM_PORT"):
     os.environ.pop(variable, None)
+for tool in ("llama", "ollama"):
+    os.environ["PATH"] += f"{os.pathsep}{TOOLS / tool / 'bin'}"
 sys.path[:0] = [str(OLD_TINKER), str(QLORA)]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50)
