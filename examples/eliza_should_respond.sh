@@ -9,7 +9,7 @@ mkdir -p "$runs"
 python -c 'from elizaos.prompts import SHOULD_RESPOND_TEMPLATE as text; print(text, end="")' \
   >"$runs/template.txt"
 
-# The judgement is learned under Ratoon's short prompt, where a case costs an eighth as much.
+# The judgement is learned under Ratoon's short prompt, where a case costs much less.
 [[ -d $runs/short/adapter ]] || ratoon train --task should-respond --model "$model" --method sft \
   --steps 110 --eval-size 24 --validate-every 0 --output "$runs/short" --resume
 
