@@ -44,7 +44,7 @@ def test_a_model_too_large_for_the_machine_is_refused_before_any_weight_is_read(
         tmp_path
     )
 
-    with pytest.raises(ModelError, match=r"needs at least [\d,.]+ GiB of memory, and this machine"):
+    with pytest.raises(ModelError, match=r"needs at least [\d,.]+ GiB of memory, and this process"):
         ratoon.train(
             task="should-respond", model=str(tmp_path), backend="cpu", output=tmp_path / "run"
         )
