@@ -1,5 +1,6 @@
 import os
 import sys
+from collections import Counter
 from functools import cache
 
 import pytest
@@ -21,6 +22,13 @@ sys.path[:0] = [str(OLD_TINKER), str(QLORA)]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50)
 settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    """Begin with the files that take longest, so that no worker is left with one at the end."""
+    real = {item.path for item in items if item.get_closest_marker("real_model")}
+    sizes = Counter(item.path for item in items)
+    items.sort(key=lambda item: (item.path not in real, -sizes[item.path], item.path))
 
 
 @pytest.fixture(scope="session")
