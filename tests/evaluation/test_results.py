@@ -59,6 +59,6 @@ def test_each_stage_is_held_against_the_one_before_and_the_run_against_its_start
 
     assert [row[-1] for row in evidence.table()] == ["Verdict", "", "better", "no measurable gain"]
     assert evidence.conclusion == (
-        "Better: mean reward went from 25 to 26.5 on 6 unseen problems, "
+        "Better: mean reward went from 25 to 26.5 on 6 test problems, "
         "a gain of +1.5 (+0.9252 to +2.075)."
     )

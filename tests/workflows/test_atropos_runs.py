@@ -45,11 +45,12 @@ def urls(settings):
     return (f"http://127.0.0.1:{settings[name]}" for name in ("api_port", "generate_port"))
 
 
-def test_reward_rises_on_an_environment_of_atroposlib(settings, tiny_model):
+def test_reward_rises_on_an_environment_of_atroposlib(settings, tiny_model, caplog):
     command = shlex.join(map(str, [programs_of("atropos") / "python", EXAMPLE, tiny_model]))
     result = ratoon.train(**settings | {"steps": 25, "eval_size": 12}, atropos_env=command)
     assert result.interval[0] > 0
     assert not result.refused
+    assert "never asked" not in caplog.text
     assert not any(answers(f"{url}/health") or answers(f"{url}/info") for url in urls(settings))
 
 

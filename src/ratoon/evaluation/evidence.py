@@ -38,11 +38,11 @@ class Evidence:
 
     @property
     def conclusion(self) -> str:
-        """The result in one sentence."""
+        """The result in one sentence. Not every task can vouch that its problems are unseen."""
         overall, last = self.overall, self.last
         return (
             f"{overall.in_words.capitalize()}: {last.metric} went from "
-            f"{last.format(self.first.score)} to {last.format(last.score)} on {overall.n} unseen "
+            f"{last.format(self.first.score)} to {last.format(last.score)} on {overall.n} test "
             f"problems, a gain of {last.describe(overall.gain, '+')}."
         ) + (f" At the end, {last.failure_rate:.1%} got no score." if last.failed else "")
 

@@ -73,7 +73,8 @@ class Suite:
             logger.warning(
                 "%d of %d got no score. The first, %s", evaluation.failed, len(trials), cause
             )
-        if not (self._recorded or any(trial.messages for trial in trials)):
+        played_here = isinstance(self.player, Player) and not self._recorded
+        if played_here and not any(trial.messages for trial in trials):
             logger.warning("The task never asked the model. Is an await missing before policy()?")
         return evaluation
 
