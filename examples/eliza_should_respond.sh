@@ -4,7 +4,6 @@
 set -euo pipefail
 runs=${1:-runs/eliza}
 model=${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
-steps=${STEPS:-250}
 
 mkdir -p "$runs"
 python -c 'from elizaos.prompts import SHOULD_RESPOND_TEMPLATE as text; print(text, end="")' \
@@ -12,7 +11,7 @@ python -c 'from elizaos.prompts import SHOULD_RESPOND_TEMPLATE as text; print(te
 
 # The judgement is learned under Ratoon's short prompt, where a case costs much less.
 [[ -d $runs/short/adapter ]] || ratoon train --task should-respond --model "$model" --method sft \
-  --steps "$steps" --eval-size 24 --validate-every 0 --output "$runs/short" --resume
+  --steps 250 --eval-size 24 --validate-every 0 --output "$runs/short" --resume
 
 ratoon train --task should-respond --model "$model" --method sft --adapter "$runs/short" \
   --prompt-template "$runs/template.txt" --steps 120 --batch-size 8 --lr 2e-3 --seed 1 \
