@@ -9,6 +9,7 @@ import pytest
 from ratoon.core.backend import Sampling
 from ratoon.core.episodes import Problem
 from ratoon.core.errors import ServiceError
+from ratoon.evaluation.suite import Suite
 from ratoon.rollout import endpoint as endpoints
 from ratoon.rollout.client import run_agent
 from ratoon.rollout.endpoint import Endpoint
@@ -91,6 +92,17 @@ def test_a_server_that_has_gone_ends_the_play(loop, monkeypatch):
     assert "does not answer" in player.play(PROBLEMS, 1, 0)[0].episodes[0].error
     with pytest.raises(ServiceError, match="does not answer"):
         player.play(PROBLEMS, 10, 0)
+
+
+def test_a_task_that_never_asks_the_endpoint_is_warned_of(loop, caplog):
+    async def forgetful(problem, policy):
+        return 1.0
+
+    with endpoint(lambda _: says("")) as (url, _):
+        player = RemotePlayer(FunctionTask(forgetful), Endpoint(url, "m", "", 2), SAMPLING, loop)
+        Suite(player, PROBLEMS, 0).evaluate()
+
+    assert "never asked the model" in caplog.text
 
 
 def test_a_tool_call_reaches_the_task_and_its_result_goes_back_with_its_id(loop):

@@ -16,7 +16,7 @@ from ratoon.evaluation.baselines import HasBaselines
 from ratoon.evaluation.recorded import loss_per_token, preference
 from ratoon.evaluation.results import Evaluation, Trial
 from ratoon.evaluation.slices import placed
-from ratoon.rollout import Player, Plays, demonstrate, replay
+from ratoon.rollout import BasePlayer, Player, Plays, demonstrate, replay
 
 logger = logging.getLogger(__name__)
 
@@ -73,7 +73,7 @@ class Suite:
             logger.warning(
                 "%d of %d got no score. The first, %s", evaluation.failed, len(trials), cause
             )
-        played_here = isinstance(self.player, Player) and not self._recorded
+        played_here = isinstance(self.player, BasePlayer) and not self._recorded
         if played_here and not any(trial.messages for trial in trials):
             logger.warning("The task never asked the model. Is an await missing before policy()?")
         return evaluation
