@@ -12,7 +12,8 @@ from statistics import fmean, stdev
 
 from scipy.stats import t
 
-from ratoon.market import AGENTS, DIFFICULTIES, World, scenario, scenario_ids
+from ratoon.market import AGENTS, World, scenario, scenario_ids
+from ratoon.market.scenarios import DIFFICULTIES
 
 OPPOSITES = {"yes": "no", "no": "yes", "long": "short", "short": "long", None: None}
 

@@ -8,7 +8,7 @@ import torch
 from transformers import PreTrainedConfig
 from workloads import Workload
 
-from ratoon.backends.torch import products
+from ratoon.backends.torch import layers as products
 
 
 def operations(workload: Workload, config: PreTrainedConfig) -> dict[str, float]:

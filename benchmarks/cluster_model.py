@@ -20,14 +20,13 @@ from gpu_models import SHAPES
 from measure import print_header, print_row
 from workloads import WORKLOADS
 
-from ratoon.backends.parallel import split
 from ratoon.backends.torch import hardware, loading
 from ratoon.backends.torch.sampling import MAX_ANSWERS
 from ratoon.core.backend import StepResult, Update
 from ratoon.core.episodes import Episode, Group, Outcome, Problem, Turn
-from ratoon.training.grpo import Grpo
+from ratoon.integrations.ray.learners import split
+from ratoon.training.algorithms.grpo import Grpo
 from ratoon.training.journal import Journal
-from ratoon.training.kl import KlControl
 
 GPUS, GPUS_PER_MACHINE = 64, 8
 AGENT, MODEL = WORKLOADS["agent"], SHAPES["4B"]
@@ -70,7 +69,7 @@ def bookkeeping_seconds(prompts: int) -> float:
     others = Others(pickle.dumps([random_group(rng, shared) for _ in range(prompts)]))
     with tempfile.TemporaryDirectory() as folder:
         started = time.perf_counter()
-        step = Grpo(kl=KlControl(AGENT.kl_weight)).step(others, others, prompts, Update(1e-6))
+        step = Grpo(kl_weight=AGENT.kl_weight).step(others, others, prompts, Update(1e-6))
         Journal(Path(folder), 0).record({"step": 1}, step.groups)
         return time.perf_counter() - started
 

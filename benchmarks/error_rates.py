@@ -17,9 +17,9 @@ import numpy as np
 from numpy.random import Generator
 
 from ratoon.core.seeds import derive_seed
-from ratoon.evaluation import Evaluation, Trial, compare
-from ratoon.evaluation.sequential import CanaryTest
-from ratoon.evaluation.verdicts import LEVEL, Range, level_of
+from ratoon.evaluation.comparison import compare
+from ratoon.evaluation.results import Evaluation, Trial
+from ratoon.evaluation.verdicts import LEVEL, CanaryTest, Range, level_of
 
 Draw = Callable[[Generator, int], np.ndarray]
 

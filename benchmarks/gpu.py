@@ -23,7 +23,8 @@ from measure import PHASES, print_header, print_row
 from transformers import Qwen3Config
 from workloads import WORKLOADS
 
-from ratoon.backends.torch import TorchSettings, hardware, loading
+from ratoon.backends.torch import hardware, loading
+from ratoon.backends.torch.loading import TorchSettings
 from ratoon.core.backend import Tokens
 
 AGENT = WORKLOADS["agent"]

@@ -12,8 +12,8 @@ import tempfile
 from pathlib import Path
 
 import ratoon
-from ratoon.tasks.should_respond import PromptTemplate
-from ratoon.tasks.should_respond.generator import Case
+from ratoon.integrations.elizaos.chats import Case
+from ratoon.integrations.elizaos.should_respond import PromptTemplate
 
 
 def as_chat(line: str, template: PromptTemplate) -> str:

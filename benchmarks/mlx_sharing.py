@@ -10,8 +10,8 @@ import random
 import time
 from dataclasses import replace
 
-from ratoon.backends.mlx import MlxBackend
-from ratoon.backends.torch import TorchSettings
+from ratoon.backends.mlx.backend import MlxBackend
+from ratoon.backends.torch.loading import TorchSettings
 from ratoon.core.backend import Example, Request, Sampling, Update
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

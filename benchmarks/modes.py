@@ -16,7 +16,7 @@ from pathlib import Path
 from agents import milliseconds
 
 import ratoon
-from ratoon.evaluation.baselines import standing
+from ratoon.evaluation.breakdowns import standing
 from ratoon.tasks.trading.task import DEFAULTS
 
 LOGGED_WORLDS = 1000

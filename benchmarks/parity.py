@@ -30,7 +30,7 @@ from trl_step import grpo_settings, lora
 from workloads import WORKLOADS
 
 import ratoon
-from ratoon.backends.torch.optimizers import ADAM_BETAS
+from ratoon.backends.torch.learner import ADAM_BETAS
 
 SHAPE = replace(WORKLOADS["gate"], prompts=4, answers=8, answer_tokens=4)
 LEARNING_RATE = 5e-4

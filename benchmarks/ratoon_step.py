@@ -11,17 +11,17 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase
 from workloads import Workload, prompts, reward, words
 
 from ratoon import Policy, Problem, Split, Task
-from ratoon.backends.torch import TorchBackend, TorchSettings
+from ratoon.backends.torch.backend import TorchBackend
+from ratoon.backends.torch.loading import TorchSettings
 from ratoon.core.backend import Sampling, Update
 from ratoon.core.episodes import Episode, Group, Turn
-from ratoon.core.event_loop import EventLoop
-from ratoon.rollout import Player
-from ratoon.sources import LiveSource
+from ratoon.core.task import EventLoop
+from ratoon.rollout.player import Player
+from ratoon.rollout.sources import LiveSource, ProblemSampler
 from ratoon.tokens import Renderer
-from ratoon.training.grpo import Grpo
-from ratoon.training.kl import KlControl
-from ratoon.training.method import StepRecord
-from ratoon.training.supervised import Supervised
+from ratoon.training.algorithms.base import StepRecord
+from ratoon.training.algorithms.grpo import Grpo
+from ratoon.training.algorithms.sft import Sft
 
 PLAIN_TEXT = "{% for message in messages %}{{ message.content }}{% endfor %}"
 
@@ -73,7 +73,7 @@ def run(workload: Workload, steps: int) -> list[Seconds]:
     )
     backend = TorchBackend(settings)
     renderer = Renderer.load(workload.model, template=PLAIN_TEXT)
-    method = Supervised() if workload.supervised else Grpo(kl=KlControl(workload.kl_weight))
+    method = Sft() if workload.supervised else Grpo(kl_weight=workload.kl_weight)
     method.begin(backend)
 
     seconds = []
@@ -83,7 +83,7 @@ def run(workload: Workload, steps: int) -> list[Seconds]:
             sampling = Sampling(shape.answer_tokens)  # no stop token, so no answer ends early
             player = Player(task, backend, renderer, sampling, backend.context_length, loop)
             problems = [Problem(text, {"text": text}) for text in texts]
-            source = LiveSource(player, problems, shape.answers, seed=number)
+            source = LiveSource(player, ProblemSampler(problems, number), shape.answers)
             if shape.supervised:
                 source = Demonstrations(task, texts)
 

@@ -23,7 +23,7 @@ from statistics import median
 import httpx
 import psutil
 
-from ratoon.store import Store
+from ratoon.store.store import Store
 
 CHOICES = {"enum": [1, 2, 3, 4]}
 SAMPLE_SECONDS = 10
@@ -32,11 +32,11 @@ MAKE_MODEL = "import sys; from tests.models import make_model; make_model(sys.ar
 
 
 def rewarded_file() -> Path:
-    """Tells the watcher's exam which number is rewarded now."""
+    """Tells the watcher's test which number is rewarded now."""
     return Path(os.environ["SOAK_FOLDER"], "rewarded")
 
 
-async def exam(problem, policy):
+async def eval_set(problem, policy):
     reply = await policy([{"role": "user", "content": f"Q{problem.seed % 1000}"}], schema=CHOICES)
     return float(reply.text == rewarded_file().read_text())
 
@@ -123,7 +123,7 @@ def main() -> None:
             "--max-tokens 2 --eval-size 40 --eval-temperature 1 --reward-range 0 1"
         )
         serve = ["--port", port, "--runs", runs, "--window-minutes", 0.25]
-        watch = ["--output", runs, "--task", f"{__file__}:exam", *rounds.split()]
+        watch = ["--output", runs, "--task", f"{__file__}:eval_set", *rounds.split()]
         with (
             command("serve", *both, *serve) as server,
             command("watch", *both, *watch) as watcher,

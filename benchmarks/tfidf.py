@@ -12,13 +12,12 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_union
 
-from ratoon.evaluation import Evaluation, Trial
 from ratoon.evaluation.comparison import compare
+from ratoon.evaluation.results import Evaluation, Trial
+from ratoon.store.runs import RunFolder
 from ratoon.tasks.classify import ClassifyTask
 from ratoon.tasks.dataset import Files
-from ratoon.workflows.running.folder import RunFolder
-from ratoon.workflows.settings.layers import read_toml
-from ratoon.workflows.settings.train import TrainConfig
+from ratoon.training.settings import TrainConfig
 
 STRENGTHS = 1, 10, 100
 
@@ -27,7 +26,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("run", type=Path)
     run = RunFolder(parser.parse_args().run)
-    config = TrainConfig(**read_toml(run.config))
+    config = TrainConfig.load(run.config)
     task = ClassifyTask(Files(config.data, config.eval_data, config.split_seed, config.columns))
     problems = {split: task.problems(split) for split in ("train", "validation", "test")}
     texts = {split: [p.row["messages"][0]["content"] for p in ps] for split, ps in problems.items()}

@@ -9,8 +9,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import uvicorn
 
-from ratoon.serve import bridge_app
-from ratoon.serve.listening import listen
+from ratoon.integrations.babylon.server import bridge_app
+from ratoon.serve.http import listen
 
 
 class Earlier:

@@ -9,7 +9,8 @@ import os
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
-from ratoon.backends.torch import TorchBackend, TorchSettings
+from ratoon.backends.torch.backend import TorchBackend
+from ratoon.backends.torch.loading import TorchSettings
 from ratoon.core.backend import Request, Sampling
 
 

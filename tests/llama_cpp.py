@@ -6,8 +6,7 @@ from contextlib import contextmanager
 
 from transformers import AutoModelForCausalLM
 
-from ratoon.export.gguf_file import write_gguf
-from ratoon.export.gguf_vocabulary import Vocabulary
+from ratoon.export.gguf_file import Vocabulary, write_gguf
 from ratoon.tokens import Renderer
 from tests.models import make_model
 from tests.tools import answers, free_port, program

@@ -9,8 +9,9 @@ from peft import AutoPeftModelForCausalLM
 from transformers import AutoTokenizer
 
 import ratoon
-from ratoon.backends.torch import TorchBackend, TorchSettings
-from ratoon.tasks.should_respond import ShouldRespondTask
+from ratoon.backends.torch.backend import TorchBackend
+from ratoon.backends.torch.loading import TorchSettings
+from ratoon.integrations.elizaos.should_respond import ShouldRespondTask
 from ratoon.tokens import Renderer
 from tests.models import SMOLLM
 

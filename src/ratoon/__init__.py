@@ -4,11 +4,37 @@ import logging
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from ratoon.core.printable import PrintableLog
+from ratoon.core.progress import PrintableLog
 
 if TYPE_CHECKING:
-    from ratoon.core.chats import Chat, Message, Tool, ToolCall
-    from ratoon.core.episodes import Episode, Group, Outcome, Problem, RecordedCall, Recording, Turn
+    from ratoon.commands.atropos import offer_task
+    from ratoon.commands.chat import Conversation
+    from ratoon.commands.dataset import write_dataset
+    from ratoon.commands.doctor import doctor
+    from ratoon.commands.evaluate import compare, evaluate
+    from ratoon.commands.export import export_adapter
+    from ratoon.commands.recorder import Recorder
+    from ratoon.commands.registry import models, promote, rollback
+    from ratoon.commands.score import score
+    from ratoon.commands.serve import serve_bridge, serve_model
+    from ratoon.commands.simulate import simulate
+    from ratoon.commands.store import import_logs, migrate, windows
+    from ratoon.commands.suites import suites
+    from ratoon.commands.train import dry_run, sweep, train
+    from ratoon.commands.watch import watch
+    from ratoon.core.episodes import (
+        Chat,
+        Episode,
+        Group,
+        Message,
+        Outcome,
+        Problem,
+        RecordedCall,
+        Recording,
+        Tool,
+        ToolCall,
+        Turn,
+    )
     from ratoon.core.errors import (
         ConfigError,
         DataError,
@@ -22,67 +48,23 @@ if TYPE_CHECKING:
     )
     from ratoon.core.task import Policy, Reply, Split, Task
     from ratoon.core.trajectories import Action, Call, Cohort, Step, Trajectory
-    from ratoon.rewards import Reward
-    from ratoon.workflows.atropos import OfferResult, offer_task
-    from ratoon.workflows.chat import Conversation
-    from ratoon.workflows.doctor import Check, doctor
-    from ratoon.workflows.exams.compare import CompareResult, compare
-    from ratoon.workflows.exams.evaluate import evaluate
-    from ratoon.workflows.exams.suites import SuitesResult, suites
-    from ratoon.workflows.export import ExportResult, export_adapter
-    from ratoon.workflows.logs.dataset import DatasetResult, write_dataset
-    from ratoon.workflows.logs.importing import ImportResult, import_logs
-    from ratoon.workflows.logs.migrate import MigrateResult, migrate
-    from ratoon.workflows.logs.recorder import Recorder
-    from ratoon.workflows.logs.score import ScoreResult, score
-    from ratoon.workflows.logs.windows import WindowsResult, windows
-    from ratoon.workflows.registry.commands import (
-        ModelsResult,
-        PromoteResult,
-        models,
-        promote,
-        rollback,
-    )
-    from ratoon.workflows.results import DryRun, EvalResult, TrainResult
-    from ratoon.workflows.running.sweep import SweepResult, sweep
-    from ratoon.workflows.running.train import dry_run, train
-    from ratoon.workflows.serving.serve import serve_model
-    from ratoon.workflows.settings.exam import EvalConfig
-    from ratoon.workflows.settings.model import ModelConfig
-    from ratoon.workflows.settings.train import TrainConfig
-    from ratoon.workflows.simulation.bridge import serve_bridge
-    from ratoon.workflows.simulation.simulate import SimulateResult, simulate
-    from ratoon.workflows.watching.result import WatchResult
-    from ratoon.workflows.watching.watch import watch
+    from ratoon.rewards.functions import Reward
 
 __all__ = [
     "Action",
     "Call",
     "Chat",
-    "Check",
     "Cohort",
-    "CompareResult",
     "ConfigError",
     "Conversation",
     "DataError",
-    "DatasetResult",
-    "DryRun",
     "Episode",
-    "EvalConfig",
-    "EvalResult",
-    "ExportResult",
     "Group",
-    "ImportResult",
     "Message",
-    "MigrateResult",
-    "ModelConfig",
     "ModelError",
-    "ModelsResult",
-    "OfferResult",
     "Outcome",
     "Policy",
     "Problem",
-    "PromoteResult",
     "RatoonError",
     "RecordedCall",
     "Recorder",
@@ -91,23 +73,15 @@ __all__ = [
     "Reward",
     "RunError",
     "RunInterruptedError",
-    "ScoreResult",
     "ServiceError",
-    "SimulateResult",
     "Split",
     "Step",
-    "SuitesResult",
-    "SweepResult",
     "Task",
     "TaskError",
     "Tool",
     "ToolCall",
-    "TrainConfig",
-    "TrainResult",
     "Trajectory",
     "Turn",
-    "WatchResult",
-    "WindowsResult",
     "WriteError",
     "compare",
     "doctor",
@@ -132,53 +106,30 @@ __all__ = [
     "write_dataset",
 ]
 
-# Each is imported on first use: most workflows load torch, which takes seconds.
+# Each name is imported on first use, since most commands load torch, which takes seconds.
 _HOMES = {
-    "core.chats": ("Chat", "Message", "Tool", "ToolCall"),
-    "core.episodes": (
-        "Episode",
-        "Group",
-        "Outcome",
-        "Problem",
-        "RecordedCall",
-        "Recording",
-        "Turn",
-    ),
-    "core.errors": tuple(name for name in __all__ if name.endswith("Error")),
-    "core.task": ("Policy", "Reply", "Split", "Task"),
-    "core.trajectories": ("Action", "Call", "Cohort", "Step", "Trajectory"),
-    "rewards": ("Reward",),
-    "workflows.atropos": ("OfferResult", "offer_task"),
-    "workflows.chat": ("Conversation",),
-    "workflows.doctor": ("Check", "doctor"),
-    "workflows.exams.compare": ("CompareResult", "compare"),
-    "workflows.exams.evaluate": ("evaluate",),
-    "workflows.exams.suites": ("SuitesResult", "suites"),
-    "workflows.export": ("ExportResult", "export_adapter"),
-    "workflows.logs.dataset": ("DatasetResult", "write_dataset"),
-    "workflows.logs.importing": ("ImportResult", "import_logs"),
-    "workflows.logs.migrate": ("MigrateResult", "migrate"),
-    "workflows.logs.recorder": ("Recorder",),
-    "workflows.logs.score": ("ScoreResult", "score"),
-    "workflows.logs.windows": ("WindowsResult", "windows"),
-    "workflows.registry.commands": (
-        "ModelsResult",
-        "PromoteResult",
-        "models",
-        "promote",
-        "rollback",
-    ),
-    "workflows.results": ("DryRun", "EvalResult", "TrainResult"),
-    "workflows.running.sweep": ("SweepResult", "sweep"),
-    "workflows.running.train": ("dry_run", "train"),
-    "workflows.serving.serve": ("serve_model",),
-    "workflows.settings.exam": ("EvalConfig",),
-    "workflows.settings.model": ("ModelConfig",),
-    "workflows.settings.train": ("TrainConfig",),
-    "workflows.simulation.bridge": ("serve_bridge",),
-    "workflows.simulation.simulate": ("SimulateResult", "simulate"),
-    "workflows.watching.result": ("WatchResult",),
-    "workflows.watching.watch": ("watch",),
+    "core.episodes": "Chat Episode Group Message Outcome Problem RecordedCall "
+    "Recording Tool ToolCall Turn",
+    "core.errors": "ConfigError DataError ModelError RatoonError RunError RunInterruptedError "
+    "ServiceError TaskError WriteError",
+    "core.task": "Policy Reply Split Task",
+    "core.trajectories": "Action Call Cohort Step Trajectory",
+    "rewards.functions": "Reward",
+    "commands.atropos": "offer_task",
+    "commands.chat": "Conversation",
+    "commands.dataset": "write_dataset",
+    "commands.doctor": "doctor",
+    "commands.evaluate": "compare evaluate",
+    "commands.export": "export_adapter",
+    "commands.recorder": "Recorder",
+    "commands.registry": "models promote rollback",
+    "commands.score": "score",
+    "commands.serve": "serve_bridge serve_model",
+    "commands.simulate": "simulate",
+    "commands.store": "import_logs migrate windows",
+    "commands.suites": "suites",
+    "commands.train": "dry_run sweep train",
+    "commands.watch": "watch",
 }
 
 logging.getLogger(__name__).addHandler(PrintableLog())
@@ -187,7 +138,7 @@ if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
         for module, names in _HOMES.items():
-            if name in names:
+            if name in names.split():
                 return getattr(import_module(f"ratoon.{module}"), name)
         raise AttributeError(f"module 'ratoon' has no attribute {name!r}")
 

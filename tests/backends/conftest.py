@@ -1,10 +1,9 @@
 import pytest
 import torch
 
-from ratoon.backends.torch import TorchBackend, TorchLiveSampler, TorchSettings
-from tests.workflows.conftest import chats
-
-__all__ = ["chats"]
+from ratoon.backends.torch.backend import TorchBackend
+from ratoon.backends.torch.live import TorchLiveSampler
+from ratoon.backends.torch.loading import TorchSettings
 
 CUDA = pytest.param(
     "cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")

@@ -17,8 +17,9 @@ import tinker
 from tinker import types
 from tinker.lib.public_interfaces.rest_client import RestClient
 
-from ratoon.backends.tinker import TinkerBackend, TinkerService
-from ratoon.backends.torch import TorchSettings
+from ratoon.backends.tinker.backend import TinkerBackend
+from ratoon.backends.tinker.service import TinkerService
+from ratoon.backends.torch.loading import TorchSettings
 from ratoon.core.backend import Continuation, Example, Request, Sampling, Update
 
 FILES = ("adapter_config.json", "adapter_model.safetensors")

@@ -2,9 +2,9 @@
 
 import pytest
 
+from ratoon.backends.model import ModelSetup
 from ratoon.core.backend import Continuation, Example, Request, Sampling, Update
-from ratoon.workflows.settings.train import TrainConfig
-from ratoon.workflows.setup.model import ModelSetup
+from ratoon.training.settings import TrainConfig
 from tests.backends.conftest import CUDA
 from tests.backends.support import flat
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from ratoon.backends.torch.attention import BLOCK
-from ratoon.backends.torch.plain_engine import PlainEngine
+from ratoon.backends.torch.engine import PlainEngine
 from ratoon.backends.torch.tree_engine import TreeEngine
 from ratoon.core.backend import Continuation, Example, Request, Sampling, Update
 from tests.backends.support import SERVED, count_passes, flat, prefixes

@@ -9,7 +9,7 @@ from ratoon.backends.torch.hardware import Footprint, Hardware, detect
 from ratoon.backends.torch.layers import fuse_norms
 from ratoon.backends.torch.loading import skeleton
 from ratoon.core.errors import ModelError
-from tests.workflows.support import code, write_jsonl
+from tests.runs import code, write_jsonl
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from ratoon.backends.torch import graphs
+from ratoon.backends.torch import decoding
 from ratoon.core.backend import Request, Sampling
 from tests.backends.support import flat
 from tests.backends.test_engines import batch
@@ -16,11 +16,11 @@ def test_a_recorded_step_draws_the_answers_of_an_ordinary_one(
 ):
     recorded = make_backend(architecture, tuning="full")
     ordinary = make_backend(architecture, tuning="full", cuda_graphs=False)
-    record, recordings = graphs.record, []
+    record, recordings = decoding.record, []
     if not recorded.engine._graphs:
         # Like a CUDA graph, a trace replays the kernels and none of the Python between them.
         recorded.engine._graphs, record = True, lambda step: make_fx(step)()
-    monkeypatch.setattr(graphs, "record", lambda step: recordings.append(step) or record(step))
+    monkeypatch.setattr(decoding, "record", lambda step: recordings.append(step) or record(step))
     requests = [Request(example.prompt, seed) for seed, example in enumerate(batch())]
     sampling = Sampling(20, temperature=0.3, stop_tokens=tuple(range(0, 250, 12)))
 

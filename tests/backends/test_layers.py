@@ -4,8 +4,7 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
-from ratoon.backends.torch.layers import FusedLora, fuse_adapter
-from ratoon.backends.torch.products import PackedLinear, pack
+from ratoon.backends.torch.layers import FusedLora, PackedLinear, fuse_adapter, pack
 
 
 def network():

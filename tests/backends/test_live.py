@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from ratoon.backends.torch import cached_engine
+from ratoon.backends.torch import live
 from ratoon.backends.torch.tree import PrefixTree
 from ratoon.core.backend import Sampling
 from ratoon.core.errors import ModelError, RunError
@@ -85,7 +85,7 @@ def test_long_prompts_with_little_in_common_get_the_stock_answers(make_sampler, 
 def test_answers_attend_together_only_if_they_have_much_in_common(shared, own, sizes):
     tree = PrefixTree([(0,) * shared + (n,) * own for n in range(1, 9)])
     last = torch.tensor([path[-1] for path in tree.paths]).numpy()
-    assert list(cached_engine.block_sizes(tree, last, "cpu")) == sizes
+    assert list(live.block_sizes(tree, last, "cpu")) == sizes
 
 
 def test_a_request_joins_the_pass_in_hand_and_reads_only_what_is_new(make_sampler):

@@ -8,11 +8,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from ratoon.backends.model import ModelSetup
+from ratoon.backends.settings import ModelConfig
 from ratoon.backends.torch.loading import ADAPTER_WEIGHTS
 from ratoon.core.backend import Sampling
 from ratoon.core.errors import ModelError
-from ratoon.workflows.settings.model import ModelConfig
-from ratoon.workflows.setup.model import ModelSetup
 from tests.backends.live import SYSTEM, assert_stock, begin, finish, make_adapter, stock_model
 
 

@@ -32,7 +32,7 @@ def test_a_demonstration_costs_its_weighted_negative_log_likelihood():
 
 
 @pytest.mark.parametrize(
-    ("ratio", "advantage", "clip_high", "loss", "clipped"),
+    ("ratio", "advantage", "clip_eps_high", "loss", "clipped"),
     [
         pytest.param(1.0, 2.0, 0.2, -2.0, False, id="fresh"),
         pytest.param(1.5, 2.0, 0.2, -2.4, True, id="good and already raised"),
@@ -45,11 +45,11 @@ def test_a_demonstration_costs_its_weighted_negative_log_likelihood():
     ],
 )
 def test_the_ratio_is_clipped_only_on_the_side_that_the_advantage_pushes_to(
-    ratio, advantage, clip_high, loss, clipped
+    ratio, advantage, clip_eps_high, loss, clipped
 ):
     example = Example((1,), (0,), 1.0, advantage, sampled_logprobs=(math.log(0.6 / ratio),))
 
-    result = loss_and_slope(example, clip_low=0.2, clip_high=clip_high)
+    result = loss_and_slope(example, clip_eps=0.2, clip_eps_high=clip_eps_high)
 
     assert result == pytest.approx((loss, 0 if clipped else loss * 0.4), abs=1e-5)
 

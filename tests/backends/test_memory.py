@@ -6,16 +6,14 @@ from transformers import PreTrainedModel
 
 import ratoon
 from ratoon.backends.memory import exhausted
-from ratoon.backends.torch import TorchBackend, TorchSettings
+from ratoon.backends.torch.backend import TorchBackend
+from ratoon.backends.torch.loading import TorchSettings
 from ratoon.backends.torch.tree_engine import TreeEngine
 from ratoon.core.backend import Request, Sampling
 from ratoon.core.errors import ConfigError, ModelError, RunError
 from tests.backends.live import SYSTEM, begin, finish
 from tests.backends.test_engines import batch, step
-from tests.cli.conftest import cli
-from tests.workflows.support import write_jsonl
-
-__all__ = ["cli"]
+from tests.runs import write_jsonl
 
 
 def exhaust_above(backend, tokens):
@@ -116,7 +114,7 @@ def test_weights_that_do_not_fit_stop_a_chat_and_an_export(tiny_model, tmp_path,
 
 
 def test_a_command_that_runs_out_anywhere_ends_in_a_message(cli, monkeypatch):
-    monkeypatch.setattr("ratoon.cli.session.execute", lambda _: bytearray(2**60))
+    monkeypatch.setattr("ratoon.cli.parsing.execute", lambda _: bytearray(2**60))
 
     done = cli("doctor")
 

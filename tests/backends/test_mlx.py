@@ -14,8 +14,9 @@ from mlx.utils import tree_flatten
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
 import ratoon
-from ratoon.backends.mlx import MlxBackend
-from ratoon.backends.torch import TorchBackend, TorchSettings
+from ratoon.backends.mlx.backend import MlxBackend
+from ratoon.backends.torch.backend import TorchBackend
+from ratoon.backends.torch.loading import TorchSettings
 from ratoon.core.backend import Continuation, Example, Request, Sampling, Update
 from tests.backends.support import flat
 
@@ -106,15 +107,15 @@ def test_a_rope_base_in_the_newer_spelling_is_not_lost(tiny_model, tmp_path):
 def test_a_quantised_model_trains_and_its_adapter_fits_the_original(tiny_models, chats, tmp_path):
     whole, quantised = tiny_models("wide"), tmp_path / "quantised"
     mlx_lm.convert(whole, str(quantised), quantize=True, q_group_size=32, q_bits=8)
-    exam = {"task": "chat", "data": chats, "precision": "float32", "max_tokens": 4}
+    eval_set = {"task": "chat", "data": chats, "precision": "float32", "max_tokens": 4}
     run = ratoon.train(
-        **exam, model=str(quantised), backend="mlx", steps=8, lr=0.01, output=tmp_path / "run"
+        **eval_set, model=str(quantised), backend="mlx", steps=8, lr=0.01, output=tmp_path / "run"
     )
     assert run.after < run.before - 2
-    on_torch = ratoon.evaluate(**exam, model=whole, adapter=run.adapter, split="test")
+    on_torch = ratoon.evaluate(**eval_set, model=whole, adapter=run.adapter, split="test")
     assert on_torch.score == pytest.approx(run.after, abs=0.1)
     with pytest.raises(ratoon.ModelError, match="quantised for MLX"):
-        ratoon.evaluate(**exam, adapter=run.adapter)
+        ratoon.evaluate(**eval_set, adapter=run.adapter)
 
 
 def test_mlx_lm_reads_an_export_at_the_right_scale(tiny_model, tmp_path):

@@ -1,6 +1,6 @@
 import torch
 
-from ratoon.backends.torch.optimizers import make_optimizer
+from ratoon.backends.torch.learner import make_optimizer
 
 
 def test_muon_steps_as_pytorchs_own_does():

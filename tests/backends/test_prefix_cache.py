@@ -2,7 +2,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ratoon.backends.torch.prefix_cache import PrefixCache
+from ratoon.backends.torch.live import PrefixCache
 from ratoon.backends.torch.tree import PrefixTree
 
 SEQUENCES = st.lists(

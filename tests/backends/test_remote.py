@@ -8,9 +8,9 @@ from unittest import mock
 
 import pytest
 
-from ratoon.backends import vllm
 from ratoon.backends.remote import aside
 from ratoon.core.backend import Sampling
+from ratoon.integrations.vllm import sampler as vllm
 
 
 def test_ctrl_c_ends_a_request(request):

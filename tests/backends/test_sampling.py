@@ -9,7 +9,8 @@ import torch
 from scipy.stats import chisquare
 from transformers import AutoModelForCausalLM
 
-from ratoon.backends.torch import TorchBackend, TorchSettings
+from ratoon.backends.torch.backend import TorchBackend
+from ratoon.backends.torch.loading import TorchSettings
 from ratoon.backends.torch.sampling import draw
 from ratoon.core.backend import Continuation, Example, Request, Sampling, Update
 from ratoon.core.errors import RunError

@@ -1,4 +1,4 @@
-"""What Tinker is sent, and how its failures end. Whole runs are in the workflows' tests."""
+"""What Tinker is sent, and how its failures end. Whole runs are in tests/training."""
 
 import json
 import subprocess
@@ -11,7 +11,8 @@ import pytest
 import tinker
 
 import ratoon
-from ratoon.backends.tinker import TinkerService, data
+from ratoon.backends.tinker import backend
+from ratoon.backends.tinker.service import TinkerService
 from ratoon.core.backend import Example, Update
 
 
@@ -19,12 +20,12 @@ def test_the_folded_advantages_are_the_gradient_of_the_whole_loss():
     update, present = Update(1e-3, kl_weight=0.5), (-1.0, -2.0)
     for sampled, reference in ((present, (-1.5, -1.0)), (None, None)):
         example = Example((5, 6, 7), (8, 9), 0.25, -1.3, sampled, reference)
-        sent = data.ratio_datum(example, present, update)
+        sent = backend.ratio_datum(example, present, update)
         arrays = {name: list(array.data) for name, array in sent.loss_fn_inputs.items()}
         assert sent.model_input.to_ints() == [5, 6, 7, 8]
         assert (arrays["target_tokens"], arrays["logprobs"]) == ([6, 7, 8, 9], [0, 0, -1, -2])
-        loss = data.loss_of(example, present, update)
-        nudged = (data.loss_of(example, p, update) for p in ((-0.9999, -2), (-1, -1.9999)))
+        loss = backend.loss_of(example, present, update)
+        nudged = (backend.loss_of(example, p, update) for p in ((-0.9999, -2), (-1, -1.9999)))
         slopes = [(loss - other) / 1e-4 for other in nudged]
         assert arrays["advantages"] == pytest.approx([0, 0, *slopes], rel=1e-3)
 

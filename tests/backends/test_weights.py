@@ -8,8 +8,8 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
-from ratoon.backends.torch import TorchBackend, TorchSettings
-from ratoon.backends.torch.loading import check_adapter
+from ratoon.backends.torch.backend import TorchBackend
+from ratoon.backends.torch.loading import TorchSettings, check_adapter
 from ratoon.core.backend import Example, Update
 from ratoon.core.errors import ModelError
 

@@ -6,15 +6,15 @@ from contextlib import closing
 
 import pytest
 
-from tests.workflows import user_code
-from tests.workflows.support import USER_CODE, code, contents
+from tests import user_code
+from tests.runs import USER_CODE, code, contents
 
 
 @pytest.fixture
 def refused(monkeypatch, tmp_path):
     """Checks a refusal, which must come before the model loads and before a run's folder."""
     monkeypatch.setattr(
-        "ratoon.backends.torch.TorchBackend.__init__",
+        "ratoon.backends.torch.backend.TorchBackend.__init__",
         lambda *_: pytest.fail("The model was loaded."),
     )
 
@@ -37,13 +37,13 @@ def refused(monkeypatch, tmp_path):
         (["--chat-template-args", "{enable_thinking"], "chat-template-args"),
         (["--steps", "2", "--epochs", "1"], "--steps or --epochs, not both"),
         (["--method", "grpo"], "GRPO needs a reward"),
-        (["--reset-adapter"], "needs an --adapter"),
+        (["--reset-adapter"], "needs --adapter"),
         (["--steps", "2", "a.toml", "stray"], "No flag comes before: stray"),
         (["absent.jsonl"], "Data goes after --data"),
         (["--output", f"{__file__}/run"], "is a file, so nothing can be written under it"),
         (["--resume"], "--resume needs the run's folder"),
         (["--format-only"], "it is for --task should-respond"),
-        (["--wandb-entity", "team"], "need a --wandb-project"),
+        (["--wandb-entity", "team"], "needs --wandb-project"),
         (["--reward", "letters"], "use file.py:name"),
         (["--reward", "absent.py:letters"], "absent.py does not exist"),
         (["--reward", code("leters")], "defines no 'leters'. It has: letters"),

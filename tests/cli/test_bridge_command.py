@@ -32,7 +32,7 @@ def test_the_command_serves_until_interrupted_even_with_an_event_stream_open():
 
 def test_a_host_that_others_can_reach_needs_a_token(cli, monkeypatch):
     monkeypatch.delenv("SIMULATION_BRIDGE_TOKEN", raising=False)
-    monkeypatch.setattr("ratoon.workflows.simulation.bridge.listen", None)
+    monkeypatch.setattr("ratoon.commands.serve.listen", None)
     finished = cli("bridge", "--host", "0.0.0.0")
     assert finished.code == 2
     assert "set SIMULATION_BRIDGE_TOKEN" in finished.err
@@ -49,4 +49,4 @@ def test_a_port_that_is_no_number_is_a_usage_error(cli, monkeypatch):
     monkeypatch.setenv("SIMULATION_BRIDGE_PORT", "many")
     finished = cli("bridge")
     assert finished.code == 2
-    assert "SIMULATION_BRIDGE_PORT must be a port number" in finished.err
+    assert "SIMULATION_BRIDGE_PORT stands for --port" in finished.err

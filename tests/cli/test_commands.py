@@ -7,7 +7,7 @@ import tomllib
 import pytest
 
 import ratoon
-from tests.workflows.support import code, metrics
+from tests.runs import code, metrics
 
 
 def resolved(finished):

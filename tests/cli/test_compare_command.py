@@ -46,7 +46,7 @@ def test_too_few_problems_give_no_verdict_and_say_how_many_would(compare, sft_ru
         (["MODEL", "bot@2"], 1, "no model 'bot'"),
         (["MODEL", "http://me:hunter2@127.0.0.1/v1#m"], 2, "with no password"),
         (["MODEL", "http://127.0.0.1:9/v1#m"], 2, "which an endpoint does not give"),
-        (["MODEL", "MODEL", "--adapter", "x"], 2, "takes no --adapter"),
+        (["MODEL", "MODEL", "--adapter", "x"], 2, "--adapter does not apply"),
         (["MODEL", "MODEL", "--model", "x"], 2, "neither side is one"),
         (["MODEL", "MODEL", "--concurrency", "0"], 2, "--concurrency"),
     ],

@@ -8,7 +8,7 @@ import pytest
 
 import ratoon
 from ratoon.cli.terminal import showing_progress, stderr
-from tests.workflows.support import write_jsonl
+from tests.runs import write_jsonl
 
 CODES = "\x1b]2;owned\x07\x9b2J\r"
 SHOWN = r"\x1b]2;owned\x07\x9b2J\x0d"

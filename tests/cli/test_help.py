@@ -10,6 +10,7 @@ import pytest
 import ratoon
 from ratoon.cli.commands import COMMANDS
 from ratoon.cli.parsing import parse
+from ratoon.training.settings import TrainConfig
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("examples/*.sh"))]
@@ -36,7 +37,7 @@ def test_a_command_is_listed_and_its_help_has_an_example_that_parses(cli, name):
 def test_the_help_has_every_setting_with_its_default(cli):
     page = " ".join(cli("help", "train").out.split())
 
-    flags = [f" --{name.replace('_', '-')}" for name in ratoon.TrainConfig.model_fields]
+    flags = [f" --{name.replace('_', '-')}" for name in TrainConfig.model_fields]
     assert [flag for flag in flags if not re.search(f"{flag}[ ,]", page)] == []
     assert "--lora-rank N The rank of a new adapter. Default: 16." in page
     assert "--lora, --no-lora" in page

@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 
-from ratoon.cli.old_flags import RETIRED
+from ratoon.integrations.elizaos.old_trainer import RETIRED
 
 
 @pytest.fixture(autouse=True)

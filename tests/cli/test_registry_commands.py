@@ -1,7 +1,8 @@
 import json
 
-from ratoon.store import LOCAL_URL, Store
-from tests.workflows.support import code, write_jsonl
+from ratoon.store.database import LOCAL_URL
+from ratoon.store.store import Store
+from tests.runs import code, write_jsonl
 
 
 def test_promote_list_and_roll_back(cli, sft_run):

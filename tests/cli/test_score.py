@@ -61,7 +61,7 @@ def test_each_role_rewards_its_own_agent_most(score, archetype, agent):
 def test_scoring_loads_no_torch_and_works_in_a_running_loop():
     program = f"""
 import asyncio, sys
-from ratoon.workflows.logs.score import score
+from ratoon.commands.score import score
 async def notebook():
     print(len(score(data={str(LOGS)!r}).cohorts), "torch" in sys.modules)
 asyncio.run(notebook())
@@ -150,7 +150,7 @@ def test_a_local_model_judges_and_is_known_by_its_files(cli, score, tiny_model, 
     ("flags", "message"),
     [
         (["--judge-model", "m"], "needs OPENAI_API_KEY"),
-        (["--judge-url", "local"], "need --judge-model"),
+        (["--judge-url", "local"], "needs --judge-model"),
         (["--archetype", "whale"], "no archetype 'whale'"),
     ],
 )

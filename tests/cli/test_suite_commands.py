@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.workflows.support import code, read_jsonl, write_jsonl
+from tests.runs import code, read_jsonl, write_jsonl
 
 ESCAPE = "\x1b]0;title\x07"
 
@@ -57,7 +57,7 @@ def test_a_suite_is_saved_scored_and_listed_with_its_failure_rate(cli, task, mod
         (["eval", "--suite", "s", "--pair-gap", "1"], "--pair-gap needs --dump"),
         (["eval", "--suite", "s", "--dump", "."], "is not empty"),
         (["eval", "--suite", "s", "--dump", "d", "--success-at", "0"], "could be both"),
-        (["eval", "--task", "should-respond", "--baseline"], "needs a --suite"),
+        (["eval", "--task", "should-respond", "--baseline"], "needs --suite"),
         (["eval", "--task", "should-respond", "--database-url", "sqlite://"], "does not apply"),
         (["eval", "--task", "should-respond", "--samples", "2", "--temperature", "0"], "the same"),
         (["suites", "t", "--task", "trading"], "--task is for a new suite"),

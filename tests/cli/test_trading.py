@@ -4,14 +4,14 @@ import json
 
 import pytest
 
-import ratoon
-from ratoon.workflows.setup import trading_task
+from ratoon.tasks.trading import builder
+from ratoon.training.run import Run
 from tests.market.worlds import snapshot, state
 
 
 @pytest.fixture(autouse=True)
 def few_scenarios(monkeypatch):
-    monkeypatch.setattr(trading_task, "SIZES", {"train": 8, "validation": 2, "test": 24})
+    monkeypatch.setattr(builder, "SIZES", {"train": 8, "validation": 2, "test": 24})
 
 
 @pytest.fixture
@@ -80,20 +80,22 @@ def test_a_larger_test_can_be_asked_for(model, cli):
 
 
 def test_a_sweep_goes_on_past_a_failure_reports_it_and_can_be_resumed(cli, short, run, monkeypatch):
-    def train(**settings):
-        if settings["archetype"] == "trader":
-            raise MemoryError("no room")
-        return ratoon.train(**settings)
+    execute = Run.execute
+
+    def failing(run):
+        if run.plan.config.archetype == "trader":
+            raise ZeroDivisionError("no room")
+        return execute(run)
 
     flags = ["sweep", "--archetype", "trader,Degen", *short, "--method", "grpo", "--eval-size", 4]
     with monkeypatch.context() as patched:
-        patched.setattr("ratoon.workflows.running.sweep.train", train)
+        patched.setattr(Run, "execute", failing)
         failed = cli(*flags, "--output", run)
     refused = cli(*flags, "--output", run)
     resumed = cli(*flags, "--output", run, "--resume", "--json")
 
     assert (failed.code, refused.code, resumed.code) == (1, 2, 0)
-    assert "trader failed: MemoryError: no room" in failed.out
+    assert "trader failed: ZeroDivisionError: no room" in failed.out
     assert all(word in failed.out for word in ("degen", "Bet size", "Trades a turn"))
     assert json.loads(resumed.out) == json.loads((run / "summary.json").read_text())
     adapters = [

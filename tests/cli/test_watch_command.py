@@ -3,8 +3,10 @@ from dataclasses import replace
 from unittest.mock import Mock
 
 import ratoon
-from ratoon.backends.torch import TorchBackend, hardware
-from tests.workflows.watching import capture, frozen_heap  # noqa: F401
+from ratoon.backends.torch import hardware
+from ratoon.backends.torch.backend import TorchBackend
+from ratoon.commands.watch import WatchResult
+from tests.continual.watching import capture, frozen_heap  # noqa: F401
 
 
 def test_once_says_what_it_waits_for_and_then_what_it_decided(cli, tiny, tmp_path):
@@ -32,10 +34,10 @@ def test_a_failed_round_and_wrong_settings_have_their_exit_codes(cli, tiny, monk
 
 
 def test_stop_texts_are_taken_as_they_are(cli, monkeypatch):
-    watch = Mock(return_value=ratoon.WatchResult((), {}, ()))
+    watch = Mock(return_value=WatchResult((), {}, ()))
     monkeypatch.setattr(ratoon, "watch", watch)
     assert cli("watch", "--stop", "[1]", "--stop", "-x").code == 0
-    assert watch.call_args.kwargs["stop"] == ("[1]", "-x")
+    assert watch.call_args.kwargs["stop"] == ["[1]", "-x"]
 
 
 def test_a_model_that_only_the_hardware_chose_is_named(cli, tiny_model, monkeypatch):

@@ -7,8 +7,8 @@ from decimal import Decimal
 import numpy as np
 import pytest
 
+from ratoon.core.episodes import as_reward
 from ratoon.core.errors import DataError, TaskError, describe
-from ratoon.core.rewards import as_reward
 from ratoon.core.seeds import derive_seed
 
 

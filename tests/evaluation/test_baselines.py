@@ -7,8 +7,9 @@ import pytest
 
 from ratoon.core.episodes import Outcome, Problem
 from ratoon.core.errors import TaskError
-from ratoon.evaluation import Evaluation, Suite, Trial
-from ratoon.evaluation.baselines import baselines_in_words, standing
+from ratoon.evaluation.breakdowns import baselines_in_words, standing
+from ratoon.evaluation.evaluator import Evaluator
+from ratoon.evaluation.results import Evaluation, Trial
 from tests.rollout.scripted import Played, scripted_player
 
 
@@ -23,7 +24,7 @@ def evaluate(loop, outcome):
         return outcome
 
     player = scripted_player(loop, Played(play, "mean profit"))
-    return Suite(player, [Problem(str(n)) for n in range(8)], seed=0).evaluate()
+    return Evaluator(player, [Problem(str(n)) for n in range(8)], seed=0).evaluate()
 
 
 def test_the_headline_is_the_money_and_not_the_reward(loop):

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.error_rates import rates
-from ratoon.evaluation import Evaluation, Trial, compare
-from ratoon.evaluation.comparison import Match
+from ratoon.evaluation.comparison import Match, compare
+from ratoon.evaluation.results import Evaluation, Trial
 
 A = [3, 5, 4, 6, 2, 5, 4, 3, 6, 4] * 20
 MIRROR = {"better": "worse", "worse": "better", "inconclusive": "inconclusive"}

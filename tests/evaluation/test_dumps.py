@@ -6,11 +6,11 @@ from itertools import count
 import pytest
 
 from ratoon.core.episodes import Problem
-from ratoon.evaluation import Suite
 from ratoon.evaluation.dumps import Sorting, write_dump
+from ratoon.evaluation.evaluator import Evaluator
 from ratoon.formats import read_chats, read_preferences
 from tests.rollout.scripted import QUESTION, Played, scripted_player
-from tests.workflows.support import read_jsonl
+from tests.runs import read_jsonl
 
 SORTING = Sorting(share=0.5, success_at=0.7, failure_below=0.3, pair_gap=0.2)
 TOOLS = [{"type": "function", "function": {"name": "look"}}]
@@ -24,7 +24,7 @@ def dump(loop, tmp_path):
         replies = iter([reply for turn in zip(*scripts, strict=True) for reply in turn])
         player = scripted_player(loop, Played(play), lambda request: next(replies))
         groups = []
-        evaluation = Suite(player, [Problem("p")], 0, len(scripts), groups.append).evaluate()
+        evaluation = Evaluator(player, [Problem("p")], 0, len(scripts), groups.append).evaluate()
         groups = [replace(g, episodes=tuple(map(change, g.episodes))) for g in groups]
         return write_dump(tmp_path, groups, evaluation, SORTING, lambda p: {"from": p.id})
 

@@ -1,5 +1,5 @@
-from ratoon.evaluation import Evaluation, Trial
-from ratoon.evaluation.labels import coverage, label_tables
+from ratoon.evaluation.breakdowns import coverage, label_tables
+from ratoon.evaluation.results import Evaluation, Trial
 
 
 def answered(*answers):

@@ -3,7 +3,7 @@ import math
 import pytest
 
 from ratoon.core.episodes import Episode, Group, Outcome, Problem, Turn
-from ratoon.evaluation.recorded import preference
+from ratoon.evaluation.evaluator import preference
 
 
 def score(*answers):

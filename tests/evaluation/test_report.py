@@ -4,10 +4,10 @@ import html
 import re
 from dataclasses import replace
 
-from ratoon.evaluation import Evaluation, Trial
 from ratoon.evaluation.charts import HEIGHT, WIDTH, charts
 from ratoon.evaluation.evidence import START, Evidence
 from ratoon.evaluation.report import render_report
+from ratoon.evaluation.results import Evaluation, Trial
 
 MARKUP = "</pre><script>alert(1)</script>"
 

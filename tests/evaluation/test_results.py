@@ -3,8 +3,9 @@
 import pytest
 
 from ratoon.core.errors import TaskError
-from ratoon.evaluation import Evaluation, Trial, compare
+from ratoon.evaluation.comparison import compare
 from ratoon.evaluation.evidence import START, Evidence
+from ratoon.evaluation.results import Evaluation, Trial
 
 LOW, HIGH = [10, 20, 30, 40, 20, 30] * 40, [11, 22, 31, 42, 21, 32] * 40
 

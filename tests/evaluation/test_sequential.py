@@ -3,7 +3,7 @@
 import pytest
 
 from benchmarks.error_rates import rates
-from ratoon.evaluation.sequential import LOOKS, CanaryTest
+from ratoon.evaluation.verdicts import LOOKS, CanaryTest
 
 
 def fed(rewards, stated=(0, 1)):

@@ -3,8 +3,8 @@
 import pytest
 
 from ratoon.core.episodes import Problem
-from ratoon.evaluation import Evaluation, Trial
-from ratoon.evaluation.slices import placed, slice_figures, slice_table
+from ratoon.evaluation.breakdowns import placed, slice_figures, slice_table
+from ratoon.evaluation.results import Evaluation, Trial
 
 
 def evaluation(**values):

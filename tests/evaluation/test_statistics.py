@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from ratoon.evaluation import Estimate, Evaluation, Trial, compare
-from ratoon.evaluation.statistics import Observation, estimate
+from ratoon.evaluation.comparison import compare
+from ratoon.evaluation.results import Evaluation, Trial
+from ratoon.evaluation.statistics import Estimate, Observation, estimate
 
 VALUES = [0.3, 1.2, -0.4, 2.2, 0.9, 0.1]
 LABELS = np.array(["common"] * 60 + ["rare"] * 20)

@@ -5,12 +5,11 @@ from statistics import fmean
 
 import pytest
 
-from ratoon.backends.torch import TorchBackend, TorchSettings
-from ratoon.core.chats import Chat
-from ratoon.core.episodes import Outcome, Problem
+from ratoon.backends.torch.backend import TorchBackend
+from ratoon.backends.torch.loading import TorchSettings
+from ratoon.core.episodes import Chat, Outcome, Problem
 from ratoon.core.errors import TaskError
-from ratoon.evaluation import Suite
-from ratoon.evaluation.suite import BATCH
+from ratoon.evaluation.evaluator import BATCH, Evaluator
 from tests.rollout.scripted import QUESTION, Played, scripted_player
 
 
@@ -22,7 +21,7 @@ async def fail_on_request(problem, policy):
 
 
 def evaluate(loop, task, problems):
-    return Suite(scripted_player(loop, task), problems, seed=0).evaluate()
+    return Evaluator(scripted_player(loop, task), problems, seed=0).evaluate()
 
 
 def test_one_failed_rollout_is_counted_beside_the_score_and_ends_nothing(loop, caplog):
@@ -63,7 +62,7 @@ def test_loss_per_token_weighs_each_answer_by_its_length(loop, tiny_model):
     player = replace(scripted_player(loop, Played(None, "loss per token")), sampler=backend)
     chats = [Chat((*QUESTION, {"role": "assistant", "content": t})) for t in ("y", "a longer one")]
 
-    result = Suite(player, [Problem("", demonstration=chat) for chat in chats], 0).evaluate()
+    result = Evaluator(player, [Problem("", demonstration=chat) for chat in chats], 0).evaluate()
 
     short, long = backend.logprobs([turn for c in chats for turn in player.renderer.turns(c)])
     assert result.score == pytest.approx(-fmean(short + long))
@@ -82,7 +81,7 @@ def test_more_rollouts_of_the_same_problems_do_not_narrow_the_interval(loop):
     player = scripted_player(loop, Played(fail_on_request))
     problems = [Problem(str(n)) for n in range(8)]
 
-    once, often = (Suite(player, problems, 0, samples).evaluate() for samples in (1, 5))
+    once, often = (Evaluator(player, problems, 0, samples).evaluate() for samples in (1, 5))
 
     assert (once.n, often.n) == (8, 40)
     assert often.interval == pytest.approx(once.interval)

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from ratoon.evaluation import Evaluation, Trial, compare
-from ratoon.evaluation.trend import trend
+from ratoon.evaluation.comparison import compare, trend
+from ratoon.evaluation.results import Evaluation, Trial
 
 
 def evaluations(values, metric="mean reward"):

@@ -1,10 +1,6 @@
 import pytest
 
-from tests.cli.conftest import cli
 from tests.export.models import make_adapter, make_family
-from tests.workflows.conftest import chats, sft
-
-__all__ = ["chats", "cli", "sft"]
 
 
 @pytest.fixture(scope="session")

@@ -8,9 +8,9 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer, GenerationConfig
 
 import ratoon
-from ratoon.export import Trained
-from ratoon.export.hugging_face import MergedFormat
-from ratoon.store import Store
+from ratoon.export.exporter import Trained
+from ratoon.export.folders import MergedFormat
+from ratoon.store.store import Store
 from tests.export.models import make_adapter, make_family, next_token
 from tests.models import CHATML
 

@@ -11,11 +11,13 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 import ratoon
-from ratoon.backends.torch import TorchBackend, TorchLiveSampler, TorchSettings
+from ratoon.backends.torch.backend import TorchBackend
+from ratoon.backends.torch.live import TorchLiveSampler
+from ratoon.backends.torch.loading import TorchSettings
+from ratoon.continual.promotion import read_candidate
 from ratoon.core.backend import Continuation
-from ratoon.store import Store
+from ratoon.store.store import Store
 from ratoon.tokens import Renderer
-from ratoon.workflows.registry.candidate import read_candidate
 from tests.backends.live import begin, finish
 from tests.export.models import make_family, next_token
 

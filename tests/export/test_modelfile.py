@@ -10,8 +10,7 @@ import httpx
 import pytest
 
 import ratoon
-from ratoon.export.chat_layout import find_layout
-from ratoon.export.modelfile import Modelfile
+from ratoon.export.modelfile import Modelfile, find_layout
 from ratoon.tokens import Renderer
 from tests.export.models import TEXT, make_family
 from tests.models import CHATML, make_tokenizer

@@ -2,9 +2,10 @@ import json
 
 import pytest
 
-from ratoon.core.chats import Chat
+from ratoon.core.episodes import Chat
 from ratoon.core.errors import DataError
-from ratoon.formats import ChatRow, read_chats, read_preferences
+from ratoon.formats import read_chats, read_preferences
+from ratoon.formats.rows import ChatRow
 
 SYSTEM = {"role": "system", "content": "Be brief."}
 USER = {"role": "user", "content": "2+2?"}

@@ -1,6 +1,6 @@
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from ratoon.core.chats import ToolCall
+from ratoon.core.episodes import ToolCall
 from ratoon.formats import chat_completions as wire
 from ratoon.formats.chat_requests import read_request, wire_messages
 

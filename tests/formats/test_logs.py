@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 from ratoon.core.errors import DataError
 from ratoon.formats import (
     Logged,
+    json_files,
     parse_trajectory,
     read_chats,
     read_preferences,
     read_trajectories,
-    scanner,
     to_trajectory,
 )
 from tests.formats.samples import TOOL_USE, episode, native, step
@@ -36,7 +36,7 @@ def read(*paths):
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("chunk", [1, 7, 4096])
 def test_a_broken_record_is_refused_with_its_line_in_any_layout(write, monkeypatch, layout, chunk):
-    monkeypatch.setattr(scanner, "_CHUNK", chunk)
+    monkeypatch.setattr(json_files, "_CHUNK", chunk)
     text = LAYOUTS[layout]([episode("a"), episode("b", finalPnL="lots"), episode("c")])
     line = text.count("\n", 0, text.rindex("{", 0, text.index('"b"'))) + 1
     path = write("\ufeff" + text.replace("\n", "\r\n"))
@@ -45,7 +45,7 @@ def test_a_broken_record_is_refused_with_its_line_in_any_layout(write, monkeypat
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_file_is_streamed(write, monkeypatch, layout):
-    monkeypatch.setattr(scanner, "MAX_RECORD_CHARS", 200_000)
+    monkeypatch.setattr(json_files, "MAX_RECORD_CHARS", 200_000)
     path = write(LAYOUTS[layout]([episode(str(n), note="x" * 50_000) for n in range(300)]))
     tracemalloc.start()
     ids = read(path)

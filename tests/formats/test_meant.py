@@ -4,7 +4,7 @@ import pytest
 
 from ratoon import DataError
 from ratoon.formats import read_chats
-from tests.workflows.support import write_jsonl
+from tests.runs import write_jsonl
 
 ROW = {"prompt": "Hi", "response": "Go away."}
 

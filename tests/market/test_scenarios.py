@@ -5,7 +5,8 @@ import pytest
 
 from ratoon.core.errors import ConfigError
 from ratoon.core.seeds import fingerprint
-from ratoon.market import DIFFICULTIES, World, phrases, scenario, scenario_ids
+from ratoon.market import World, phrases, scenario, scenario_ids
+from ratoon.market.scenarios import DIFFICULTIES
 
 SPLITS = ("train", "validation", "test")
 

@@ -7,8 +7,9 @@ import pytest
 from benchmarks.agents import interval, measure, play
 from ratoon.core.actions import Decision
 from ratoon.core.observations import Observation, PerpQuote, PredictionQuote
-from ratoon.market import AGENTS, DIFFICULTIES, World, scenario
+from ratoon.market import AGENTS, World, scenario
 from ratoon.market.fate import draw_course
+from ratoon.market.scenarios import DIFFICULTIES
 from tests.market.worlds import act, finish, world
 
 

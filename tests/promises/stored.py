@@ -15,10 +15,10 @@ from filelock import FileLock
 
 import ratoon
 from tests import judges
+from tests.continual.watching import capture
 from tests.formats.samples import episode
 from tests.models import make_model
-from tests.workflows.support import write_jsonl
-from tests.workflows.watching import capture
+from tests.runs import write_jsonl
 
 HOME = Path("/tmp/ratoon-stored")
 """Stored settings name absolute paths, so a sample is opened where it was made."""

@@ -1,31 +1,23 @@
-"""All that programs may rely on. To pin what is new: python -m tests.promises.surface"""
+"""All that the manual promises. To pin what is new: python -m tests.promises.surface"""
 
 import dataclasses
 import inspect
+import re
 from importlib import import_module
 from pathlib import Path
 from unittest.mock import MagicMock
 
 from fastapi import FastAPI
-from pydantic import BaseModel
 
 from ratoon.cli.commands import COMMANDS
 from ratoon.cli.parsing import parser_of
+from ratoon.dashboard.app import dashboard
+from ratoon.integrations.atropos.feed import generate_app
+from ratoon.integrations.babylon.server import bridge_app
 from ratoon.serve.api import api_app
-from ratoon.serve.bridge import bridge_app
-from ratoon.serve.generate import generate_app
-from ratoon.workflows.serving.dashboard import dashboard
 
 PINNED = Path(__file__).with_name("surface.txt")
-PACKAGES = "evaluation export formats market rewards services store tokens"
-TAUGHT = {
-    "ratoon.core.actions": ["Decision"],
-    "ratoon.core.observations": ["Observation"],
-    "ratoon.core.replies": ["parse_reply"],
-    "ratoon.rewards.chat_models": ["EndpointModel"],
-    "ratoon.rollout.client": ["run_agent"],
-}
-"""What the manual and the examples take from inner modules."""
+MANUAL = Path(__file__).parents[2] / "docs" / "reference.md"
 
 
 def pinned():
@@ -34,14 +26,19 @@ def pinned():
     return {(owner, offer) for owner, _, offers in lines for offer in offers.split()}
 
 
+def documented():
+    """Each module in the manual's table of Python names, with the names that the row lists."""
+    table = MANUAL.read_text().partition("## Python names")[2].partition("\n## ")[0]
+    rows = re.findall(r"^\| `(ratoon[\w.]*)` \| ([^|]+)", table, re.MULTILINE)
+    return [(module, re.findall(r"`(\w+)`", names)) for module, names in rows]
+
+
 def present():
     return {*_python(), *_flags(), *_routes()}
 
 
 def _python():
-    packages = ["ratoon", *(f"ratoon.{name}" for name in PACKAGES.split())]
-    public = {package: import_module(package).__all__ for package in packages}
-    for module, names in (public | TAUGHT).items():
+    for module, names in documented():
         for name in names:
             owner, thing = f"{module}.{name}", getattr(import_module(module), name)
             yield module, name
@@ -49,17 +46,18 @@ def _python():
                 yield from _members(owner, thing)
             elif inspect.isfunction(thing):
                 yield from _parameters(owner, thing)
+                result = inspect.signature(thing).return_annotation
+                if dataclasses.is_dataclass(result):
+                    yield from (pin for pin in _members(f"{owner}()", result) if pin[1][0] == ".")
 
 
 def _members(owner, kind):
-    if issubclass(kind, BaseModel):
-        yield from ((owner, f".{name}") for name in kind.model_fields)
-    elif dataclasses.is_dataclass(kind):
+    if dataclasses.is_dataclass(kind):
         yield from ((owner, f".{field.name}") for field in dataclasses.fields(kind))
     for base in (base for base in kind.__mro__ if base.__module__.startswith("ratoon")):
         for name in vars(base):
             member = getattr(kind, name, None)
-            if not name.startswith(("_", "model_")):
+            if not name.startswith("_"):
                 yield owner, f".{name}"
             own = not name.startswith("_") or name in ("__init__", "__call__")
             if (

@@ -2,7 +2,7 @@
 
 import hashlib
 
-from ratoon.tasks.should_respond import ShouldRespondTask
+from ratoon.integrations.elizaos.should_respond import ShouldRespondTask
 
 
 def test_the_should_respond_cases_are_those_that_stored_runs_began_with():

@@ -9,8 +9,8 @@ import pytest
 import ratoon
 from tests import judges
 from tests.promises.stored import TINY, empty_home, readings
+from tests.runs import metrics
 from tests.serving import serving
-from tests.workflows.support import metrics
 
 
 @pytest.fixture(params=["stored-1.tar.xz"])

@@ -4,7 +4,8 @@ import json
 import pytest
 
 from ratoon import rewards
-from ratoon.rewards import Reward, load_archetypes, reasoning_score, score_answer, score_reply
+from ratoon.rewards import load_archetypes, reasoning_score, score_answer
+from ratoon.rewards.functions import Reward, score_reply
 from tests.rewards.players import REASONS
 
 LONG_REASONS = f"{REASONS} Nothing else on the board has changed."

@@ -7,7 +7,8 @@ from dataclasses import replace
 import pytest
 
 from ratoon import ConfigError
-from ratoon.rewards import Priority, load_archetypes
+from ratoon.rewards import load_archetypes
+from ratoon.rewards.archetypes import Priority
 
 BUILT_IN = load_archetypes()
 HEAD = "version = 1\n[archetypes.whale]\n"

@@ -13,7 +13,7 @@ import pytest
 from ratoon.core.errors import ConfigError, ModelError, ServiceError
 from ratoon.rewards.chat_models import EndpointModel, LocalModel
 from ratoon.rewards.judge import Judge, JudgeError
-from ratoon.rewards.judge_ballot import Ballot
+from ratoon.rewards.judge_prompt import Ballot
 from ratoon.services import openai_server
 from ratoon.services.openai_server import RETRIES
 from tests.judges import completion, endpoint, episode

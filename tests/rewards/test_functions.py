@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from ratoon import Outcome, Reward, TaskError
-from ratoon.rewards import score_reply
+from ratoon.rewards.functions import score_reply
 
 MESSAGES = [{"role": "user", "content": "2 + 2?"}]
 

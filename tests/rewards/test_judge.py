@@ -15,7 +15,7 @@ from ratoon.rewards.judge import (
     JudgeError,
     RefusedError,
 )
-from ratoon.rewards.judge_views import quote
+from ratoon.rewards.judge_prompt import quote
 from tests.judges import Memory, Scripted, by_loss, candidates, episode
 
 GROUP = [episode(pnl) for pnl in range(8)]

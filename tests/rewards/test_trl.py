@@ -12,7 +12,7 @@ from ratoon import Episode, Outcome, Reward, TaskError, Turn
 from ratoon.rewards import trl
 from ratoon.tasks.chat import ChatTask
 from ratoon.tasks.dataset import Files
-from tests.workflows.support import write_jsonl
+from tests.runs import write_jsonl
 
 ASKED = [{"role": "user", "content": "2 + 2?"}]
 REPLIES = {"4": (1, 2), "five": (3, 4, 2)}

@@ -2,7 +2,7 @@ from contextlib import closing
 
 import pytest
 
-from ratoon.core.event_loop import EventLoop
+from ratoon.core.task import EventLoop
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@
 
 from ratoon.core.backend import Completion, Sampling
 from ratoon.core.task import Task
-from ratoon.rollout import Player
+from ratoon.rollout.player import Player
 from ratoon.tokens import Renderer
 from tests.models import make_tokenizer
 

@@ -6,7 +6,7 @@ import pytest
 
 from ratoon.core.episodes import Problem
 from ratoon.core.errors import RunError
-from ratoon.rollout import batcher
+from ratoon.rollout import player as batcher
 from tests.rollout.scripted import QUESTION, TOKENIZER, Played, scripted_player
 
 PROBLEMS = [Problem(str(turns), {"turns": turns}) for turns in (1, 2, 3)]

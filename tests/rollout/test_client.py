@@ -12,10 +12,13 @@ from pydantic import BaseModel
 from ratoon.core.backend import Sampling
 from ratoon.core.episodes import Problem
 from ratoon.core.errors import ModelError, ServiceError
-from ratoon.rollout import Player, client_answers
+from ratoon.core.progress import no_progress
+from ratoon.rollout import client as client_answers
 from ratoon.rollout.client import run_agent
+from ratoon.rollout.player import Player
+from ratoon.tasks.builder import BuildContext
+from ratoon.tasks.settings import TaskConfig
 from ratoon.tokens import Renderer
-from ratoon.workflows.setup.own_task import build_own_task
 from tests.models import CHATML, make_tokenizer
 from tests.rollout.scripted import QUESTION, TOKENIZER, ScriptedSampler
 from tests.tokens.templates import THINKING
@@ -37,7 +40,7 @@ def play(loop):
 
     def play(agent, script=lambda request: "ab", size=1, template=CHATML):
         sampler, renderer = ScriptedSampler(script), Renderer(make_tokenizer(template))
-        task = build_own_task(agent, "agent", None)
+        task = TaskConfig(task=agent).build_task(BuildContext(loop, no_progress))
         player = Player(task, sampler, renderer, Sampling(99), 900, loop)
         return player.play([Problem("p")], size, seed=0)[0].episodes, sampler
 

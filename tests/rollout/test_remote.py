@@ -8,12 +8,11 @@ import pytest
 from ratoon.core.backend import Sampling
 from ratoon.core.episodes import Problem
 from ratoon.core.errors import ServiceError
-from ratoon.evaluation.suite import Suite
+from ratoon.evaluation.evaluator import Evaluator
 from ratoon.rollout.client import run_agent
-from ratoon.rollout.endpoint import Endpoint
-from ratoon.rollout.remote import RemotePlayer
+from ratoon.rollout.remote import Endpoint, RemotePlayer
 from ratoon.services import openai_server
-from ratoon.tasks.function import FunctionTask
+from ratoon.tasks.own import FunctionTask
 from tests.judges import endpoint
 from tests.llama_cpp import llama_server
 
@@ -108,7 +107,7 @@ def test_a_task_that_never_asks_the_endpoint_is_warned_of(loop, caplog):
 
     with endpoint(lambda _: says("")) as (url, _):
         player = RemotePlayer(FunctionTask(forgetful), Endpoint(url, "m", "", 2), SAMPLING, loop)
-        Suite(player, PROBLEMS, 0).evaluate()
+        Evaluator(player, PROBLEMS, 0).evaluate()
 
     assert "never asked the model" in caplog.text
 

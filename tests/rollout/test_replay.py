@@ -2,10 +2,9 @@
 
 import pytest
 
-from ratoon.core.chats import Chat
-from ratoon.core.episodes import Problem
+from ratoon.core.episodes import Chat, Problem
 from ratoon.core.errors import DataError
-from ratoon.rollout import demonstrate
+from ratoon.rollout.replay import demonstrate
 from ratoon.tokens import Renderer
 from tests.models import make_tokenizer
 

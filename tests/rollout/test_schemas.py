@@ -4,10 +4,11 @@ import json
 
 import pytest
 
-from ratoon.backends.torch import TorchBackend, TorchSettings
+from ratoon.backends.torch.backend import TorchBackend
+from ratoon.backends.torch.loading import TorchSettings
 from ratoon.core.backend import Sampling, Update
 from ratoon.core.episodes import Problem
-from ratoon.rollout import Player
+from ratoon.rollout.player import Player
 from ratoon.tokens import Renderer
 from tests.rollout.scripted import QUESTION, TOKENIZER, Played, scripted_player
 

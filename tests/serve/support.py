@@ -4,9 +4,9 @@ import threading
 from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
+from ratoon.backends.model import ModelSetup
 from ratoon.core.backend import Completion
-from ratoon.store import Store
-from ratoon.workflows.setup.model import ModelSetup
+from ratoon.store.store import Store
 from tests.models import make_tokenizer
 from tests.serving import serving
 

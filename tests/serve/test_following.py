@@ -12,9 +12,10 @@ import pytest
 
 import ratoon
 from ratoon.serve.routing import Contender, Lineup
-from ratoon.store import Registry, Store
+from ratoon.store.registry import Registry
+from ratoon.store.store import Store
+from ratoon.tokens.constraints import Schemas
 from ratoon.tokens.files import RENDERING_FILE
-from ratoon.tokens.schemas import Schemas
 from tests.backends.live import make_adapter
 from tests.models import CHATML
 from tests.serve.support import ask, parroting, stream, text_of

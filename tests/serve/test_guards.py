@@ -175,12 +175,12 @@ def test_a_key_guards_everything_but_health(tiny_model, store_url, monkeypatch):
         ({"host": "0.0.0.0"}, "set RATOON_API_KEY"),
         ({"host": "::"}, "set RATOON_API_KEY"),
         ({"canary_model": "b"}, "needs --upstream"),
-        ({"canary_share": 0.5}, "--canary-model, which is not given"),
+        ({"canary_share": 0.5}, "needs --canary-model"),
         ({"upstream": "http://127.0.0.1/v1", "temperature": 0}, "--temperature has no effect"),
     ],
 )
 def test_settings_that_cannot_work_are_refused_before_it_listens(given, problem, monkeypatch):
     monkeypatch.delenv("RATOON_API_KEY", raising=False)
-    monkeypatch.delattr("ratoon.workflows.serving.serve.listen")
+    monkeypatch.delattr("ratoon.commands.serve.listen")
     with pytest.raises(ratoon.ConfigError, match=problem):
         ratoon.serve_model(**given)

@@ -5,7 +5,8 @@ import json
 import openai
 import pytest
 
-from ratoon.store import Captures, StoreError
+from ratoon.store.captures import Captures
+from ratoon.store.database import StoreError
 from tests.serve.support import CHAT, WEATHER, ask, captured, parroting, said, stream
 
 CALL = '<tool_call>{"name": "weather", "arguments": {"city": "Oslo"}}</tool_call>'

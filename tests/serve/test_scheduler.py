@@ -6,7 +6,8 @@ from contextlib import closing
 
 import pytest
 
-from ratoon.backends.torch import TorchLiveSampler, TorchSettings
+from ratoon.backends.torch.live import TorchLiveSampler
+from ratoon.backends.torch.loading import TorchSettings
 from ratoon.core.backend import Request, Sampling
 from ratoon.core.errors import ModelError, RunError
 from ratoon.serve.scheduler import QueueFullError, Scheduler

@@ -9,7 +9,7 @@ import pytest
 from ratoon.core.actions import Decision
 from ratoon.core.errors import ConfigError, ServiceError
 from ratoon.core.observations import Holding, PerpQuote, PredictionQuote
-from ratoon.services import BridgeClient, retries
+from ratoon.services import BridgeClient, json_server
 from tests.bridges import Earlier, Handler, Later, mock_server
 
 NPC = "npc-000"
@@ -23,7 +23,7 @@ run = asyncio.run
 @pytest.fixture(autouse=True)
 def no_token_or_pause(monkeypatch):
     monkeypatch.delenv("SIMULATION_BRIDGE_TOKEN", raising=False)
-    monkeypatch.setattr(retries, "PAUSE_SECONDS", 0.01)
+    monkeypatch.setattr(json_server, "PAUSE_SECONDS", 0.01)
 
 
 @pytest.fixture(params=[Earlier, Later])
@@ -198,7 +198,7 @@ def test_a_reading_is_tried_three_times(server):
 
 
 def test_a_tick_that_found_no_server_is_sent_again(monkeypatch):
-    monkeypatch.setattr(retries, "PAUSE_SECONDS", 0.5)
+    monkeypatch.setattr(json_server, "PAUSE_SECONDS", 0.5)
     bridge = Earlier()
     with mock_server(bridge) as bridge.url:
         client = started(bridge)

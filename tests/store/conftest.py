@@ -1,6 +1,6 @@
 import pytest
 
-from ratoon.store import Store
+from ratoon.store.store import Store
 
 
 @pytest.fixture

@@ -5,8 +5,10 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 
-from ratoon.store import Capture, Database, Store
+from ratoon.store.captures import Capture
+from ratoon.store.database import Database
 from ratoon.store.records import restore
+from ratoon.store.store import Store
 from tests.postgres import execute
 
 NOON = datetime(2026, 1, 1, 12, tzinfo=UTC)

@@ -7,13 +7,17 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from ratoon.core.errors import DataError
-from ratoon.store import ConflictError, Entry, NotFoundError, Store, captured
+from ratoon.store import captures as captured
+from ratoon.store.database import ConflictError, NotFoundError
+from ratoon.store.records import Entry
+from ratoon.store.store import Store
 from tests.postgres import Cluster
 from tests.store.samples import AWKWARD, NOON, at_once, capture, logged
 
 WRITER = """
 import itertools, sys
-from ratoon.store import Capture, Store
+from ratoon.store.captures import Capture
+from ratoon.store import Store
 captures = Store(sys.argv[1]).captures
 for n in itertools.count():
     call = captures.add(Capture(messages=[{"role": "user", "content": "Hi"}], reply=str(n)))

@@ -6,7 +6,8 @@ import pytest
 
 import ratoon
 from ratoon.core.errors import ConfigError
-from ratoon.store import Database, Store, StoreError
+from ratoon.store.database import Database, StoreError
+from ratoon.store.store import Store
 from tests.postgres import execute
 from tests.store.samples import logged
 

@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from ratoon.store.differences import difference
+from ratoon.store.records import difference
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 import pytest
 
-from ratoon.store import ConflictError, NotFoundError
+from ratoon.store.database import ConflictError, NotFoundError
 from tests.store.samples import AWKWARD, at_once
 
 

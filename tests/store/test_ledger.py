@@ -1,6 +1,6 @@
 import pytest
 
-from ratoon.store import ConflictError
+from ratoon.store.database import ConflictError
 from tests.store.samples import at_once
 
 

@@ -4,7 +4,10 @@ import pytest
 import sqlalchemy as sql
 
 from ratoon.core.errors import ModelError
-from ratoon.store import ConflictError, NotFoundError, State, StoreError, adapters, tables
+from ratoon.store import registry as adapters
+from ratoon.store import tables
+from ratoon.store.database import ConflictError, NotFoundError, StoreError
+from ratoon.store.history import State
 from ratoon.store.schema import Tables
 from tests.store.samples import AWKWARD, at_once, run
 

@@ -10,8 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ratoon.core.errors import DataError
-from ratoon.store import Entry, Store, StoreError, schema, tables
-from ratoon.store.store import MAX_ID_CHARS
+from ratoon.store import schema, tables
+from ratoon.store.database import StoreError
+from ratoon.store.records import MAX_ID_CHARS, Entry
+from ratoon.store.store import Store
 from tests.store.samples import AWKWARD, logged, run
 
 

@@ -3,12 +3,12 @@ import asyncio
 import pytest
 
 from ratoon import Reply, Reward
-from ratoon.rollout import demonstrate
+from ratoon.rollout.replay import demonstrate
 from ratoon.tasks.chat import ChatTask
 from ratoon.tasks.dataset import Files
 from ratoon.tokens import Renderer
 from tests.models import make_tokenizer
-from tests.workflows.support import write_jsonl
+from tests.runs import write_jsonl
 
 SPLITS = ("train", "validation", "test")
 

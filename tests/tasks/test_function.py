@@ -5,8 +5,8 @@ import pytest
 from ratoon.core.errors import DataError
 from ratoon.core.seeds import fingerprint
 from ratoon.tasks.dataset import Files
-from ratoon.tasks.function import FunctionTask
-from tests.workflows.support import write_jsonl
+from ratoon.tasks.own import FunctionTask
+from tests.runs import write_jsonl
 
 
 @pytest.fixture

@@ -8,9 +8,9 @@ from tokenizers import Tokenizer as Backend
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from ratoon.core.backend import Completion
-from ratoon.core.chats import Chat
-from ratoon.tokens import Exchange, Renderer
-from ratoon.tokens.renderer import TooLongError
+from ratoon.core.episodes import Chat
+from ratoon.tokens import Renderer
+from ratoon.tokens.renderer import Exchange, TooLongError
 from tests.models import SMOLLM, make_tokenizer
 from tests.tokens.templates import THINKING
 

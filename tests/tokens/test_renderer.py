@@ -3,9 +3,10 @@
 import pytest
 
 from ratoon.core.backend import Completion
-from ratoon.core.chats import Chat
+from ratoon.core.episodes import Chat
 from ratoon.core.errors import DataError, ModelError
-from ratoon.tokens import Exchange, Renderer
+from ratoon.tokens import Renderer
+from ratoon.tokens.renderer import Exchange
 from tests.models import make_tokenizer
 from tests.tokens.templates import THINKING
 

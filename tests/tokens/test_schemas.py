@@ -9,7 +9,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from ratoon.core.errors import TaskError
-from ratoon.tokens import Renderer, schemas
+from ratoon.tokens import Renderer, constraints
 from tests.models import CHATML
 
 
@@ -124,10 +124,12 @@ def test_any_walk_through_open_ended_values_ends_in_json_that_fits(renderer, see
 
 
 def test_a_schema_is_compiled_once_and_only_the_latest_are_kept(tokenizer, monkeypatch):
-    compiled, compile_ = [], schemas.Schemas._compile
-    monkeypatch.setattr(schemas.Schemas, "_compile", lambda *a: compiled.append(a) or compile_(*a))
-    monkeypatch.setattr(schemas, "MATCHERS", 2)
-    monkeypatch.setattr(schemas, "PLACES", 2)
+    compiled, compile_ = [], constraints.Schemas._compile
+    monkeypatch.setattr(
+        constraints.Schemas, "_compile", lambda *a: compiled.append(a) or compile_(*a)
+    )
+    monkeypatch.setattr(constraints, "MATCHERS", 2)
+    monkeypatch.setattr(constraints, "PLACES", 2)
     constraint = Renderer(tokenizer).schemas.constraint
 
     for value in [1, 1, 2, 1, 3, 4, 1]:

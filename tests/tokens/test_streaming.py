@@ -3,7 +3,7 @@ from hypothesis import strategies as st
 
 from ratoon.core.backend import Completion
 from ratoon.tokens import Renderer
-from ratoon.tokens.streaming import TextStream
+from ratoon.tokens.renderer import TextStream
 from ratoon.tokens.tools import without_tool_calls
 from tests.models import make_tokenizer
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from ratoon.core.backend import Completion
-from ratoon.core.chats import Chat, ToolCall
+from ratoon.core.episodes import Chat, ToolCall
 from ratoon.tokens import Renderer
 from ratoon.tokens.tools import parse_tool_calls
 from tests.models import CHATML, make_tokenizer

@@ -2,12 +2,13 @@ from contextlib import closing
 
 import pytest
 
-from ratoon.backends.torch import TorchBackend, TorchSettings
+from ratoon.backends.torch.backend import TorchBackend
+from ratoon.backends.torch.loading import TorchSettings
 from ratoon.core.backend import Sampling
 from ratoon.core.episodes import Problem
-from ratoon.core.event_loop import EventLoop
-from ratoon.rollout import Player
-from ratoon.sources import LiveSource
+from ratoon.core.task import EventLoop
+from ratoon.rollout.player import Player
+from ratoon.rollout.sources import LiveSource, ProblemSampler
 from ratoon.tokens import Renderer
 from tests.rollout.scripted import QUESTION, TOKENIZER, Played
 
@@ -36,6 +37,8 @@ def live():
         def make(backend, temperature=1.0):
             sampling = Sampling(4, temperature)
             player = Player(Played(speak_ascii), backend, Renderer(TOKENIZER), sampling, 100, loop)
-            return LiveSource(player, [Problem(str(n)) for n in range(6)], group_size=8, seed=0)
+            return LiveSource(
+                player, ProblemSampler([Problem(str(n)) for n in range(6)], 0), group_size=8
+            )
 
         yield make

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ratoon.training.advantages import group_advantages
+from ratoon.training.credit import group_advantages
 
 
 def test_an_advantage_is_the_distance_from_the_mean_in_deviations_or_in_reward():

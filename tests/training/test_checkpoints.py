@@ -17,7 +17,7 @@ class Weights:
 
 @pytest.fixture
 def checkpoints(tmp_path):
-    return Checkpoints(tmp_path / "checkpoints", keep=2)
+    return Checkpoints(tmp_path / "checkpoints", keep_checkpoints=2)
 
 
 def save(checkpoints, *steps, best=None):

@@ -11,12 +11,14 @@ from hypothesis import strategies as st
 from ratoon.core.backend import Update
 from ratoon.core.episodes import Episode, Group, Outcome, Problem, Turn
 from ratoon.core.errors import TaskError
-from ratoon.sources import RecordedSource
-from ratoon.training.credit import Credit
-from ratoon.training.grpo import Grpo
-from ratoon.training.kl import KlControl
+from ratoon.rollout.sources import RecordedSource
+from ratoon.training.algorithms.grpo import Grpo
 
-EPISODE, RETURN, GAE = Credit(), Credit("return", gamma=1), Credit("gae", gamma=1, gae_lambda=1)
+EPISODE, RETURN, GAE = (
+    {},
+    {"credit": "return", "gamma": 1},
+    {"credit": "gae", "gamma": 1, "gae_lambda": 1},
+)
 by_turn = pytest.mark.parametrize("credit", [RETURN, GAE], ids=["return", "gae"])
 
 
@@ -32,7 +34,7 @@ def scored(episode, reward, turn_rewards=()):
 
 
 def advantages(credit, *episodes, scale=False):
-    return credit.assign(Group(Problem("only"), episodes), scale=scale).advantages
+    return Grpo(**credit, scale_rewards=scale).credited(Group(Problem("only"), episodes)).advantages
 
 
 def close(rows):
@@ -59,12 +61,12 @@ def test_credit_by_episode_blames_the_right_choice_for_earlier_noise():
 
 def test_the_return_gives_the_deciding_turn_its_discounted_reward_and_none_of_the_noise():
     assert deciding_turn(RETURN) == [0.5, 0.5, -0.5, -0.5]
-    assert deciding_turn(Credit("return", gamma=0.5)) == [0.125, 0.125, -0.125, -0.125]
+    assert deciding_turn({"credit": "return", "gamma": 0.5}) == [0.125, 0.125, -0.125, -0.125]
 
 
 @pytest.mark.parametrize("gae_lambda", [0, 0.95, 1])
 def test_gae_credits_the_deciding_turn_and_not_the_turn_that_is_paid(gae_lambda):
-    rows = advantages(Credit("gae", 1, gae_lambda), *DELAYED)
+    rows = advantages({"credit": "gae", "gamma": 1, "gae_lambda": gae_lambda}, *DELAYED)
 
     assert [row[1:] for row in rows] == close([[2 / 3, 0, 0]] * 2 + [[-2 / 3, 0, 0]] * 2)
 
@@ -77,7 +79,9 @@ def test_scaling_keeps_a_noisy_turn_from_drowning_the_deciding_one(credit):
 
 
 def test_gae_has_the_textbook_value_with_the_others_returns_as_its_critic():
-    first, _ = advantages(Credit("gae", 0.5, 0.5), played("ab", 1, 4), played("cd", 0, 2))
+    first, _ = advantages(
+        {"credit": "gae", "gamma": 0.5, "gae_lambda": 0.5}, played("ab", 1, 4), played("cd", 0, 2)
+    )
 
     surprises = 1 + 0.5 * 2 - 1, 4 - 2  # the other's returns are 1 and 2
     assert first == pytest.approx([surprises[0] + 0.25 * surprises[1], surprises[1]])
@@ -97,7 +101,7 @@ def test_one_turn_is_credited_as_an_episode_is(credit):
 
 
 def test_the_reward_that_no_turn_claims_falls_on_the_last():
-    credit, other = Credit("return", gamma=0.5), played("cd", 0, 0)
+    credit, other = {"credit": "return", "gamma": 0.5}, played("cd", 0, 0)
 
     assert advantages(credit, scored(played("ab"), 4), other)[0] == [1, 2]
     assert advantages(credit, scored(played("ab"), 6, (2, 0)), other)[0] == [2, 2]
@@ -152,7 +156,7 @@ def test_scaled_advantages_are_small_whatever_the_lengths_and_rewards(credit, re
 def test_ties_and_refills_follow_the_credit(backend, credit, drawn, tied):
     equal_totals = played("ab", 1, 0), played("cd", 0, 1)
     groups = [Group(Problem("only"), episodes) for episodes in (equal_totals, DELAYED)]
-    method = Grpo(kl=KlControl(0), credit=credit, refill_tied=1)
+    method = Grpo(kl_weight=0, **credit, refill_tied=1)
 
     step = method.step(backend, RecordedSource(groups, seed=0), 1, Update(1e-2))
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from ratoon.training.health import diagnose
+from ratoon.training.metrics import diagnose
 
 HEALTHY = {"tied_share": 0.25, "cut_off_share": 0.1, "entropy": 0.8}
 TIED = HEALTHY | {"tied_share": 1.0}

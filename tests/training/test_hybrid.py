@@ -9,12 +9,10 @@ import pytest
 
 from ratoon.core.backend import Update
 from ratoon.core.episodes import Episode, Group, Outcome, Problem, Turn
-from ratoon.sources import RecordedSource
-from ratoon.training.grpo import Grpo
-from ratoon.training.health import diagnose
-from ratoon.training.hybrid import Hybrid
-from ratoon.training.kl import KlControl
-from ratoon.training.outcomes import Outcomes
+from ratoon.rollout.sources import RecordedSource
+from ratoon.training.algorithms.grpo import Grpo
+from ratoon.training.metrics import diagnose
+from ratoon.training.offline import Hybrid, Outcomes
 
 UPDATE = Update(1e-2)
 
@@ -31,8 +29,8 @@ def groups(name, count, length=1, sampled=False, paid=1):
 
 
 def hybrid(ratio, kl_weight=0.0, length=1):
-    online, logs = Grpo(kl=KlControl(kl_weight)), groups("logged", 3, length)
-    return Hybrid(online=online, offline=Outcomes(), logs=logs, ratio=ratio)
+    online, logs = Grpo(kl_weight=kl_weight), groups("logged", 3, length)
+    return Hybrid(online=online, offline=Outcomes(), logs=logs, hybrid_online_ratio=ratio)
 
 
 def names(step):
@@ -82,8 +80,8 @@ def test_unscaled_live_rewards_and_logs_in_other_units_do_not_drown_each_other(
     backend, updates, paid
 ):
     def make():
-        online, logs = Grpo(kl=KlControl(0), scale_rewards=False), groups("logged", 3, paid=7)
-        return Hybrid(online=online, offline=Outcomes(), logs=logs, ratio=0.25)
+        online, logs = Grpo(kl_weight=0, scale_rewards=False), groups("logged", 3, paid=7)
+        return Hybrid(online=online, offline=Outcomes(), logs=logs, hybrid_online_ratio=0.25)
 
     method, restored, live = make(), make(), groups("live", 2, sampled=True, paid=paid)
     method.step(backend, live, 2, UPDATE)
@@ -98,7 +96,7 @@ def test_unscaled_live_rewards_and_logs_in_other_units_do_not_drown_each_other(
 
 def test_the_entropy_bonus_leaves_logged_answers_alone(make_backend):
     def loss(bonus):
-        method = replace(hybrid(0), online=Grpo(kl=KlControl(0), entropy_bonus=bonus))
+        method = replace(hybrid(0), online=Grpo(kl_weight=0, entropy_bonus=bonus))
         return method.step(make_backend(), groups("live", 1), 2, UPDATE).metrics["loss"]
 
     assert loss(0.15) == loss(0)

@@ -10,19 +10,17 @@ import torch
 from ratoon.core.backend import Update
 from ratoon.core.errors import RunInterruptedError
 from ratoon.core.progress import no_progress
-from ratoon.evaluation import Evaluation, Trial
+from ratoon.evaluation.results import Evaluation, Trial
+from ratoon.training.algorithms.grpo import Grpo
 from ratoon.training.checkpoints import Checkpoints
-from ratoon.training.grpo import Grpo
 from ratoon.training.journal import Journal
-from ratoon.training.kl import KlControl
-from ratoon.training.loop import RunState, Stage, Trainer
-from ratoon.training.schedule import Schedule
+from ratoon.training.loop import RunState, Schedule, Stage, Trainer
 
 
 def open_trainer(folder, backend, validate=None, progress=no_progress):
     """A trainer that goes on from the folder's last checkpoint, if it has one."""
     folder.mkdir(exist_ok=True)
-    checkpoints, state = Checkpoints(folder / "checkpoints", keep=1), RunState("run")
+    checkpoints, state = Checkpoints(folder / "checkpoints", keep_checkpoints=1), RunState("run")
     if latest := checkpoints.latest():
         backend.load(latest.folder)
         state = RunState(**latest.state)
@@ -40,9 +38,9 @@ def open_trainer(folder, backend, validate=None, progress=no_progress):
 def grpo_stage(source, steps, kl_weight=0.0, **kl):
     return Stage(
         name="grpo",
-        method=Grpo(kl=KlControl(kl_weight, **kl)),
+        method=Grpo(kl_weight=kl_weight, **kl),
         source=source,
-        schedule=Schedule(steps, peak=1e-2),
+        schedule=Schedule(steps, lr=1e-2),
         batch_size=2,
         update=Update(0.0),
         validate_every=1,
@@ -67,7 +65,7 @@ def test_a_run_stopped_by_a_signal_resumes_to_the_weights_of_an_unbroken_one(
 ):
     def run(name, progress=no_progress):
         trainer = open_trainer(tmp_path / name, make_backend(), progress=progress)
-        trainer.run(grpo_stage(live(trainer.backend), steps=5, kl_weight=0.1, target=0.01))
+        trainer.run(grpo_stage(live(trainer.backend), steps=5, kl_weight=0.1, kl_target=0.01))
         return trainer
 
     def interrupt(activity, done, total, detail=""):
@@ -101,7 +99,7 @@ def test_the_best_validation_step_is_kept_beside_the_last(backend, live, tmp_pat
 def test_the_kl_limit_ends_the_stage_with_a_checkpoint_and_a_warning(backend, live, tmp_path):
     trainer = open_trainer(tmp_path, backend)
 
-    trainer.run(grpo_stage(live(backend), steps=10, limit=1e-3))
+    trainer.run(grpo_stage(live(backend), steps=10, kl_max=1e-3))
 
     saved = trainer.checkpoints.latest().state
     assert (saved["step"], saved["updates"], saved["stopped_early"]) == (2, 1, True)

@@ -8,10 +8,10 @@ import pytest
 
 from ratoon.core.backend import Continuation, Example, Update
 from ratoon.core.episodes import Episode, Group, Outcome, Problem, Turn
-from ratoon.sources import RecordedSource
-from ratoon.training.grpo import Grpo
-from ratoon.training.kl import KlControl
-from ratoon.training.supervised import Supervised
+from ratoon.rollout.sources import RecordedSource
+from ratoon.training.algorithms.base import StepRecord
+from ratoon.training.algorithms.grpo import Grpo
+from ratoon.training.algorithms.sft import Sft
 
 PROMPT = (1, 2, 3)
 UPDATE = Update(1e-2)
@@ -36,7 +36,7 @@ def source(*groups):
 
 
 def grpo_step(backend, *groups, batch_size=None, **options):
-    method = Grpo(kl=KlControl(0), **options)
+    method = Grpo(kl_weight=0, **options)
     return method.step(backend, source(*groups), batch_size or len(groups), UPDATE)
 
 
@@ -49,7 +49,7 @@ def drift(backend):
 def test_supervised_loss_is_the_mean_over_tokens_and_not_over_examples(backend):
     short, long = episode(backend, None, (4,)), episode(backend, None, tuple(range(20)))
 
-    step = Supervised().step(backend, source([short], [long]), 2, UPDATE)
+    step = Sft().step(backend, source([short], [long]), 2, UPDATE)
 
     logprobs = short.turns[0].logprobs + long.turns[0].logprobs
     assert step.metrics["loss"] == pytest.approx(-fmean(logprobs), abs=1e-4)
@@ -146,7 +146,7 @@ def test_only_later_updates_on_one_batch_are_clipped(backend, updates, share):
 
 def test_fresh_answers_have_ratio_one_and_no_kl_at_the_sampling_temperature(backend, live):
     """Drawn at 0.7 but scored at 1, by the policy or the reference, they would have neither."""
-    method = Grpo(kl=KlControl(0.1), temperature=0.7)
+    method = Grpo(kl_weight=0.1, temperature=0.7)
     method.begin(backend)
 
     metrics = method.step(backend, live(backend, temperature=0.7), 2, UPDATE).metrics
@@ -164,7 +164,7 @@ def chose(backend, reward, token, forced):
 
 def test_forced_tokens_do_not_dilute_entropy_kl_or_any_other_mean_over_tokens(make_backend):
     def measured(forced):
-        backend, method = make_backend(), Grpo(kl=KlControl(0.1), updates_per_batch=2)
+        backend, method = make_backend(), Grpo(kl_weight=0.1, updates_per_batch=2)
         method.begin(backend)
         drift(backend)
         group = [chose(backend, 1, 10, forced), chose(backend, 0, 7, forced)]
@@ -175,7 +175,7 @@ def test_forced_tokens_do_not_dilute_entropy_kl_or_any_other_mean_over_tokens(ma
 
 
 def test_a_batch_without_a_choice_makes_no_update_and_has_no_entropy(backend):
-    method, turn = Grpo(kl=KlControl(0.1)), Turn(PROMPT, (9,), (0.0,), allowed=((9,),))
+    method, turn = Grpo(kl_weight=0.1), Turn(PROMPT, (9,), (0.0,), allowed=((9,),))
     method.begin(backend)
     group = [Episode((turn,), (), Outcome(reward)) for reward in (0, 1)]
 
@@ -186,7 +186,7 @@ def test_a_batch_without_a_choice_makes_no_update_and_has_no_entropy(backend):
 
 def test_the_reference_is_the_policy_that_the_stage_began_as_and_not_the_base(backend, live):
     drift(backend)
-    method, groups = Grpo(kl=KlControl(0.1)), live(backend)
+    method, groups = Grpo(kl_weight=0.1), live(backend)
     method.begin(backend)
 
     first, second = (method.step(backend, groups, 2, UPDATE).metrics["kl"] for _ in range(2))
@@ -196,28 +196,28 @@ def test_the_reference_is_the_policy_that_the_stage_began_as_and_not_the_base(ba
 
 
 def test_the_kl_weight_falls_below_its_target_rises_above_it_and_is_restored(backend, live):
-    method, groups = Grpo(kl=KlControl(1.0, target=1e-3)), live(backend)
+    method, groups = Grpo(kl_weight=1.0, kl_target=1e-3), live(backend)
     method.begin(backend)
 
     used = [method.step(backend, groups, 2, UPDATE).metrics["kl_weight"] for _ in range(2)]
-    resumed = Grpo(kl=KlControl(1.0, target=1e-3))
+    resumed = Grpo(kl_weight=1.0, kl_target=1e-3)
     resumed.restore(method.state())
 
-    assert [*used, resumed.kl.weight] == pytest.approx([1.0, 0.8, 0.96], abs=1e-4)
+    assert [*used, resumed.state()["kl_weight"]] == pytest.approx([1.0, 0.8, 0.96], abs=1e-4)
 
 
 @pytest.mark.parametrize(("kl", "bound"), [(0.0, 1e-4), (1e9, 10.0)])
 def test_the_adaptive_kl_weight_stays_within_bounds(kl, bound):
-    control = KlControl(0.1, target=0.01)
+    method = Grpo(kl_weight=0.1, kl_target=0.01)
 
     for _ in range(100):
-        control.adapt(kl)
+        method._note_kl(kl, StepRecord())
 
-    assert control.weight == bound
+    assert method.state()["kl_weight"] == bound
 
 
 def test_kl_above_the_limit_stops_before_the_update_even_without_a_penalty(backend, live):
-    method = Grpo(kl=KlControl(0, limit=0.01))
+    method = Grpo(kl_weight=0, kl_max=0.01)
     method.begin(backend)
     drift(backend)
     probe = [Continuation(PROMPT, (10,))]

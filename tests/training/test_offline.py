@@ -7,9 +7,10 @@ import torch
 
 from ratoon.core.backend import Continuation, Update
 from ratoon.core.episodes import Episode, Group, Outcome, Problem, Turn
-from ratoon.sources import RecordedSource
-from ratoon.training.dpo import Dpo
-from ratoon.training.outcomes import Outcomes
+from ratoon.rollout.sources import RecordedSource
+from ratoon.training.algorithms.dpo import Dpo
+from ratoon.training.algorithms.grpo import Grpo
+from ratoon.training.offline import Outcomes
 
 PROMPT = (1, 2, 3)
 UPDATE = Update(1e-2, max_grad_norm=0)
@@ -47,7 +48,7 @@ def test_an_episodes_calls_share_its_advantage_however_many_they_are(backend, ad
     likelihood = chance(backend, (7,))
     long = logged(1, (4,), (5,), (6,), praise=[2, 1, 1], blame=[1, 1, 9])
 
-    step(Outcomes(scale_rewards=False), backend, long, logged(0, (7,)))
+    step(Outcomes(Grpo(scale_rewards=False).advantages), backend, long, logged(0, (7,)))
 
     expected = {(4,): 0.25, (5,): 0.125, (6,): 0.125, (7,): -0.5 * likelihood}
     assert advantages == pytest.approx(expected, rel=1e-4)
@@ -57,7 +58,7 @@ def test_a_loss_is_shared_by_blame(backend, advantages):
     first, second = chance(backend, (4,)), chance(backend, (5,))
     loser = logged(0, (4,), (5,), praise=[3, 1], blame=[1, 3])
 
-    step(Outcomes(scale_rewards=False), backend, logged(1, (7,)), loser)
+    step(Outcomes(Grpo(scale_rewards=False).advantages), backend, logged(1, (7,)), loser)
 
     assert advantages[4,] / first == pytest.approx(-0.125, rel=1e-4)
     assert advantages[5,] / second == pytest.approx(-0.375, rel=1e-4)
@@ -65,7 +66,7 @@ def test_a_loss_is_shared_by_blame(backend, advantages):
 
 def test_an_episode_without_a_score_is_neither_trained_nor_the_winner(backend, advantages):
     step(
-        Outcomes(scale_rewards=False),
+        Outcomes(Grpo(scale_rewards=False).advantages),
         backend,
         logged(-1, (4,)),
         logged(-2, (5,)),
@@ -87,7 +88,7 @@ def test_long_training_against_bad_answers_keeps_what_they_share_with_the_good_o
 
 
 def test_dpo_begins_at_log_two_and_widens_the_margin(backend):
-    method, pair = Dpo(beta=0.1), (logged(0, (6, 7, 8)), logged(1, (4, 5)))
+    method, pair = Dpo(dpo_beta=0.1), (logged(0, (6, 7, 8)), logged(1, (4, 5)))
     method.begin(backend)
     odds = chance(backend, (4, 5)) / chance(backend, (6, 7, 8))
 
@@ -104,7 +105,7 @@ def test_dpo_has_the_gradient_of_its_textbook_loss(backend, tiny_model, tmp_path
     from peft import PeftModel
     from transformers import AutoModelForCausalLM
 
-    method, chosen, rejected = Dpo(beta=0.5), (4, 5), (6, 7, 8)
+    method, chosen, rejected = Dpo(dpo_beta=0.5), (4, 5), (6, 7, 8)
     method.begin(backend)
     at_first = math.log(chance(backend, chosen) / chance(backend, rejected))
     step(method, backend, logged(1, chosen), logged(0, rejected))

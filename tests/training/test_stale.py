@@ -10,14 +10,14 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 
-from ratoon.backends.torch import TorchBackend, TorchSettings
+from ratoon.backends.torch.backend import TorchBackend
+from ratoon.backends.torch.loading import TorchSettings
 from ratoon.core.backend import CURRENT, Example, Update
 from ratoon.core.episodes import Group, Problem
 from ratoon.core.errors import RunError, ServiceError
-from ratoon.training.grpo import Grpo
-from ratoon.training.health import diagnose
-from ratoon.training.kl import KlControl
-from ratoon.training.method import REFERENCE, StepRecord
+from ratoon.training.algorithms.base import REFERENCE, StepRecord
+from ratoon.training.algorithms.grpo import Grpo
+from ratoon.training.metrics import diagnose
 
 CHOICES = (10, 11, 12, 13, 14)
 ANSWERS = [Example((5, 6, 7), (t,), 1.0, t - 12.5, allowed=(CHOICES,)) for t in CHOICES]
@@ -46,7 +46,7 @@ def drawn_by(backend, version):
 
 def test_the_ratio_turns_the_gradient_of_stale_answers_into_that_of_fresh_ones(backend):
     def gradient(examples):
-        backend.differentiate(examples, Update(0.0, clip_low=0.9, clip_high=9.0))
+        backend.differentiate(examples, Update(0.0, clip_eps=0.9, clip_eps_high=9.0))
         return np.concatenate([part.ravel() for part in backend.gradient().values()])
 
     fresh, stale = gradient(drawn_by(backend, CURRENT)), drawn_by(backend, "old")
@@ -58,7 +58,7 @@ def test_the_ratio_turns_the_gradient_of_stale_answers_into_that_of_fresh_ones(b
 
 def test_a_server_that_fails_between_two_updates_is_no_cause_to_save():
     backend = Mock(**{"train_step.side_effect": [Mock(), ServiceError("A learner is gone.")]})
-    method = Grpo(kl=KlControl(0.0), updates_per_batch=2)
+    method = Grpo(kl_weight=0.0, updates_per_batch=2)
 
     with pytest.raises(RunError, match="half made"):
         method.learn(backend, ANSWERS, Update(0.1), StepRecord())
@@ -73,7 +73,7 @@ def test_kl_and_its_limit_are_of_the_present_weights(backend, limit, updated):
     batch = [e for e in drawn_by(backend, "old") for _ in range(round(2000 * e.weight))]
     step = StepRecord([Group(Problem("p"), (), staleness=1)])
 
-    Grpo(kl=KlControl(0.1, limit=limit and limit * exact)).learn(backend, batch, Update(0.0), step)
+    Grpo(kl_weight=0.1, kl_max=limit and limit * exact).learn(backend, batch, Update(0.0), step)
 
     assert step.metrics["kl"] == pytest.approx(exact, rel=0.02)
     assert step.updated == updated

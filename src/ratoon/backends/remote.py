@@ -7,22 +7,30 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from ratoon.backends.answers import Answer, begin_answers
-from ratoon.backends.limits import GENERATE, Limits, check_unconstrained
 from ratoon.core.backend import CURRENT, Completion, Continuation, Logprobs, Request, Sampling
 from ratoon.core.errors import ConfigError
-from ratoon.formats.atropos import Generated
 from ratoon.services.json_server import JsonServer
 
 T = TypeVar("T")
+
 Drawn = tuple[Sequence[int], Sequence[float]]
 
 CONCURRENCY = 64
 
 
+def check_unconstrained(requests: Sequence[Request], name: str) -> None:
+    """A task can ask for a schema at any turn, so this cannot be known before it plays."""
+    if any(request.constraint for request in requests):
+        raise ConfigError(
+            f"{name} cannot hold an answer to a schema. For --task trading, add "
+            "--no-constrain. A task of your own must leave out the schema."
+        )
+
+
 class RemoteSampler(ABC):
     """A `Sampler` that makes a request for each answer, since each has a seed of its own."""
 
-    limits: Limits
+    name: str
 
     def __init__(
         self, server: JsonServer, context_length: int, decode: Callable[[list[int]], str]
@@ -40,7 +48,7 @@ class RemoteSampler(ABC):
         on_token: Callable[[int, int], None] | None = None,
     ) -> list[Completion]:
         assert version == CURRENT
-        check_unconstrained(requests, self.limits)
+        check_unconstrained(requests, self.name)
         answers = begin_answers(requests, sampling, self.context_length, self._decode, on_token)
         drawn = aside(self._draw_all(answers))
         if not all(tokens and len(tokens) == len(logprobs) for tokens, logprobs in drawn):
@@ -54,7 +62,7 @@ class RemoteSampler(ABC):
         temperature: float = 1.0,
         version: str = CURRENT,
     ) -> list[Logprobs]:
-        raise ConfigError(f"{self.limits.name} draws answers, and cannot score recorded ones.")
+        raise ConfigError(f"{self.name} draws answers, and cannot score recorded ones.")
 
     @abstractmethod
     async def _draw(self, prompt: list[int], settings: dict[str, Any]) -> Drawn:
@@ -76,16 +84,6 @@ class RemoteSampler(ABC):
                 return await self._draw(list(answer.request.prompt), settings)
 
         return await asyncio.gather(*map(draw, answers))
-
-
-class GenerateSampler(RemoteSampler):
-    """Asks the route that an Atropos trainer serves to its environments."""
-
-    limits = GENERATE
-
-    async def _draw(self, prompt: list[int], settings: dict[str, Any]) -> Drawn:
-        body = {"prompt": {"prompt_token_ids": prompt}, "n": 1, **settings}
-        return (await self._server.ask(Generated, "/generate", body, repeatable=True)).first
 
 
 def aside(coroutine: Coroutine[Any, Any, T]) -> T:

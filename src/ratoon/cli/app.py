@@ -10,7 +10,7 @@ from typing import Any, NoReturn, TextIO
 from ratoon.backends.memory import needing_memory
 from ratoon.cli.commands import find_command, overview
 from ratoon.core.errors import ConfigError, RatoonError
-from ratoon.core.printable import printable
+from ratoon.core.progress import printable
 
 FAILED, USAGE_ERROR, INTERRUPTED = 1, 2, 130
 
@@ -74,7 +74,7 @@ def _answer(words: list[str]) -> int:
             print(help_of(name))
         case [name, *_]:
             find_command(name)
-            from ratoon.cli.session import execute
+            from ratoon.cli.parsing import execute
 
             return execute(words)
     return 0

@@ -8,50 +8,50 @@ from typing import Any, get_args
 
 from cyclopts import Argument
 
-from ratoon.cli.parsing import parser_of
+from ratoon.cli.parsing import command_of, parser_of
 
 _FLAG_WIDTH = 28
-_FIRST_SUBJECTS = ("TaskConfig", "TrainConfig", "ModelConfig")
 _PLACEHOLDERS = {"Path": "PATH", "int": "N", "float": "X", "str": "TEXT", "dict": "JSON"}
 
 
 def help_of(name: str) -> str:
     """What `ratoon NAME --help` prints."""
-    parser, width = parser_of(name), min(max(shutil.get_terminal_size().columns, 60), 110)
-    arguments = parser.assemble_argument_collection(parse_docstring=True)
-    own = [argument for argument in arguments if argument.show and not argument.keys]
-    places = [_place(argument) for argument in own if not argument.name.startswith("-")]
+    width, subjects = min(max(shutil.get_terminal_size().columns, 60), 110), arguments_of(name)
+    places = [_place(one) for one in subjects["Arguments"] if not one.name.startswith("-")]
     blocks = [" ".join(["Usage: ratoon", name, *places, "[FLAGS]"])]
-    for text in str(inspect.getdoc(parser.default_command)).partition("Args:")[0].split("\n\n"):
+    for text in str(inspect.getdoc(command_of(name)[0])).partition("Args:")[0].split("\n\n"):
         if text.strip():  # an example stays as it is, so that it can be copied
             blocks.append(text if text.startswith("Example") else textwrap.fill(text, width))
-
-    subjects = {"Arguments": own}
-    for settings in (argument for argument in arguments if argument.name == "*"):
-        subjects |= _by_subject(settings)
     for title, listed in subjects.items():
         blocks.append("\n".join([f"{title}:", *(x for one in listed for x in _entry(one, width))]))
     return "\n\n".join(blocks)
 
 
-def _by_subject(settings: Argument) -> dict[str, list[Argument]]:
-    """A flag goes under the first line of the class that declares it last."""
-    classes = get_args(settings.hint)[0].__mro__
-    left = {one.keys[0]: one for one in settings.children if one.keys[0] not in classes[0].UNLISTED}
+def arguments_of(name: str) -> dict[str, list[Argument]]:
+    """A command's own arguments, and then its flags under the heading of the class of each."""
+    settings = command_of(name)[1]
+    arguments = parser_of(name).assemble_argument_collection(parse_docstring=True)
+    left = {one.field_info.name: one for one in arguments if one.show and not one.keys}
+    subjects = {"Arguments": [left.pop(n) for n in [*left] if n not in settings.model_fields]}
+    classes = [base for kind in (settings, *settings.PARTS) for base in kind.__mro__]
     found = {
-        kind: [left.pop(name) for name in inspect.get_annotations(kind) if name in left]
-        for kind in classes
+        kind: [
+            left.pop(n)
+            for n in inspect.get_annotations(kind)
+            if n in left.keys() - settings.unlisted()
+        ]
+        for kind in dict.fromkeys(classes)
+        if kind.__doc__
     }
-    first = [kind for name in _FIRST_SUBJECTS for kind in classes if kind.__name__ == name]
-    own = [] if classes[0] in first else [classes[0]]
-    return {
-        str(kind.__doc__).partition("\n")[0].removesuffix("."): found[kind]
-        for kind in (*own, *first, *classes)
-        if found[kind]
-    }
+    for kind in sorted(found, key=lambda kind: not vars(kind).get("LISTED_FIRST")):
+        if found[kind]:
+            title = str(kind.__doc__).partition("\n")[0].removesuffix(".")
+            subjects.setdefault(title, []).extend(found[kind])
+    return subjects
 
 
-def _entry(argument: Argument, width: int) -> Iterator[str]:
+def usage_of(argument: Argument) -> tuple[str, str]:
+    """How an argument is typed, and what it means."""
     name, default = argument.name, argument.field_info.default
     notes = [" ".join((argument.parameter.help or "").split())]
     if choices := argument.get_choices():
@@ -64,7 +64,12 @@ def _entry(argument: Argument, width: int) -> Iterator[str]:
         name += " " + (special or _placeholder(argument.hint))
         if default not in (None, (), {}):
             notes.append(f"Default: {f'{default:g}' if isinstance(default, float) else default}.")
-    lines = textwrap.wrap(" ".join(notes), width - _FLAG_WIDTH - 2, break_on_hyphens=False)
+    return name, " ".join(notes)
+
+
+def _entry(argument: Argument, width: int) -> Iterator[str]:
+    name, meaning = usage_of(argument)
+    lines = textwrap.wrap(meaning, width - _FLAG_WIDTH - 2, break_on_hyphens=False)
     if len(name) > _FLAG_WIDTH - 2:
         yield f"  {name}"
         name = ""

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Protocol
 
 Tokens = tuple[int, ...]
+
 Logprobs = tuple[float, ...]
 
 Allowed = Sequence[int]
@@ -100,13 +101,13 @@ class Example(Continuation):
 class Update:
     """The settings of one optimizer step."""
 
-    learning_rate: float
+    lr: float
     max_grad_norm: float = 1.0
     """0 turns clipping off."""
     weight_decay: float = 0.0
     temperature: float = 1.0
-    clip_low: float = 0.2
-    clip_high: float = 0.2
+    clip_eps: float = 0.2
+    clip_eps_high: float = 0.2
     kl_weight: float = 0.0
     entropy_bonus: float = 0.0
 
@@ -168,3 +169,47 @@ class Backend(Sampler, Protocol):
 
     def load(self, folder: Path) -> None:
         """Restore the weights, the frozen versions and the optimizer."""
+
+
+class Listener(Protocol):
+    """Hears one answer as it is drawn. It is also the handle by which that answer is cancelled."""
+
+    def on_token(self, token: int) -> None:
+        """The answer has another token."""
+
+    def on_end(self, outcome: Completion | Exception) -> None:
+        """The answer is whole, or has failed. Nothing follows."""
+
+
+class LiveSampler(Protocol):
+    """A model whose batch requests join and leave between steps. One thread at a time may call it.
+
+    It starts with no versions. Nothing that was computed under one version serves another.
+    """
+
+    @property
+    def context_length(self) -> int:
+        """The most tokens that a prompt and its answer may hold together."""
+
+    def load(self, version: str, adapter: Path | None) -> None:
+        """Give a name to a PEFT adapter or, with None, to the base model.
+
+        Raises:
+            ModelError: The adapter is damaged or does not fit. Nothing has changed.
+        """
+
+    def unload(self, version: str) -> None:
+        """Forget a name, if it is known. Answers that were begun under it still finish."""
+
+    def begin(self, request: Request, sampling: Sampling, version: str, listener: Listener) -> None:
+        """Put an answer in line, under the weights that have this name now.
+
+        Raises:
+            ModelError: The version is not loaded, or the model cannot read the prompt.
+        """
+
+    def cancel(self, listener: Listener) -> None:
+        """Drop an answer, unless it has ended. Its listener hears no more."""
+
+    def step(self) -> None:
+        """Take the answers further, most by one token. One that fails ends alone."""

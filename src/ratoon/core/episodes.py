@@ -1,14 +1,64 @@
-"""What happened when a problem was played."""
+"""Conversations, problems, and what happened when a problem was played."""
 
+import math
+import reprlib
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
-from typing import Any
+from typing import Any, Protocol, SupportsFloat
 
 from ratoon.core.backend import Continuation, Example, Logprobs
-from ratoon.core.chats import Chat, Message, Tool
-from ratoon.core.rewards import is_tie
+from ratoon.core.errors import TaskError
+
+Message = dict[str, Any]
+"""A ``role`` and a ``content`` text, with ``tool_calls`` and the like where they apply."""
+
+Tool = dict[str, Any]
+"""A function that the model may call: ``{"type": "function", "function": {...}}``."""
+
+RELATIVE_NOISE = 1e-6
+
+ABSOLUTE_NOISE = 1e-12
+
+
+@dataclass(frozen=True)
+class Chat:
+    """A conversation and the tools on offer in it."""
+
+    messages: tuple[Message, ...]
+    tools: tuple[Tool, ...] = ()
+
+
+def is_imitated(message: Message) -> bool:
+    """Whether a turn is the assistant's, and is not marked by a ``weight`` of 0 as context only."""
+    return message["role"] == "assistant" and message.get("weight") != 0
+
+
+def unmarked(messages: Iterable[Message]) -> tuple[Message, ...]:
+    """The messages as a model is asked them, without the marks that only training heeds."""
+    return tuple({k: v for k, v in message.items() if k != "weight"} for message in messages)
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    """A function that the model asked to have run."""
+
+    name: str
+    arguments: dict[str, Any]
+
+
+def as_reward(value: object) -> float:
+    """A number of any numeric type as a float. Anything else is refused."""
+    if isinstance(value, SupportsFloat) and math.isfinite(number := float(value)):
+        return number
+    raise TaskError(f"a reward must be a finite number or None, not {reprlib.repr(value)}")
+
+
+def is_tie(rewards: Sequence[float]) -> bool:
+    """Whether rewards differ by no more than float32 rounding."""
+    noise = ABSOLUTE_NOISE + RELATIVE_NOISE * max(map(abs, rewards))
+    return max(rewards) - min(rewards) <= noise
 
 
 @dataclass(frozen=True)
@@ -148,3 +198,20 @@ class Group:
             for (high, better), (low, worse) in zip(ranked, reversed(ranked), strict=True)
             if high > low and not is_tie([high, low])
         ]
+
+
+Draw = Callable[[int], list[Group]]
+"""Gives about that many groups."""
+
+
+class GroupSource(Protocol):
+    """An endless supply of groups, whose place is kept in the checkpoint."""
+
+    def next_groups(self, count: int) -> list[Group]:
+        """Up to ``count`` groups: fewer at the end of an epoch, never none."""
+
+    def state(self) -> dict[str, Any]:
+        """What `restore` needs, as JSON values."""
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        """Go on exactly as the source that gave this state would have."""

@@ -1,4 +1,4 @@
-"""Writing files and folders so that a crash or a full disk leaves them whole or absent."""
+"""Reading a user's text file, and writing so that a crash leaves a file whole or absent."""
 
 import errno
 import os
@@ -9,9 +9,19 @@ from collections.abc import Iterator, Set
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ratoon.core.errors import ConfigError, RatoonError, WriteError
+from ratoon.core.errors import ConfigError, DataError, RatoonError, WriteError
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def read_text(path: Path) -> str:
+    """Its text, less the mark that Windows editors begin with."""
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise DataError(f"cannot be read: {error.strerror}", str(path)) from error
+    except UnicodeError as error:
+        raise DataError("is not UTF-8 text; save it as UTF-8", str(path)) from error
 
 
 def check_place(output: Path) -> None:

@@ -1,6 +1,10 @@
-"""How long work reports on itself. Notices and warnings go to the ``ratoon`` logger."""
+"""How work reports on itself. Notices and warnings go to the ``ratoon`` logger."""
 
+import logging
+import re
 from typing import Protocol
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class Progress(Protocol):
@@ -19,3 +23,18 @@ def in_time(seconds: float) -> str:
     if minutes < 2:
         return "about a minute" if minutes else "less than a minute"
     return f"about {minutes} minutes" if minutes < 100 else f"about {seconds / 3600:.1f} hours"
+
+
+def printable(text: str) -> str:
+    """The text with its control characters spelled out, but for tabs and line feeds."""
+    return _CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
+
+
+class PrintableLog(logging.Handler):
+    """Makes a record printable for the handlers after it. A filter would miss child loggers."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        record.msg, record.args = printable(record.getMessage()), None
+        is_alone = logging.getLogger("ratoon").handlers == [self] and not logging.root.handlers
+        if is_alone and logging.lastResort and record.levelno >= logging.lastResort.level:
+            logging.lastResort.handle(record)  # as Python would, had it found no handler

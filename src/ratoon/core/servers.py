@@ -5,8 +5,6 @@ import textwrap
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-import httpx
-
 from ratoon.core.errors import ConfigError
 
 OPENAI_URL = "https://api.openai.com/v1"
@@ -34,6 +32,8 @@ class Address(NamedTuple):
 def read_address(text: str, source: str, example: str, token_variable: str) -> Address:
     """Refuse all but a plain web address. The error names its ``source``, and never repeats it."""
     text = text.strip()
+    import httpx  # slow to import, and --help reads this file
+
     try:
         url = httpx.URL(text)
         is_plain = text.isprintable() and not {*text} & {*" ?#"} and not url.userinfo

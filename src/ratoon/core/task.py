@@ -1,21 +1,26 @@
-"""Problems, and how to play them."""
+"""Problems, how to play them, and the event loop that their episodes run on."""
 
+import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Coroutine, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, TypeVar
 
-from ratoon.core.chats import Message, Tool, ToolCall
-from ratoon.core.episodes import Episode, Outcome, Problem
+from ratoon.core.episodes import Episode, Message, Outcome, Problem, Tool, ToolCall
 
 Split = Literal["train", "validation", "test"]
+
 Metric = Literal[
     "mean reward", "mean profit", "accuracy", "balanced accuracy", "loss per token", "preference"
 ]
 
 Score = Outcome | float | Sequence[float] | None
 """An `Outcome`, or only a reward, or a reward for each turn, or ``None`` for no score."""
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -95,3 +100,29 @@ class Task(ABC):
 
     async def check(self) -> None:  # noqa: B027 - optional for subclasses
         """Raise, before a model is loaded, if the task cannot work."""
+
+
+class EventLoop:
+    """One loop for a whole run, so that a task's clients and locks outlive a batch."""
+
+    def __init__(self) -> None:
+        self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
+
+    def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        """Wait for a coroutine's result, even in a notebook, where a loop already runs."""
+        if not _in_a_loop():
+            return self._runner.run(coroutine, context=copy_context())
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(self._runner.run, coroutine, context=copy_context()).result()
+
+    def close(self) -> None:
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(self._runner.close).result()
+
+
+def _in_a_loop() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True

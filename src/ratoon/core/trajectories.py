@@ -10,7 +10,7 @@ from datetime import datetime
 from typing import Any, Literal
 
 from ratoon.core.actions import as_number
-from ratoon.core.chats import Message, Tool
+from ratoon.core.episodes import Message, Tool
 
 OutcomeName = Literal["resolved_reward", "profit", "total_reward", "judge_reward", "final_pnl"]
 

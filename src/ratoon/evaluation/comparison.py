@@ -1,4 +1,4 @@
-"""How two policies compare on the same problems, where either may have failed on some."""
+"""How policies compare on the same problems, where any may have failed on some."""
 
 import math
 from collections.abc import Sequence
@@ -30,10 +30,12 @@ POWER = 0.8
 """The chance of a verdict that `Comparison.needed` plans for."""
 
 _TOO_MANY = 1_000_000
+
 _UNRELATED = (
     "No test prompt has two recorded answers, and answers to different prompts are no evidence. "
     "Test the model's own answers, with --reward, a --suite or a canary."
 )
+
 _FAILURES = "Rollouts that only one side failed could reverse that. Mend those first."
 
 
@@ -66,7 +68,7 @@ class Comparison:
 
 @dataclass(frozen=True)
 class Match:
-    """B against A on one exam, trial by trial."""
+    """B against A on the same problems, trial by trial."""
 
     a: Evaluation
     b: Evaluation
@@ -215,3 +217,17 @@ class _Table:
         if self._last.metric == "loss per token":
             return f"A loss has no upper bound, so {lack}."
         return f"The scores have no known range, so {lack}. State theirs with --reward-range."
+
+
+def trend(evaluations: Sequence[Evaluation]) -> Comparison:
+    """The gain per evaluation: a least-squares line through each problem's values, two or more.
+
+    The interval is that of the mean slope, so it covers the choice of problems and no more.
+    """
+    offsets = [index - (len(evaluations) - 1) / 2 for index in range(len(evaluations))]
+    reach = sum(offset for offset in offsets if offset > 0)
+    found = contrast(evaluations, [offset / reach for offset in offsets])
+    scale = reach / sum(offset**2 for offset in offsets)
+    ends = found.gain.interval
+    slope = Estimate(found.gain.value * scale, ends and (ends[0] * scale, ends[1] * scale))
+    return Comparison(slope, found.n)

@@ -8,21 +8,27 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ratoon.core.episodes import Episode, Group, Outcome, Problem
-from ratoon.core.errors import DataError
-from ratoon.core.files import write_atomically
-from ratoon.core.rewards import is_tie
+from ratoon.core.episodes import Episode, Group, Outcome, Problem, is_tie
+from ratoon.core.errors import ConfigError, DataError
+from ratoon.core.files import check_empty, write_atomically
 from ratoon.core.seeds import derive_seed, fingerprint
+from ratoon.evaluation.eval_sets import EvalSet
+from ratoon.evaluation.evaluator import RECORDED_METRICS
 from ratoon.evaluation.results import Evaluation, Trial
-from ratoon.formats import Record
-from ratoon.formats.chat_records import to_chat_row
+from ratoon.evaluation.settings import EvalConfig
+from ratoon.evaluation.trained_on import held_out_fields
+from ratoon.formats.chats import to_chat_row, to_preference_row
 from ratoon.formats.json_text import parse_json, to_json
-from ratoon.formats.preferences import to_preference_row
+from ratoon.formats.rows import Record
 from ratoon.formats.writing import write_rows
 
 FORMAT_VERSION = 1
 
 Row = dict[str, Any]
+
+_THRESHOLDS = {"success_at": 0.7, "failure_below": 0.3}
+
+_THRESHOLDS_OF_PROFIT = {"success_at": math.ulp(0), "failure_below": 0.0}
 
 
 @dataclass(frozen=True)
@@ -147,3 +153,34 @@ def _usable(rows: Sequence[Row | None], read: Callable[[Record], object]) -> lis
         said = [row.get(name) for name in ("messages", "prompt", "chosen", "rejected", "tools")]
         kept.setdefault(fingerprint(said), row)
     return list(kept.values())
+
+
+class DumpSetup:
+    """Checks a dump's settings and makes its folder, before any rollout is played."""
+
+    def __init__(self, eval_set: EvalSet[EvalConfig]) -> None:
+        self._config = config = eval_set.config
+        assert config.dump is not None
+        if (metric := eval_set.task.metric) in RECORDED_METRICS:
+            raise ConfigError(f"--dump does not apply here: {metric} draws no answers.")
+        usual = _THRESHOLDS_OF_PROFIT if metric == "mean profit" else _THRESHOLDS
+        limits = usual | config.model_dump(include=set(usual), exclude_none=True)
+        self._sorting = Sorting(share=config.dump_share, pair_gap=config.pair_gap, **limits)
+        if self._sorting.failure_below > self._sorting.success_at:
+            raise ConfigError(
+                f"--failure-below, {limits['failure_below']:.4g}, is above --success-at, so a "
+                "rollout could be both. Give the two together."
+            )
+        self._folder = folder = config.dump.resolve()
+        check_empty(folder, flag="--dump")
+        folder.mkdir(parents=True, exist_ok=True)
+
+    def write(self, groups: list[Group], evaluation: Evaluation) -> Dump:
+        return write_dump(self._folder, groups, evaluation, self._sorting, self._origin)
+
+    def _origin(self, problem: Problem) -> dict[str, dict[str, str]]:
+        config = self._config
+        if config.split == "train":
+            return {}
+        source = f"the suite {config.suite}" if config.suite else f"a test of {config.task}"
+        return held_out_fields(source, problem)

@@ -1,12 +1,19 @@
 """What a run has to show for itself."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from itertools import pairwise
+from typing import Any
 
-from ratoon.evaluation.baselines import baselines_in_words, standing
+from ratoon.evaluation.breakdowns import (
+    baselines_in_words,
+    coverage,
+    figures,
+    slice_figures,
+    slice_table,
+    standing,
+)
 from ratoon.evaluation.comparison import Comparison, compare
 from ratoon.evaluation.results import Evaluation
-from ratoon.evaluation.slices import slice_table
 
 START = "start"
 
@@ -82,3 +89,15 @@ class Evidence:
 def _add_column(rows: list[list[str]], header: str, cells: list[str]) -> None:
     for row, cell in zip(rows, [header, *cells], strict=True):
         row.append(cell)
+
+
+def score_summary(evaluation: Evaluation) -> dict[str, Any]:
+    """All of an evaluation's figures, for ``--json``."""
+    parts = {name: asdict(part) for name, part in evaluation.parts.items()}
+    scores = figures(evaluation) | {"confusion": evaluation.confusion, "parts": parts}
+    scores["coverage"] = [point._asdict() for point in coverage(evaluation)]
+    return scores | slice_figures(evaluation) | standing_summary(evaluation)
+
+
+def standing_summary(evaluation: Evaluation) -> dict[str, Any]:
+    return asdict(found) if (found := standing(evaluation)) else {}

@@ -6,8 +6,8 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from ratoon.evaluation import charts
+from ratoon.evaluation.breakdowns import label_tables, mistakes
 from ratoon.evaluation.evidence import Evidence
-from ratoon.evaluation.labels import label_tables, mistakes
 from ratoon.evaluation.results import Trial, direction
 
 BEST_SAMPLES, WORST_SAMPLES = 4, 4

@@ -5,8 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from statistics import fmean
+from typing import Any
 
-from ratoon.core.chats import Message
+from pydantic import TypeAdapter
+
+from ratoon.core.episodes import Message
 from ratoon.core.task import Metric
 from ratoon.evaluation.statistics import Estimate, Observation, estimate
 from ratoon.evaluation.verdicts import Range
@@ -142,6 +145,18 @@ class Evaluation:
         """A score or a gain with its interval."""
         ends = " to ".join(self.format(end, sign) for end in estimate.interval or ())
         return f"{self.format(estimate.value, sign)} ({ends or 'no interval'})"
+
+    def record(self) -> dict[str, Any]:
+        """As it is stored."""
+        trials = [vars(trial) for trial in self.trials]
+        return {"metric": self.metric, "reward_range": self.reward_range, "trials": trials}
+
+    @staticmethod
+    def read(record: Mapping[str, Any]) -> "Evaluation":
+        return _EVALUATION.validate_python(record)
+
+
+_EVALUATION = TypeAdapter(Evaluation)
 
 
 def direction(metric: Metric) -> int:

@@ -1,4 +1,4 @@
-"""Writing a format until what is read back agrees with the trained model."""
+"""Writing a format until what is read back predicts what the trained model does."""
 
 import logging
 import shutil
@@ -8,15 +8,117 @@ from pathlib import Path
 from typing import Protocol
 
 import torch
+from peft import PeftModel
+from torch import Tensor
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from ratoon.backends.memory import needing_memory
-from ratoon.backends.torch.loading import context_length, load_base, read_config
+from ratoon.backends.torch.loading import (
+    context_length,
+    load_adapter,
+    load_base,
+    merge,
+    read_adapter,
+    read_config,
+)
+from ratoon.core.backend import Tokens
+from ratoon.core.episodes import Message
 from ratoon.core.errors import ModelError
 from ratoon.core.progress import Progress
-from ratoon.export.check import FLOAT32_NOISE, PROBE, Agreement, distance, predict
-from ratoon.export.trained import Trained
+from ratoon.tokens import Renderer
 
 logger = logging.getLogger(__name__)
+
+SHARE_OF_EFFECT = 0.1
+"""The error that is allowed, as a share of all that training changed."""
+
+FLOAT32_NOISE = 1e-4
+"""What two orders of the same float32 sums may differ by."""
+
+WHOLE_MODEL_LIMIT = 0.05
+"""The error that is allowed where the untrained model is unknown."""
+
+PROBE: tuple[Message, ...] = (
+    {"role": "user", "content": "Ada, the market closes at 17:30. Should we buy, sell or wait?"},
+    {"role": "assistant", "content": '{"action": "wait", "reason": "The price fell by 4%."}'},
+    {"role": "user", "content": "Thanks! What is the capital of France, and what is 12 + 7?"},
+    {"role": "assistant", "content": "The capital of France is Paris, and 12 + 7 is 19."},
+    {"role": "user", "content": "Please stop now."},
+)
+
+
+@dataclass(frozen=True)
+class Trained:
+    """A model with an adapter on it, or a whole model, and how it is talked to."""
+
+    model: str
+    adapter: Path | None
+    renderer: Renderer
+    untrained: str | None
+    """The model that it differs from by its training, where that is known."""
+    stop: tuple[str, ...] = ()
+    """Texts that end an answer, besides the end tokens."""
+
+    def shape(self) -> PreTrainedConfig:
+        """The model's configuration, unless its weights cannot take an update."""
+        config = read_config(self.model)
+        if getattr(config, "quantization_config", None):
+            raise ModelError(
+                f"{self.model} is quantised, and an update would round away in its weights. "
+                "Give the unquantised model with --model."
+            )
+        return config
+
+    def load(self) -> PreTrainedModel | PeftModel:
+        """In float32, with the adapter beside the weights."""
+        model = load_base(self.model, torch.float32)
+        if not self.adapter:
+            return model
+        return load_adapter(model, self.adapter, read_adapter(self.adapter))
+
+    def merged(self) -> PreTrainedModel:
+        """In float32, with the adapter folded into the weights."""
+        model = self.load()
+        return merge(model) if isinstance(model, PeftModel) else model
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """Distances from the trained model's predictions, in nats."""
+
+    error: float
+    """That of the export, as it was read back."""
+    effect: float | None
+    """That of the untrained model, where it is known. An erased update has this as its error."""
+
+    @property
+    def limit(self) -> float:
+        if self.effect is None:
+            return WHOLE_MODEL_LIMIT
+        return max(SHARE_OF_EFFECT * self.effect, FLOAT32_NOISE)
+
+    @property
+    def holds(self) -> bool:
+        return self.error <= self.limit
+
+    @property
+    def in_words(self) -> str:
+        found = f"differs from the trained model by {self.error:.2g} nats"
+        if self.effect is None:
+            return f"{found}, where {self.limit:.2g} is allowed"
+        return f"{found}, and the untrained model does by {self.effect:.2g}"
+
+
+def predict(model: torch.nn.Module, tokens: Tokens) -> Tensor:
+    """The log-probabilities of the whole vocabulary after each token."""
+    with torch.no_grad():
+        logits: Tensor = model(input_ids=torch.tensor([tokens]), use_cache=False).logits
+    return logits[0].log_softmax(-1)
+
+
+def distance(expected: Tensor, found: Tensor) -> float:
+    """The root mean square difference in log-probability, over the tokens that are expected."""
+    return (expected.exp() * (expected - found).square()).sum(-1).mean().sqrt().item()
 
 
 class Format(Protocol):

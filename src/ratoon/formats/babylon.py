@@ -9,10 +9,10 @@ from typing_extensions import TypedDict
 
 from ratoon.core.errors import DataError
 from ratoon.core.trajectories import Action, Call, Step, Trajectory
+from ratoon.core.validation import validate
 from ratoon.formats.json_text import to_json
+from ratoon.formats.log_episodes import renamed
 from ratoon.formats.log_schema import Name, Time, any_spelling, babylon_names
-from ratoon.formats.log_steps import renamed
-from ratoon.formats.validation import validate
 
 _MILLISECOND = timedelta(milliseconds=1)
 _EPOCH = datetime.fromtimestamp(0, UTC)

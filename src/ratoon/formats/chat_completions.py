@@ -9,10 +9,10 @@ from typing import Any, Self
 
 from pydantic import BaseModel, TypeAdapter
 
-from ratoon.core.chats import ToolCall
+from ratoon.core.episodes import ToolCall
+from ratoon.core.validation import validate
 from ratoon.formats.chat_requests import Json
 from ratoon.formats.json_text import to_json
-from ratoon.formats.validation import validate
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter
 
-from ratoon.core.chats import Message, Tool
+from ratoon.core.episodes import Message, Tool
 from ratoon.core.errors import DataError
+from ratoon.core.validation import encodable, validate
 from ratoon.formats.json_text import to_json
-from ratoon.formats.log_messages import logged_prompt
+from ratoon.formats.log_episodes import logged_prompt
 from ratoon.formats.messages import Content, to_tools
-from ratoon.formats.validation import encodable, validate
 
 Json = dict[str, Any]
 

@@ -1,4 +1,4 @@
-"""The text of one JSON value, and how it is parsed."""
+"""The text of one JSON value, how it is parsed, and the bounds on one record."""
 
 import json
 import re
@@ -11,10 +11,34 @@ from typing import Any
 import jiter
 
 from ratoon.core.errors import DataError
-from ratoon.formats.limits import MAX_RECORD_CHARS, TOO_DEEP, TOO_LONG, is_too_deep
+
+MAX_RECORD_CHARS = 10_000_000
+
+MAX_CSV_CHARS = 250_000_000
+
+MAX_DEPTH = 200
+"""As deep as jiter parses, so that a record which it accepts needs no further look."""
+
+TOO_LONG = f"the record is longer than {MAX_RECORD_CHARS:,} characters"
+
+TOO_DEEP = f"the JSON is nested more than {MAX_DEPTH} levels deep"
 
 NOT_UTF8 = "is not UTF-8 text; save it as UTF-8"
+
 SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def is_too_deep(value: Any, depth: int = MAX_DEPTH) -> bool:
+    """Whether a value lies inside more than ``depth`` lists and objects."""
+    level = [value]
+    for _ in range(depth + 1):
+        level = [
+            child
+            for item in level
+            if isinstance(item, dict | list)
+            for child in (item.values() if isinstance(item, dict) else item)
+        ]
+    return bool(level)
 
 
 @dataclass(frozen=True)

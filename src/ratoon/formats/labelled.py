@@ -12,10 +12,9 @@ from statistics import fmean
 from typing import Any
 
 from ratoon.core.errors import ConfigError, DataError
-from ratoon.formats.columns import find_column, is_blank, plain
+from ratoon.core.validation import encodable
 from ratoon.formats.files import read_rows
-from ratoon.formats.rows import Reading, Record
-from ratoon.formats.validation import encodable
+from ratoon.formats.rows import Reading, Record, find_column, is_blank, plain
 
 MAX_LABEL_CHARS = 100
 MAX_LABELS = 1000

@@ -11,8 +11,8 @@ from pydantic import TypeAdapter
 from typing_extensions import TypedDict
 
 from ratoon.core.errors import DataError
-from ratoon.formats.json_text import Snippet
-from ratoon.formats.limits import MAX_RECORD_CHARS, TOO_LONG
+from ratoon.core.validation import validate
+from ratoon.formats.json_text import MAX_RECORD_CHARS, TOO_LONG, Snippet
 from ratoon.formats.log_episodes import STEPS_FIELDS, content_id
 from ratoon.formats.log_schema import (
     CALL,
@@ -24,7 +24,6 @@ from ratoon.formats.log_schema import (
     Time,
     any_spelling,
 )
-from ratoon.formats.validation import validate
 
 GATHERED = "ratoon_calls_v1"
 """The ``format`` of a record that holds, in ``calls``, all the records of one trajectory."""

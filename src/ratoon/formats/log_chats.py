@@ -1,23 +1,25 @@
-"""Conversations as episodes: ART rows, chats with a score, and scored answers to a task."""
+"""Other shapes as episodes: ART rows, scored chats, scored answers and ``tj-*.json`` stages."""
 
 import re
 from collections.abc import Mapping
 from typing import Any
 
 from pydantic import TypeAdapter
+from typing_extensions import TypedDict
 
-from ratoon.core.chats import is_imitated
+from ratoon.core.episodes import is_imitated
 from ratoon.core.errors import DataError
-from ratoon.formats.chat_records import to_chat_row
-from ratoon.formats.log_episodes import content_id
-from ratoon.formats.log_messages import as_object, logged_prompt
+from ratoon.core.validation import validate
+from ratoon.formats.chats import to_chat_row
+from ratoon.formats.log_episodes import as_object, content_id, logged_prompt
 from ratoon.formats.log_schema import CALL, Amount, Object
 from ratoon.formats.rows import Record
 from ratoon.formats.scores import to_score
-from ratoon.formats.validation import validate
 
 _NUMBER: TypeAdapter[float | None] = TypeAdapter(Amount)
+
 _OBJECT: TypeAdapter[dict[str, Any] | None] = TypeAdapter(Object)
+
 _MADE_UP_ANSWER = re.compile(r"I will (.*)\.\n(?:Reasoning: [\s\S]*\n)?Parameters: \{.*\}")
 
 
@@ -114,3 +116,38 @@ def _call(prompt: list[dict[str, Any]], answer: Mapping[str, Any]) -> dict[str, 
         "toolCalls": answer.get("tool_calls"),
         "reasoning": answer.get("reasoning_content"),
     }
+
+
+class _Stage(TypedDict, total=False):
+    kind: str
+    startedAt: Any
+    model: Object
+    tool: Object
+
+
+_STAGES = TypeAdapter(list[_Stage])
+
+
+def stages_episode(record: Mapping[str, Any]) -> dict[str, Any]:
+    """A step for each stage that called a model or ran a tool."""
+    if record.get("status") == "running":
+        raise DataError("is still being recorded; read it again when it has ended")
+    stages = enumerate(validate(_STAGES, record["stages"], "stages"))
+    return {
+        **{name: record[name] for name in record if name != "stages"},
+        "startTime": record.get("startedAt"),
+        "endTime": record.get("endedAt"),
+        "steps": [_step(n, one) for n, one in stages if one.get("model") or one.get("tool")],
+    }
+
+
+def _step(number: int, stage: _Stage) -> dict[str, Any]:
+    step: dict[str, Any] = {"stepNumber": number, "timestamp": stage.get("startedAt")}
+    if model := stage.get("model"):
+        names = {"userPrompt": model.get("prompt"), "model": model.get("modelName")}
+        call = model | names | {"purpose": stage.get("kind")}
+        validate(CALL, call, f"stages[{number}].model")
+        step["llmCalls"] = [call]
+    if tool := stage.get("tool"):
+        step["action"] = tool | {"actionType": tool.get("name"), "parameters": tool.get("args")}
+    return step

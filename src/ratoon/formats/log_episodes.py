@@ -1,20 +1,29 @@
-"""Check an episode in the layout that Babylon's recorder and the trajectory logger share."""
+"""Checking an episode in the layout that the loggers share, and building its steps.
+
+A log is a record of what happened, so nothing here refuses: an odd value becomes text.
+"""
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from pydantic import TypeAdapter
 
+from ratoon.core.actions import first
+from ratoon.core.episodes import Message, Tool
 from ratoon.core.errors import DataError
-from ratoon.core.trajectories import Trajectory, archetype_name
+from ratoon.core.trajectories import Action, Call, Step, Trajectory, archetype_name
+from ratoon.core.validation import validate
+from ratoon.formats.json_text import to_json
 from ratoon.formats.log_schema import (
     EPISODE,
     MARKS,
     OUTCOME,
     STEPS,
+    LoggedAction,
+    LoggedCall,
     LoggedEpisode,
     LoggedStep,
     Name,
@@ -23,21 +32,204 @@ from ratoon.formats.log_schema import (
     spellings,
     unpacked,
 )
-from ratoon.formats.log_steps import renamed, split_fields, to_step
-from ratoon.formats.validation import validate
+
+_ROLES = {"developer": "system", "human": "user", "model": "assistant"}
+
+_STEP = babylon_names(LoggedStep.__annotations__)
+
+_CALL = babylon_names(LoggedCall.__annotations__)
+
+_ACTION = babylon_names(LoggedAction.__annotations__)
+
+_STATE = babylon_names(
+    (
+        *("agentBalance", "agentPnL", "agentPoints", "openPositions", "activeMarkets"),
+        *("portfolioValue", "unreadMessages", "recentEngagement", "reputationDelta"),
+        *("followersGained", "positiveReactions", "informationSpread"),
+    )
+)
 
 UNDATED = "undated"
 """The window of a trajectory that records neither a window nor a time."""
+
 STEPS_FIELDS = spellings("steps")
 
 _NAME: TypeAdapter[str | None] = TypeAdapter(Name)
+
 _EPISODE = babylon_names([*LoggedEpisode.__annotations__, "steps"])
+
 _METRICS = babylon_names(
     (
         *("episodeLength", "finalStatus", "finalBalance", "finalPnL", "tradesExecuted"),
         *("postsCreated", "messagesHandled", "successRate", "errorCount"),
     )
 )
+
+
+def logged_prompt(
+    system: str | None, user: str | None, messages: Sequence[Mapping[str, Any]] | None
+) -> tuple[Message, ...]:
+    """The recorded messages if they go beyond a system message, or else the two prompts."""
+    prompt = [turn for message in messages or () for turn in _turns(message)]
+    if user and all(turn["role"] == "system" for turn in prompt):
+        prompt.append({"role": "user", "content": user})
+    if system and all(turn["role"] != "system" for turn in prompt):
+        prompt.insert(0, {"role": "system", "content": system})
+    return tuple(prompt)
+
+
+def logged_tools(tools: Sequence[Tool] | Mapping[str, Any] | None) -> tuple[Tool, ...]:
+    """Tools that are listed, or given by name."""
+    if isinstance(tools, Mapping):
+        tools = [{"name": name} | _object(tool) for name, tool in tools.items()]
+    return tuple(map(_tool, tools or ()))
+
+
+def logged_tool_call(call: Mapping[str, Any]) -> dict[str, Any]:
+    """A tool call with its arguments parsed."""
+    inner = _object(call.get("function")) or call
+    name = first(inner, "name", "toolName")
+    arguments = first(inner, "arguments", "input", "args")
+    try:
+        arguments = unpacked(arguments)
+    except DataError:
+        arguments = {"value": arguments}
+    function = {"name": as_text(name), "arguments": as_object(arguments)}
+    identity = first(call, "id", "toolCallId")
+    return {"type": "function", "function": function} | ({"id": str(identity)} if identity else {})
+
+
+def as_text(value: Any) -> str:
+    """Text as it is, nothing as "", and any other value as JSON."""
+    return value if isinstance(value, str) else "" if value is None else to_json(value)
+
+
+def as_object(value: Any) -> dict[str, Any]:
+    """An object as it is, nothing as {}, and any other value under the key ``value``."""
+    return value if isinstance(value, dict) else {} if value is None else {"value": value}
+
+
+def _turns(message: Mapping[str, Any]) -> Iterator[Message]:
+    """One turn, or one for each tool result that the message holds."""
+    role = message["role"].strip().lower()
+    content = message.get("content", "")
+    listed = first(message, "tool_calls", "toolCalls")
+    calls = [_object(call) for call in listed] if isinstance(listed, list) else []
+    texts, has_results = [], False
+    for part in content if isinstance(content, list) else [content]:
+        match part:
+            case {"type": "tool-call"}:
+                calls.append(part)
+            case {"type": "tool-result"}:
+                has_results = True
+                yield _tool_result(part)
+            case {"type": "reasoning"}:
+                pass
+            case {"text": str(text)}:
+                texts.append(text)
+            case {"type": str(kind)}:
+                texts.append(f"[{kind}]")
+            case _:
+                texts.append(as_text(part))
+    if texts or calls or not has_results:
+        yield _without_blanks(
+            role=_ROLES.get(role, role),
+            content="".join(texts),
+            name=as_text(message.get("name")),
+            tool_calls=list(map(logged_tool_call, calls)),
+            tool_call_id=as_text(first(message, "tool_call_id", "toolCallId")),
+        )
+
+
+def _tool_result(part: Mapping[str, Any]) -> Message:
+    match output := first(part, "output", "result"):
+        case {"type": str(), "value": value}:
+            output = value
+    return _without_blanks(
+        role="tool",
+        content=as_text(output),
+        name=as_text(part.get("toolName")),
+        tool_call_id=as_text(part.get("toolCallId")),
+    )
+
+
+def _tool(tool: Tool) -> Tool:
+    function = _object(tool.get("function")) or {k: v for k, v in tool.items() if k != "type"}
+    function = {("parameters" if k == "inputSchema" else k): v for k, v in function.items()}
+    return {"type": "function", "function": function}
+
+
+def _without_blanks(*, role: str, content: str, **optional: Any) -> Message:
+    return {"role": role, "content": content} | {k: v for k, v in optional.items() if v}
+
+
+def _object(value: Any) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
+def to_step(index: int, step: LoggedStep, record: Mapping[str, Any]) -> Step:
+    """Build the step at ``index``, which cannot fail once it has been checked."""
+    known, extra = split_fields(record, _STEP)
+    number, action = step.get("stepNumber"), step.get("action")
+    state = renamed(known.get("environmentState"), _STATE)
+    checked = (step.get("environmentState") or {}).items()
+    return Step(
+        number=index if number is None else number,
+        time=in_utc(step.get("timestamp")),
+        state=state | {name: value for name, value in checked if isinstance(state.get(name), str)},
+        calls=tuple(map(_call, step.get("llmCalls") or (), known.get("llmCalls") or ())),
+        action=_action(action, known["action"]) if action else None,
+        reward=step.get("reward"),
+        extra=extra,
+    )
+
+
+def split_fields(
+    record: Mapping[str, Any], names: Mapping[str, str]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The known fields under Babylon's names, and the others. The first spelling counts."""
+    known: dict[str, Any] = {}
+    extra = dict(record)
+    for spelling, name in names.items():
+        if spelling in extra and name not in known:
+            known[name] = extra.pop(spelling)
+    return known, extra
+
+
+def renamed(record: Mapping[str, Any] | None, names: Mapping[str, str]) -> dict[str, Any]:
+    """The fields that have a value, the known ones under Babylon's names."""
+    known, extra = split_fields(record or {}, names)
+    return {name: value for name, value in (known | extra).items() if value is not None}
+
+
+def _call(call: LoggedCall, record: Mapping[str, Any]) -> Call:
+    known, extra = split_fields(record, _CALL)
+    return Call(
+        messages=logged_prompt(
+            call.get("systemPrompt"), call.get("userPrompt"), known.get("messages")
+        ),
+        response=call.get("response") or "",
+        purpose=(call.get("purpose") or "action").strip().lower(),
+        tools=logged_tools(call.get("tools")),
+        tool_calls=tuple(map(logged_tool_call, call.get("toolCalls") or ())),
+        reasoning=call.get("reasoning"),
+        model=call.get("model"),
+        temperature=call.get("temperature"),
+        action_type=call.get("actionType"),
+        extra=extra,
+    )
+
+
+def _action(action: LoggedAction, record: Mapping[str, Any]) -> Action:
+    return Action(
+        type=action["actionType"],
+        parameters=action.get("parameters") or {},
+        success=action.get("success"),
+        result=as_object(action.get("result")),
+        error=as_text(action.get("error")) or None,
+        reasoning=action.get("reasoning"),
+        extra=split_fields(record, _ACTION)[1],
+    )
 
 
 @dataclass(frozen=True)

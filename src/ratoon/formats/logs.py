@@ -1,38 +1,102 @@
-"""Stream the trajectories in files and folders."""
+"""Streaming the trajectories in files and folders, also from exports that bundle many."""
 
 import io
 import logging
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ratoon.core.errors import DataError
 from ratoon.formats.babylon import COLUMNS
-from ratoon.formats.columns import NAMES, plain
-from ratoon.formats.examples import REDACTED
-from ratoon.formats.json_files import JSON_SUFFIXES
+from ratoon.formats.files import file_records
+from ratoon.formats.json_files import JSON_SUFFIXES, Scanner, too_long
 from ratoon.formats.json_text import Snippet, parse_json, to_json
-from ratoon.formats.log_bundles import Member, is_bundle, members
 from ratoon.formats.log_calls import Gatherer, check_call, is_call
-from ratoon.formats.logged import Logged, to_logged, with_id
-from ratoon.formats.opening import file_records
-from ratoon.formats.rows import Record
-from ratoon.formats.scanner import Scanner
+from ratoon.formats.log_schema import babylon_names, spellings
+from ratoon.formats.logged import REDACTED, Logged, to_logged, with_id
+from ratoon.formats.rows import NAMES, Record, plain
 from ratoon.formats.scores import require_one_reading
 
 logger = logging.getLogger(__name__)
 
+_OF_ONE_RECORD = babylon_names(
+    ("trajectory", "trajectoryId", "steps", "llmCalls", "messages", "prompt", "request", "calls")
+)
+
+_LIST_OF_OBJECTS = re.compile(r"\[\s*\{")
+
 _SUFFIXES = (*sorted(JSON_SUFFIXES), ".csv", ".tsv", ".parquet", ".gz")
+
 _CSV_NAMES = {name.lower(): name for name in COLUMNS}
+
 _CSV_COLUMNS = ("prompt", "messages", "stepsjson", "steps_json", "user_prompt")
+
 _AMOUNTS = {*map(plain, NAMES["score"]), "finalpnl", "finalbalance", "aijudgereward"} - {"weight"}
+
 _TOO_EARLY = re.compile(r"(?![2-7]\d{4}\b)[1-9]\d{0,7}([.,]\d+)?")
 """A number that is no serial date, and as Unix time lies before 1974."""
+
 _DIGEST = re.compile(r"[0-9a-f]{24}")
+
+
+@dataclass(frozen=True)
+class Member:
+    """A record in a bundle, and the scenario that the bundle files it under."""
+
+    snippet: Snippet
+    scenario: str | None
+
+
+def is_bundle(record: Mapping[str, Any]) -> bool:
+    """Whether an object holds records, and is not one itself."""
+    if not any(record.values()) or not _OF_ONE_RECORD.keys().isdisjoint(record):
+        return False
+    return (
+        isinstance(record.get("trajectories"), list)
+        or isinstance(record.get("samples"), dict)
+        or all(map(_starts_with_an_object, record.values()))
+    )
+
+
+def members(scanner: Scanner, *, by_scenario: bool = True) -> Iterator[Member]:
+    """Take the bundle that the scanner stands before, one record at a time."""
+    if scanner.next_char() != "{":
+        too_long(scanner)
+    scenario, found_any = None, False
+    for key in scanner.keys():  # noqa: SIM118
+        opening = scanner.next_char()
+        if key in _OF_ONE_RECORD:
+            too_long(scanner)
+        if key == "samples" and opening == "{":
+            found_any = True
+            yield from members(scanner, by_scenario=False)
+        elif opening == "[" and _holds_records(key, scanner):
+            found_any = True
+            name = scenario if key == "trajectories" or not by_scenario else key
+            for _ in scanner.items():
+                yield Member(scanner.require_value(), None if name == "default" else name)
+        else:
+            value = scanner.require_value().text
+            if key in ("scenarioId", "scenario_id") and opening == '"':
+                scenario = parse_json(value)
+    if by_scenario and not found_any:
+        too_long(scanner)
+
+
+def _starts_with_an_object(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(first, dict) for first in value[:1])
+
+
+def _holds_records(key: str, scanner: Scanner) -> bool:
+    """Whether the list ahead is of records, unlike a group's shared prefix or its rankings."""
+    is_likely = key == "trajectories" or bool(_LIST_OF_OBJECTS.match(scanner.ahead(1000)))
+    return is_likely and key not in spellings("sharedPrefix")
+
 
 _Item = Snippet | Member | Record | DataError
 

@@ -1,13 +1,44 @@
-"""What reading a file gives."""
+"""What reading a file gives, and which column of a record holds which part of a chat."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Any, Generic, TypeVar
 
-from ratoon.core.chats import Chat, Message, Tool
+from ratoon.core.episodes import Chat, Message, Tool
 from ratoon.core.errors import DataError
 
 T = TypeVar("T")
+
+NAMES = {
+    "messages": ("messages", "conversations", "conversation"),
+    "prompt": ("prompt",),
+    "instruction": ("instruction",),
+    "context": ("context", "article", "passage", "document"),
+    "question": ("question", "user_prompt"),
+    "input": ("input",),
+    "choices": ("choices", "options"),
+    "system": (
+        *("system", "system_prompt", "system_message", "system_instruction"),
+        *("system_instructions", "sys_prompt"),
+    ),
+    "history": ("history",),
+    "response": ("response", "completion", "output"),
+    "answer": ("answer", "answers", "reply"),
+    "reasoning": ("reasoning_content", "reasoning", "thinking"),
+    "tools": ("tools", "functions"),
+    "chosen": ("chosen", "chosen_response", "chosen_messages", "preferred_output"),
+    "rejected": ("rejected", "rejected_response", "rejected_messages", "non_preferred_output"),
+    "score": (
+        *("score", "kto_tag", "label", "thumbs", "thumbs_up", "feedback", "weight", "train"),
+        *("reward", "total_reward", "rating", "stars", "overall_score"),
+    ),
+}
+"""For each part, the columns that hold it in the formats in use. The first with a value counts."""
+
+COLUMN_ROLES = tuple(NAMES)
+"""The names that ``columns`` may give to a column of chats or of preferences."""
 
 
 @dataclass(frozen=True)
@@ -58,3 +89,66 @@ class Reading(Generic[T]):
     rows: list[T]
     refused: list[DataError]
     below_min_score: int = 0
+
+
+@lru_cache(maxsize=1024)
+def plain(name: str) -> str:
+    """The same for ``System Prompt``, ``system_prompt`` and ``systemPrompt``."""
+    return re.sub(r"[\s_-]", "", name.lower())
+
+
+def find_column(name: str, keys: Iterable[str]) -> str | None:
+    """The key that is ``name`` or, failing that, the first that spells it another way."""
+    found = [key for key in keys if plain(key) == plain(name)]
+    return name if name in found else next(iter(found), None)
+
+
+def with_columns(record: Record, columns: Mapping[str, str]) -> Record:
+    """The record with each column that the user named under Ratoon's name as well."""
+    fields, keys = dict(record.fields), {}
+    for role, name in columns.items():
+        keys[role] = key = (find_column(name, record.fields) or "") if name else ""
+        if key:
+            fields[role] = record.fields[key]
+        elif name:
+            fields.pop(role, None)
+    return replace(record, fields=fields, columns=keys)
+
+
+def is_blank(value: Any) -> bool:
+    """Whether a cell or a field holds nothing. NaN is how pandas writes that."""
+    if isinstance(value, str):
+        return not value.strip()
+    return value in (None, [], {}) or value != value
+
+
+class Parts:
+    """Finds the parts of a chat among a record's fields."""
+
+    def __init__(self, record: Record) -> None:
+        self.fields = record.fields
+        self.named = record.columns
+        self._comma_columns = record.comma_columns
+        taken = {*self.named, *self.named.values()}
+        self._spellings: dict[str, list[str]] = {}
+        for key in sorted(self.fields, key=lambda key: key != key.lower()):
+            if key not in taken:
+                self._spellings.setdefault(plain(key), []).append(key)
+
+    def keys(self, role: str) -> list[str]:
+        """The fields that may hold a part, the likeliest first."""
+        if role in self.named:
+            return [role] if self.named[role] else []
+        return [key for name in NAMES[role] for key in self._spellings.get(plain(name), ())]
+
+    def filled(self, role: str) -> list[str]:
+        """Those of `keys` that hold something."""
+        return [key for key in self.keys(role) if not is_blank(self.fields[key])]
+
+    def has_decimal_commas(self, key: str) -> bool:
+        """Whether a field's column has numbers such as 0,5."""
+        return self.named.get(key, key) in self._comma_columns
+
+    def value(self, role: str) -> Any:
+        """What the first of these holds, or None."""
+        return next((self.fields[key] for key in self.filled(role)), None)

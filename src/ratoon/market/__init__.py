@@ -1,14 +1,12 @@
 """A seeded market in which skill pays. It knows nothing of models or prompts."""
 
 from ratoon.market.agents import AGENTS
-from ratoon.market.logged import scenario_like
-from ratoon.market.scenarios import DIFFICULTIES, Scenario, scenario, scenario_ids
-from ratoon.market.snapshots import read_snapshot
+from ratoon.market.scenarios import Scenario, scenario, scenario_ids
+from ratoon.market.snapshots import read_snapshot, scenario_like
 from ratoon.market.world import World
 
 __all__ = [
     "AGENTS",
-    "DIFFICULTIES",
     "Scenario",
     "World",
     "read_snapshot",

@@ -8,9 +8,9 @@ from types import MappingProxyType
 from ratoon.core.actions import Decision
 from ratoon.core.observations import Observation
 from ratoon.market import pricing
+from ratoon.market.exchange import CENT
 from ratoon.market.fate import DRIFT, evidence_of
 from ratoon.market.phrases import read_news
-from ratoon.market.refusals import CENT
 
 Agent = Callable[[Observation, random.Random], Decision]
 

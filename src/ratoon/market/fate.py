@@ -8,9 +8,8 @@ from collections.abc import Iterator
 
 from ratoon.core.observations import Notice, PerpQuote, PredictionQuote
 from ratoon.core.seeds import derive_seed
-from ratoon.market.frames import Course, Frame, Perp, Report
 from ratoon.market.phrases import Tone, write_news
-from ratoon.market.pricing import logit, sigmoid
+from ratoon.market.pricing import Course, Frame, Perp, Report, logit, sigmoid
 from ratoon.market.scenarios import LEVELS, REGIMES, Scenario, Topic
 
 ANALYST = "Analyst"

@@ -10,7 +10,7 @@ from ratoon.core.errors import ConfigError
 from ratoon.core.seeds import derive_seed
 from ratoon.core.task import Split
 from ratoon.market import phrases
-from ratoon.market.frames import Course
+from ratoon.market.pricing import Course
 
 
 @dataclass(frozen=True)

@@ -9,14 +9,11 @@ from ratoon.core.actions import Decision
 from ratoon.core.errors import ConfigError, RunError
 from ratoon.core.observations import Holding, Notice, Observation, Receipt
 from ratoon.core.seeds import derive_seed
-from ratoon.market.accounts import Ledger
-from ratoon.market.exchange import Exchange
+from ratoon.market.exchange import Exchange, Ledger, RefusalError, one_of
 from ratoon.market.fate import RELIABILITY, draw_course
-from ratoon.market.frames import Frame
-from ratoon.market.refusals import RefusalError, one_of
+from ratoon.market.pricing import Frame
 from ratoon.market.scenarios import LEVELS, Scenario
-from ratoon.market.social import TO_A_PERSON, Social, recorded
-from ratoon.market.society import Letter, Member, Society
+from ratoon.market.social import TO_A_PERSON, Letter, Member, Social, Society, recorded
 
 _ORDERS = {
     "buy": Exchange.buy,

@@ -5,26 +5,20 @@ from ratoon.rewards.answers import (
     format_reward,
     length_reward,
     reasoning_reward,
+    reasoning_score,
     score_answer,
 )
-from ratoon.rewards.archetypes import Archetype, Archetypes, Priority, load_archetypes
-from ratoon.rewards.attribution import credit
+from ratoon.rewards.archetypes import Archetype, load_archetypes
 from ratoon.rewards.composite import behaviour_scores, score_trajectories
-from ratoon.rewards.functions import Reward, RewardFunction, score_reply
 from ratoon.rewards.judge import Judge
 from ratoon.rewards.metrics import behaviour_metrics, success_rate
-from ratoon.rewards.outcomes import pnl_scores, risk_score, score_outcomes
-from ratoon.rewards.reasoning import reasoning_score
+from ratoon.rewards.outcomes import credit, pnl_scores, risk_score, score_outcomes
 from ratoon.rewards.relative import RunningNormaliser, preference_scores, rank_scores
 from ratoon.rewards.scorer import Scorer
 
 __all__ = [
     "Archetype",
-    "Archetypes",
     "Judge",
-    "Priority",
-    "Reward",
-    "RewardFunction",
     "RunningNormaliser",
     "Scorer",
     "action_reward",
@@ -42,7 +36,6 @@ __all__ = [
     "risk_score",
     "score_answer",
     "score_outcomes",
-    "score_reply",
     "score_trajectories",
     "success_rate",
 ]

@@ -3,17 +3,95 @@
 The functions that end in ``_reward`` take ``(messages, reply, row)``, as ``--reward`` wants.
 """
 
+import re
+from itertools import pairwise
 from typing import Any
 
-from ratoon.core.chats import Message
-from ratoon.core.episodes import Outcome
+from ratoon.core.episodes import Message, Outcome
 from ratoon.core.replies import ParsedReply, parse_reply
 from ratoon.rewards.archetypes import Archetype, load_archetypes
-from ratoon.rewards.reasoning import reasoning_score
+
+_WORD = re.compile(r"[^\W_]+(?:['.][^\W_]+)*")
+
+_ENOUGH_WORDS = 12
+
+_ENOUGH_GRAMMAR_WORDS = 3
+
+_LEAST_GRAMMAR = 0.15
+
+_MOST_KEYWORDS = 0.35
+
+_LEAST_VARIETY = 0.5
+
+_CONTRADICTION = 0.25
 
 _ENOUGH_REASONING = 100
+
 _LONGEST_REPLY = 1200
+
 _LENGTH_WEIGHT = 0.15
+
+
+def _words(text: str) -> list[str]:
+    return _WORD.findall(text.lower().replace("\N{RIGHT SINGLE QUOTATION MARK}", "'"))
+
+
+_UP = {*_words("bullish rise rises rising rally rallying climb climbing uptrend rebound surge")}
+_DOWN = {*_words("bearish fall falls falling drop dropping decline declining downtrend crash")}
+_VIEWS = {*_UP, *_DOWN} | {
+    *_words("cheap expensive undervalued overvalued underpriced overpriced mispriced fair fairly"),
+    *_words("likely unlikely expect expected probably probability odds edge unclear uncertain"),
+}
+_CAUSES = {*_words("because since so therefore thus hence given implies suggests means")}
+_RISKS = {
+    *_words("risk risks risky risking exposure downside loss losses lose hedge stop limit"),
+    *_words("volatile volatility drawdown cautious careful wrong"),
+}
+_NEGATIONS = {*_words("not never hardly unlikely isn't aren't won't don't doesn't")}
+_GRAMMAR = {
+    *_words("a an the i it its my we our this that there is are was be has have will would can"),
+    *_words("should to of in on at for with from by as than and but or if while not only"),
+}
+
+
+def reasoning_score(text: str, side: str | None = None) -> float:
+    """From 0 to 1: a quarter each for a figure, a view, a cause and a risk, if put in sentences.
+
+    Args:
+        text: The reasons given.
+        side: The side of a position that they open: yes, no, long or short. Reasons that point
+            the other way keep a quarter of their score.
+    """
+    if not (words := _words(text)):
+        return 0.0
+    has_figure = any(word[0].isdigit() for word in words)
+    points = has_figure + sum(not kind.isdisjoint(words) for kind in (_VIEWS, _CAUSES, _RISKS))
+    direction = {"yes": 1, "long": 1, "no": -1, "short": -1}.get(side or "", 0)
+    agreement = _CONTRADICTION if direction * _outlook(words) < 0 else 1.0
+    return points / 4 * _prose(words) * agreement
+
+
+def _prose(words: list[str]) -> float:
+    """1 for sentences, and less for a fragment, a list of keywords or a repeated phrase."""
+    grammar = sum(word in _GRAMMAR for word in words) / len(words)
+    keywords = sum(word in _VIEWS or word in _CAUSES or word in _RISKS for word in words)
+    variety = len({*pairwise(words)}) / len(words)
+    return (
+        min(1, len({*words}) / _ENOUGH_WORDS)
+        * min(1, len(_GRAMMAR.intersection(words)) / _ENOUGH_GRAMMAR_WORDS)
+        * min(1, grammar / _LEAST_GRAMMAR)
+        * min(1, (1 - keywords / len(words)) / (1 - _MOST_KEYWORDS)) ** 2
+        * min(1, variety / _LEAST_VARIETY)
+    )
+
+
+def _outlook(words: list[str]) -> int:
+    """Above 0 if the words mostly expect prices to go up, and below 0 if down."""
+    return sum(
+        (1 if word in _UP else -1) * (1 if _NEGATIONS.isdisjoint(words[max(0, i - 3) : i]) else -1)
+        for i, word in enumerate(words)
+        if word in _UP or word in _DOWN
+    )
 
 
 def score_answer(reply: str, archetype: Archetype | None = None) -> Outcome:

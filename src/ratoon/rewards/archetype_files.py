@@ -18,7 +18,7 @@ from pydantic import (
 
 from ratoon.core.errors import ConfigError, DataError
 from ratoon.core.trajectories import Trajectory
-from ratoon.formats.validation import validate
+from ratoon.core.validation import validate
 from ratoon.rewards.metrics import behaviour_metrics
 
 _METRICS = {

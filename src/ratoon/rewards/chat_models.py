@@ -13,7 +13,7 @@ import numpy as np
 import openai
 
 from ratoon.core.backend import Sampler
-from ratoon.core.chats import Chat, Message
+from ratoon.core.episodes import Chat, Message
 from ratoon.core.errors import ConfigError
 from ratoon.core.servers import OPENAI_URL, read_address, read_token, token_for
 from ratoon.rewards.judge import JudgeError, RefusedError, UnavailableError

@@ -6,12 +6,10 @@ from statistics import fmean
 from ratoon.core.episodes import Outcome
 from ratoon.core.replies import ParsedReply, parse_reply
 from ratoon.core.trajectories import Step, Trajectory
-from ratoon.rewards.answers import format_score, opened_side
+from ratoon.rewards.answers import format_score, opened_side, reasoning_score
 from ratoon.rewards.archetypes import Archetype
-from ratoon.rewards.deeds import TRADES, deed_of
 from ratoon.rewards.metrics import behaviour_metrics
-from ratoon.rewards.outcomes import pnl_scores, risk_score, spread
-from ratoon.rewards.reasoning import reasoning_score
+from ratoon.rewards.outcomes import TRADES, deed_of, pnl_scores, risk_score, spread
 
 Column = Sequence[float | None]
 """One figure for each trajectory of a cohort."""

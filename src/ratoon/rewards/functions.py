@@ -7,10 +7,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from ratoon.core.chats import Message
-from ratoon.core.episodes import Episode, Outcome
+from ratoon.core.episodes import Episode, Message, Outcome, as_reward
 from ratoon.core.errors import TaskError, describe
-from ratoon.core.rewards import as_reward
 from ratoon.rewards import trl
 
 RewardFunction = Callable[..., Any]

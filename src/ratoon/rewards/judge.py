@@ -9,11 +9,10 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
-from ratoon.core.chats import Message
+from ratoon.core.episodes import Message
 from ratoon.core.errors import ModelError, RatoonError, ServiceError
 from ratoon.core.trajectories import Trajectory
-from ratoon.rewards.judge_ballot import INSTRUCTIONS, Ballot
-from ratoon.rewards.judge_views import view_trajectory
+from ratoon.rewards.judge_prompt import INSTRUCTIONS, Ballot, view_trajectory
 
 logger = logging.getLogger(__name__)
 

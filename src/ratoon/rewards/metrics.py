@@ -9,15 +9,7 @@ from statistics import fmean
 
 from ratoon.core.actions import as_number, first
 from ratoon.core.trajectories import Trajectory
-from ratoon.rewards.deeds import (
-    OPENINGS,
-    SOCIAL,
-    TRADES,
-    Deed,
-    deed_of,
-    reported_pnl,
-    step_pnls,
-)
+from ratoon.rewards.outcomes import OPENINGS, SOCIAL, TRADES, Deed, deed_of, reported_pnl, step_pnls
 
 Metrics = dict[str, float | None]
 

@@ -1,22 +1,130 @@
-"""What an episode earned, and what it risked."""
+"""What an episode earned and risked, and how that is split over its steps and calls."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, groupby, pairwise
 
-from ratoon.core.actions import as_number
-from ratoon.core.episodes import Outcome
-from ratoon.core.trajectories import OutcomeName, Step, Trajectory
-from ratoon.rewards.deeds import OPENINGS, TRADES, deed_of
+from ratoon.core.actions import Decision, as_number, first
+from ratoon.core.episodes import Outcome, as_reward
+from ratoon.core.replies import parse_reply
+from ratoon.core.trajectories import Action, OutcomeName, Step, Trajectory
+
+_TYPES = {
+    "open": "trade trading_decision open_perp open_long open_short open_position",
+    "predict": "predict bet forecast buy buy_prediction buy_shares buy_yes buy_no",
+    "close": "sell sell_prediction sell_shares sell_yes sell_no "
+    "close close_perp close_position close_long close_short",
+    "wait": "wait hold finish ignore none pending",
+    "dm": "send_dm direct_message dm send_message",
+    "join_group": "join_group join_group_chat create_group create_group_chat",
+    "group_message": "group_message send_group_message reply_chat",
+    "post": "create_post post",
+    "comment": "create_comment comment reply reply_comment",
+    "react": "like repost follow",
+    "mention": "mention",
+    "research": "research analyze query",
+    "request_info": "request_info ask",
+    "share_info": "share_info share share_information",
+}
+
+_KINDS = {name: kind for kind, names in _TYPES.items() for name in names.split()}
+
+_PEOPLE = ("targetUserId", "recipientId", "toUserId", "authorId", "mentionedUserId", "recipient")
+
+OPENINGS = frozenset({"open", "predict"})
+
+TRADES = OPENINGS | {"close"}
+
+SOCIAL = frozenset({"dm", "join_group", "group_message", "post", "comment", "react", "mention"})
 
 GAINS = ("resolved_reward", "profit", "final_pnl")
 """The outcomes in which 0 is breaking even."""
 
 _BABYLON_TRADES = ("TRADE", "TRADING_DECISION")
+
 _FOR_ACTING = (0, 0.05, 0.1, -0.1)
 """The rewards that Babylon gives a step at once, by whether its action went through."""
 
 _MAX_STAKE = 0.8
+
 _MAX_POSITIONS = 8
+
+_PURPOSES = {"action": 0.5, "reasoning": 0.25, "response": 0.15}
+
+_OTHER_PURPOSE = 0.1
+
+
+@dataclass(frozen=True)
+class Deed:
+    """A step's action in one vocabulary."""
+
+    kind: str
+    """A key of ``_TYPES``, or other."""
+    failed: bool
+    market: str | None
+    amount: float | None
+    leverage: float | None
+    people: frozenset[str]
+    mentions: bool
+    correct: bool | None
+    """Whether a prediction came true."""
+
+
+def deed_of(step: Step) -> Deed | None:
+    """The recorded action. The model's reply fills in what the record leaves out."""
+    said = _decision(step)
+    if step.action is None and said is None:
+        return None
+    said = said or Decision("trade")
+    action = step.action or Action(type=said.action)
+    given = action.parameters
+    name = _plain(action.type)
+    if name in ("trade", "trading_decision"):
+        named = _plain(str(first(given, "action", "side") or ""))
+        name = named if named in _KINDS else said.action
+    kind = _KINDS.get(name, "other")
+    market = first(given, "marketId", "market_id", "market", "ticker") or said.target
+    people = {str(given[key]) for key in _PEOPLE if given.get(key)}
+    correct = first(action.result, "correct", "predictionCorrect", "prediction_correct")
+    return Deed(
+        kind=kind,
+        failed=action.success is False,
+        market=str(market) if market and kind in TRADES else None,
+        amount=as_number(first(given, "amount", "size", "quantity")) or said.amount,
+        leverage=as_number(given.get("leverage")) or said.leverage,
+        people=frozenset(people or ([str(said.target)] if said.action == "send_dm" else [])),
+        mentions=kind == "mention" or bool(given.get("mentionedUserId")),
+        correct=correct if isinstance(correct, bool) else None,
+    )
+
+
+def step_pnls(trajectory: Trajectory) -> list[float | None]:
+    """What each step gained, held positions included, or else what its action reports.
+
+    A step's state is from before its action, so the last gain is measured to the final P&L.
+    """
+    levels = [as_number(step.state.get("agentPnL")) for step in trajectory.steps]
+    spans = pairwise([*levels, as_number(trajectory.final_pnl)])
+    return [
+        reported_pnl(step) if before is None or after is None else after - before
+        for step, (before, after) in zip(trajectory.steps, spans, strict=True)
+    ]
+
+
+def reported_pnl(step: Step) -> float | None:
+    """The P&L in the result of the step's action."""
+    return as_number(step.action.result.get("pnl")) if step.action else None
+
+
+def _decision(step: Step) -> Decision | None:
+    replies = (parse_reply(call.response) for call in step.calls if call.purpose == "action")
+    return next((reply.decisions[0] for reply in replies if reply.decisions), None)
+
+
+def _plain(name: str) -> str:
+    return name.strip().lower().replace("-", "_")
 
 
 def score_outcomes(trajectories: Sequence[Trajectory]) -> list[Outcome]:
@@ -143,3 +251,57 @@ def _is_reckless(step: Step) -> bool | None:
     stake = abs(deed.amount or 0) * (deed.leverage or 1)
     too_large = balance is not None and stake > _MAX_STAKE * max(0, balance)
     return deed.kind in OPENINGS and (too_large or (positions or 0) > _MAX_POSITIONS)
+
+
+def credit(
+    trajectory: Trajectory, reward: float, calls: Collection[tuple[int, int]] | None = None
+) -> dict[tuple[int, int], float]:
+    """Split a reward or an advantage into shares that keep its sign and add up to it exactly.
+
+    A tick that earned more, or whose action did not fail, takes more of a gain and less of a loss,
+    by a factor of at most four. Its calls then share by purpose.
+
+    Args:
+        trajectory: The episode.
+        reward: What to split.
+        calls: The (step index, call index) of the calls that share it, by default all. Call 0 of
+            a step without calls is taken for an action call.
+    """
+    reward, steps = as_reward(reward), trajectory.steps
+    if calls is None:
+        calls = [(i, j) for i, step in enumerate(steps) for j in range(len(step.calls))]
+    merits = _merits(trajectory)
+    weights = {}
+    for tick, keys in groupby(sorted({*calls}), key=lambda key: key[0]):
+        weight = 2 ** (merits[tick] if reward > 0 else -merits[tick])
+        for index, share in _call_shares(steps[tick], [index for _, index in keys]).items():
+            weights[tick, index] = weight * share
+    return dict(zip(weights, _split(reward, [*weights.values()]), strict=True))
+
+
+def _merits(trajectory: Trajectory) -> list[float]:
+    """From -1 to 1: a tick's reward, or else its P&L, beside the others', less 1 for a failure."""
+    gains = [as_number(step.reward) for step in trajectory.steps]
+    if len({*gains} - {None}) < 2:
+        gains = step_pnls(trajectory)
+    return [
+        (0.5 if place is None else place) - bool(step.action and step.action.success is False)
+        for step, place in zip(trajectory.steps, spread(gains, over=gains), strict=True)
+    ]
+
+
+def _call_shares(step: Step, indices: list[int]) -> dict[int, float]:
+    """Shares that add up to 1, equal among the calls of one purpose."""
+    purposes = {i: step.calls[i].purpose if step.calls or i else "action" for i in indices}
+    counts = Counter(purposes.values())
+    weights = {purpose: _PURPOSES.get(purpose, _OTHER_PURPOSE) for purpose in counts}
+    total = sum(weights.values())
+    return {i: weights[purpose] / counts[purpose] / total for i, purpose in purposes.items()}
+
+
+def _split(amount: float, weights: list[float]) -> list[float]:
+    """Shares in whole multiples of the amount's last bit, so that adding them never rounds."""
+    unit = math.ulp(amount)
+    sums = [*accumulate(weights)]
+    cuts = [0, *(round(amount / unit * (partial / sums[-1])) for partial in sums)]
+    return [(end - start) * unit for start, end in pairwise(cuts)]

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from ratoon.core.rewards import as_reward
+from ratoon.core.episodes import as_reward
 
 Item = TypeVar("Item", bound=Hashable)
 

@@ -1,12 +1,11 @@
-"""One way to score recorded episodes and fresh answers, by a judge or by rules."""
+"""Scoring recorded episodes and fresh answers, by a judge, by rules or by their outcome."""
 
 import logging
 from collections import Counter
 from collections.abc import Awaitable, Sequence
 from itertools import count
 
-from ratoon.core.chats import Message
-from ratoon.core.episodes import Outcome
+from ratoon.core.episodes import Message, Outcome
 from ratoon.core.progress import Progress, no_progress
 from ratoon.core.trajectories import Cohort, Trajectory
 from ratoon.rewards.answers import score_answer

@@ -10,9 +10,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, SupportsFloat
 
-from ratoon.core.episodes import Episode
+from ratoon.core.episodes import Episode, as_reward
 from ratoon.core.errors import TaskError
-from ratoon.core.rewards import as_reward
 
 _OWN_NAMES = {"prompts", "completions", "completion_ids"}
 

@@ -3,20 +3,134 @@
 import asyncio
 import concurrent.futures
 import inspect
+import json
+import logging
 import threading
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from functools import cache
+from itertools import count
 from typing import Any, TypeVar, overload
 
 import httpx
 from openai import AsyncOpenAI, OpenAI
 
-from ratoon.core.task import Policy
-from ratoon.rollout.client_answers import PolicyEndpoint
+from ratoon.core.episodes import Message
+from ratoon.core.errors import DataError, ModelError, ServiceError, TaskError
+from ratoon.core.task import Policy, Reply
+from ratoon.formats import chat_completions as wire
+from ratoon.formats.chat_requests import ChatRequest, Json, read_request
+from ratoon.formats.json_text import to_json
+from ratoon.rollout.policy import ForcedCall
+from ratoon.tokens.tools import without_tool_calls
+
+logger = logging.getLogger(__name__)
+
+_OF_THE_RUN = ("temperature", "top_p", "seed", "frequency_penalty", "presence_penalty")
+"""An update is right only for answers that were drawn as the run says."""
 
 T = TypeVar("T")
 
 # No socket is opened. Code that copies the address into a client of its own reaches nothing.
 _OPTIONS: dict[str, Any] = {"base_url": "http://127.0.0.1:0/v1", "api_key": "-", "max_retries": 0}
+
+
+class PolicyEndpoint:
+    """Answers an agent's requests.
+
+    Attributes:
+        failure: What kept the model from answering a call. An agent that hides it must not be
+            scored as if the model had answered badly.
+    """
+
+    def __init__(self, policy: Policy) -> None:
+        self.failure: ModelError | ServiceError | None = None
+        self._policy = policy
+        self._ids = (f"call{number:05}" for number in count(1))
+        self._sampled: dict[str, Message] = {}
+
+    async def answer(self, http: httpx.Request) -> httpx.Response:
+        if (http.method, http.url.path) != ("POST", "/v1/chat/completions"):
+            return _refusal(
+                404, f"An episode's client has only chat completions, not {http.url.path}."
+            )
+        body = json.loads(http.content)
+        for name in _OF_THE_RUN:
+            if body.pop(name, None) is not None:
+                _say_ignored(name)
+        try:
+            request = read_request(body)
+            asked = (self._ask(request, body.get("tool_choice")) for _ in range(request.n))
+            replies = await asyncio.gather(*asked)
+        except DataError as error:
+            return _refusal(400, str(error), error.field)
+        except TaskError as error:
+            return _refusal(400, str(error))
+        except (ModelError, ServiceError) as error:
+            if not isinstance(self.failure, ServiceError):
+                self.failure = error
+            return _refusal(502, str(error))
+
+        head = wire.heading(body.get("model", ""))
+        choices = [self._choice(reply, request) for reply in replies]
+        used = wire.usage(replies[0].prompt_tokens, sum(r.completion_tokens for r in replies))
+        if not body.get("stream"):
+            return httpx.Response(200, json=wire.completion(head, choices, used))
+        counted = (body.get("stream_options") or {}).get("include_usage")
+        return _stream(head, choices, used if counted else None)
+
+    async def _ask(self, request: ChatRequest, tool_choice: object) -> Reply:
+        # A call that comes back in the history is given the text that it was sampled as. Its
+        # tokens are then kept, where the template would space and order its JSON in another way.
+        messages = [self._sampled.get(_identity(message), message) for message in request.messages]
+        schema = request.reply_schema
+        return await self._policy(
+            messages,
+            request.tools,
+            schema=ForcedCall(schema, tool_choice) if schema and request.must_call else schema,
+            stop=request.stop or (),
+            max_tokens=request.max_tokens,
+        )
+
+    def _choice(self, reply: Reply, request: ChatRequest) -> wire.Choice:
+        content, calls = reply.text, reply.tool_calls[:0]
+        if request.tools:
+            content = without_tool_calls(reply.text)
+            calls = reply.tool_calls[: None if request.parallel_tool_calls else 1]
+        choice = wire.Choice.of(content, calls, reply.cut_off)
+        # Random ids would make a run's prompts differ from one time to the next.
+        named = tuple(call | {"id": next(self._ids)} for call in choice.tool_calls)
+        choice = replace(choice, tool_calls=named)
+        if calls and calls == reply.tool_calls and reply.completion_tokens:
+            (returned,) = read_request({"messages": [choice.message]}).messages
+            self._sampled[_identity(returned)] = reply.message
+        return choice
+
+
+def _identity(message: Message) -> str:
+    return to_json([message["content"], message.get("tool_calls")])
+
+
+def _stream(head: Json, choices: list[wire.Choice], used: Json | None) -> httpx.Response:
+    """The chunks arrive together, because answers are drawn a batch at a time."""
+    chunks = []
+    for index, choice in enumerate(choices):
+        chunks.append(wire.chunk(head, index, {"role": "assistant", "content": ""}))
+        chunks += wire.last_chunks(head, index, choice)
+    chunks += [wire.usage_chunk(head, used)] if used else []
+    events = "".join(f"data: {data}\n\n" for data in [*map(json.dumps, chunks), "[DONE]"])
+    return httpx.Response(200, headers={"content-type": "text/event-stream"}, text=events)
+
+
+def _refusal(status: int, message: str, parameter: str = "") -> httpx.Response:
+    kind = "invalid_request_error" if status < 500 else "server_error"
+    error = {"message": message, "type": kind, "param": parameter or None, "code": None}
+    return httpx.Response(status, json={"error": error})
+
+
+@cache
+def _say_ignored(name: str) -> None:
+    logger.warning("The agent's %s is ignored: the run decides how answers are drawn.", name)
 
 
 @overload

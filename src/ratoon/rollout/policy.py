@@ -7,11 +7,11 @@ from itertools import count
 from typing import Any, Protocol
 
 from ratoon.core.backend import Completion, Request
-from ratoon.core.chats import Message, Tool
-from ratoon.core.episodes import Turn
+from ratoon.core.episodes import Message, Tool, Turn
 from ratoon.core.seeds import derive_seed
 from ratoon.core.task import Policy, Reply
-from ratoon.tokens import Exchange, Renderer
+from ratoon.tokens import Renderer
+from ratoon.tokens.renderer import Exchange
 from ratoon.tokens.tools import CALL_START, parse_tool_calls
 
 _Said = list[tuple[object, object]]

@@ -1,5 +1,1 @@
-"""HTTP apps."""
-
-from ratoon.serve.bridge import bridge_app
-
-__all__ = ["bridge_app"]
+"""A model behind OpenAI's routes: answering, routing and capturing calls."""

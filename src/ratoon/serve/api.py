@@ -14,15 +14,13 @@ from starlette.types import ASGIApp
 from ratoon.core.errors import DataError, RatoonError
 from ratoon.formats.chat_completions import completion_id, read_choices
 from ratoon.formats.chat_requests import Json
-from ratoon.formats.json_text import parse_json
-from ratoon.formats.limits import is_too_deep
-from ratoon.serve.api_errors import ApiError, error_response, json_response
+from ratoon.formats.json_text import is_too_deep, parse_json
 from ratoon.serve.calls import Call, read_reward
-from ratoon.serve.guards import Guard, read_body
-from ratoon.serve.responses import Answer
+from ratoon.serve.http import Guard, read_body
+from ratoon.serve.responses import Answer, ApiError, error_response, json_response
 from ratoon.serve.routing import Service
 from ratoon.serve.scheduler import QueueFullError
-from ratoon.store import Capture, Captures
+from ratoon.store.captures import Capture, Captures
 
 MAX_BODY_BYTES = 2_000_000
 MAX_DEPTH = 64

@@ -7,12 +7,12 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, TypeAdapter
 
 from ratoon.core.errors import DataError
+from ratoon.core.validation import validate
 from ratoon.formats.chat_completions import Choice
 from ratoon.formats.chat_requests import Json
 from ratoon.formats.log_schema import LoggedMessage
-from ratoon.formats.validation import validate
-from ratoon.store import BASE, Capture
-from ratoon.store.captures import Arm, check_label
+from ratoon.store.captures import Arm, Capture, check_label
+from ratoon.store.history import BASE
 
 LABELS = ("episode", "scenario", "window", "archetype")
 """The keys of a request's ``metadata`` that place the call among the others."""

@@ -1,21 +1,97 @@
-"""Responses that are worked out only for as long as the client is there."""
+"""Responses and failures in the shape that OpenAI's clients read."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+import logging
+from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
 
+from starlette.exceptions import HTTPException
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from ratoon.core.errors import DataError, RatoonError, RunError, ServiceError
 from ratoon.formats.chat_requests import Json
 from ratoon.formats.json_text import to_json
-from ratoon.serve.api_errors import error_response, explain, json_response
+from ratoon.serve.scheduler import QueueFullError
+from ratoon.store.database import ConflictError, NotFoundError, StoreError
+
+logger = logging.getLogger(__name__)
+
+_STATUSES = {
+    QueueFullError: 429,
+    NotFoundError: 404,
+    ConflictError: 409,
+    ServiceError: 502,
+    StoreError: 503,
+    RunError: 503,
+}
+"""Narrower kinds come before those that they extend."""
+
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
+_CODES = {
+    401: "invalid_api_key",
+    404: "not_found",
+    409: "conflict",
+    413: "request_too_large",
+    429: "queue_full",
+}
 
 _EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
+
+
+class ApiError(RatoonError):
+    """A request is refused, or has failed, with this status."""
+
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        *,
+        code: str | None = None,
+        param: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.headers = headers
+        kind = "server_error" if status >= 500 else _TYPES.get(status, "invalid_request_error")
+        code = code or _CODES.get(status)
+        self.body: Json = {
+            "error": {"message": message, "type": kind, "param": param, "code": code}
+        }
+
+
+def explain(error: Exception) -> ApiError:
+    """Any failure, as the client is told of it. One that is not the client's is also logged."""
+    match error:
+        case ApiError():
+            return error
+        case HTTPException():
+            return ApiError(error.status_code, error.detail, headers=error.headers)
+        case DataError():
+            return ApiError(400, str(error), param=error.field or None)
+    status = next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500)
+    if status >= 500:
+        logger.warning("A request failed: %s: %s", type(error).__name__, error)
+    message = str(error) if isinstance(error, RatoonError) else "The server failed. See its log."
+    return ApiError(status, message, headers={"Retry-After": "1"} if status == 429 else None)
+
+
+def error_response(error: Exception) -> Response:
+    explained = explain(error)
+    return json_response(explained.body, explained.status, explained.headers)
+
+
+def json_response(
+    body: Json, status: int = 200, headers: Mapping[str, str] | None = None
+) -> Response:
+    """Unlike Starlette's, it can repeat any text that a client or an endpoint sent."""
+    return Response(to_json(body), status, headers, "application/json")
 
 
 class Answer(Response):

@@ -10,9 +10,8 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Self
 
-from ratoon.core.backend import Completion, Request, Sampling
+from ratoon.core.backend import Completion, LiveSampler, Request, Sampling
 from ratoon.core.errors import RatoonError, RunError
-from ratoon.core.live import LiveSampler
 
 _Job = Callable[[], None]
 

@@ -10,10 +10,9 @@ from ratoon.core.errors import DataError, ServiceError
 from ratoon.core.servers import quote, read_address
 from ratoon.formats.chat_completions import read_choices
 from ratoon.formats.chat_requests import Json
-from ratoon.formats.json_text import parse_json, to_json
-from ratoon.formats.limits import MAX_RECORD_CHARS
-from ratoon.serve.api_errors import ApiError
+from ratoon.formats.json_text import MAX_RECORD_CHARS, parse_json, to_json
 from ratoon.serve.calls import LABELS
+from ratoon.serve.responses import ApiError
 
 KEY_VARIABLE = "RATOON_UPSTREAM_KEY"
 CONNECT_SECONDS = 10

@@ -19,8 +19,9 @@ from ratoon.services.bridge_messages import (
     Initialized,
     Ticked,
     View,
+    as_observation,
+    as_order,
 )
-from ratoon.services.bridge_terms import as_observation, as_order
 from ratoon.services.json_server import Answer, JsonServer, StatusError
 
 TIMEOUT_SECONDS = 30.0

@@ -1,17 +1,32 @@
-"""Asking a server for JSON, within bounds of time and size."""
+"""Asking a server for JSON, within bounds of time and size, and trying again."""
 
 import asyncio
 import json
+from collections.abc import Callable
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import httpx
 from pydantic import BaseModel, ValidationError
+from tenacity import (
+    retry,
+    retry_if_exception_type,
+    stop_after_attempt,
+    wait_exponential,
+    wait_random,
+)
 
 from ratoon.core.errors import ServiceError
-from ratoon.core.faults import first_fault
 from ratoon.core.servers import quote, redact, token_advice, token_for
-from ratoon.services.retries import patiently
+from ratoon.core.validation import first_fault
+
+P = ParamSpec("P")
+
+R = TypeVar("R")
+
+ATTEMPTS = 3
+
+PAUSE_SECONDS = 0.5
 
 Answer = TypeVar("Answer", bound=BaseModel)
 
@@ -20,6 +35,16 @@ MAX_ANSWER_BYTES = 4_000_000
 _NEVER_ARRIVED = (httpx.ConnectError, httpx.ConnectTimeout)
 
 _tls = cache(httpx.create_ssl_context)
+
+
+def patiently(passing: tuple[type[Exception], ...]) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """Have a function retry these errors, after pauses that double and differ between clients."""
+    return retry(
+        retry=retry_if_exception_type(passing),
+        stop=stop_after_attempt(ATTEMPTS),
+        wait=wait_exponential(PAUSE_SECONDS) + wait_random(0, PAUSE_SECONDS),
+        reraise=True,
+    )
 
 
 class StatusError(ServiceError):

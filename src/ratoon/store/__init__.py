@@ -1,37 +1,15 @@
-"""Trajectories, models and evidence in SQL: Ratoon's own tables, and Babylon's."""
+"""Trajectories, models and evidence in SQL, and the folders that runs leave."""
 
-from ratoon.store.babylon import BabylonTable, is_babylon
-from ratoon.store.captures import Capture, Captures, Rewarded
-from ratoon.store.database import LOCAL_URL, ConflictError, Database, NotFoundError, StoreError
-from ratoon.store.entries import Entry
-from ratoon.store.evidence import Evidence, Saved
-from ratoon.store.history import BASE, Change, State, Version
-from ratoon.store.ledger import Ledger, Round
-from ratoon.store.registry import Registry
-from ratoon.store.store import Store
-from ratoon.store.verdicts import Verdicts
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
-__all__ = [
-    "BASE",
-    "LOCAL_URL",
-    "BabylonTable",
-    "Capture",
-    "Captures",
-    "Change",
-    "ConflictError",
-    "Database",
-    "Entry",
-    "Evidence",
-    "Ledger",
-    "NotFoundError",
-    "Registry",
-    "Rewarded",
-    "Round",
-    "Saved",
-    "State",
-    "Store",
-    "StoreError",
-    "Verdicts",
-    "Version",
-    "is_babylon",
-]
+if TYPE_CHECKING:
+    from ratoon.store.database import NotFoundError as NotFoundError
+    from ratoon.store.store import Store as Store
+else:
+
+    def __getattr__(name: str) -> Any:
+        """SQLAlchemy is slow to import, and reading this package's settings needs none of it."""
+        if module := {"NotFoundError": "database", "Store": "store"}.get(name):
+            return getattr(import_module(f"{__name__}.{module}"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

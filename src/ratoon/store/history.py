@@ -3,12 +3,19 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 BASE = 0
 """The version number of the base model, without an adapter."""
 
 Action = Literal["promote", "canary", "decline", "rollback"]
+
+_AFTER: dict[Action, str] = {
+    "promote": "replaced",
+    "canary": "replaced",
+    "decline": "declined",
+    "rollback": "rolled back",
+}
 
 
 @dataclass(frozen=True)
@@ -73,3 +80,110 @@ def previous_live(history: Sequence[Change]) -> int:
         if change.action == "promote":
             line.append(change.version)
     return line[-2] if len(line) > 1 else BASE
+
+
+@dataclass(frozen=True)
+class Model:
+    """One name in the registry."""
+
+    name: str
+    versions: tuple[Version, ...]
+    history: tuple[Change, ...]
+
+    @property
+    def state(self) -> State:
+        return state_after(self.history)
+
+    @property
+    def base(self) -> str:
+        """That of the versions that were put to work, or until one is, that of the latest."""
+        served = {change.version for change in self.history if change.action != "decline"}
+        return next((v for v in self.versions if v.number in served), self.versions[-1]).base
+
+    def status(self, number: int) -> str:
+        """live, canary, replaced, declined, rolled back, or registered if it was never judged."""
+        if number in (self.state.live, self.state.canary):
+            return "live" if number == self.state.live else "canary"
+        actions = [change.action for change in self.history if change.version == number]
+        return _AFTER[actions[-1]] if actions else "registered"
+
+    def evidence(self, number: int) -> list[dict[str, Any]]:
+        """Every comparison that a version was judged by, oldest first."""
+        own = (change for change in self.history if change.version == number)
+        return [found for change in own for found in change.details.get("evidence", ())]
+
+    def summary(self) -> dict[str, Any]:
+        versions = [
+            {
+                "version": version.number,
+                "status": self.status(version.number),
+                "base": version.base,
+                "checksum": version.checksum,
+                "time": version.time.isoformat(),
+                **{key: version.details.get(key) for key in ("source", "data", "config", "result")},
+                "evidence": self.evidence(version.number),
+            }
+            for version in self.versions
+        ]
+        history = [
+            {"time": change.time.isoformat(), **PromoteResult.of(change).decision()}
+            for change in self.history
+        ]
+        state = {key: getattr(self.state, key) for key in ("live", "canary", "share")}
+        return {"name": self.name, **state, "versions": versions, "history": history}
+
+
+@dataclass(frozen=True)
+class PromoteResult:
+    """What became of a version, and which versions answer now. Version 0 is the base model."""
+
+    name: str
+    action: Action | Literal["none"]
+    """promote, canary, decline or rollback, or none if the version was live already."""
+    version: int
+    live: int
+    canary: int | None
+    share: float
+    """Of the users, whom the canary answers."""
+    forced: bool = False
+    reasons: tuple[str, ...] = ()
+    """What spoke against the version."""
+    evidence: tuple[dict[str, Any], ...] = ()
+    """The main comparison with the live version, and then that of each guard."""
+    refused: tuple[str, ...] = ()
+    """A message for each record of the data that could not be used."""
+
+    @classmethod
+    def of(cls, change: Change, refused: tuple[str, ...] = ()) -> Self:
+        return cls(
+            *(change.name, change.action, change.version, change.live, change.canary, change.share),
+            forced=change.forced,
+            reasons=tuple(change.details.get("reasons", ())),
+            evidence=tuple(change.details.get("evidence", ())),
+            refused=refused,
+        )
+
+    @property
+    def passed(self) -> bool:
+        """Whether the version is at work now, as the live one or as the canary."""
+        return self.action in ("promote", "canary", "none")
+
+    @property
+    def in_words(self) -> str:
+        live = "The base model" if self.live == BASE else f"Version {self.live}"
+        happened = {
+            "promote": "is live",
+            "canary": f"is the canary, with {self.share * 100:g}% of the users",
+            "decline": "is declined",
+            "rollback": "is rolled back",
+            "none": "is live already",
+        }[self.action]
+        forced = ", by force" if self.forced else ""
+        rest = "" if self.live == self.version else f" {live} is live."
+        return f"Version {self.version} of {self.name} {happened}{forced}.{rest}"
+
+    def decision(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key not in ("name", "refused")}
+
+    def summary(self) -> dict[str, Any]:
+        return {**vars(self), "passed": self.passed}

@@ -1,27 +1,54 @@
-"""Ratoon's own tables."""
+"""Ratoon's own tables, and opening the database that the settings name."""
 
+import os
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack
 from datetime import datetime
 from typing import Self
 
 import sqlalchemy as sql
 
+from ratoon.config.plugins import DATABASES, load, load_all
 from ratoon.core.errors import DataError
 from ratoon.formats import Logged, parse_trajectory
 from ratoon.formats.logged import with_id
-from ratoon.store.babylon import is_babylon
-from ratoon.store.captured import captured_entries, captured_ids, captured_texts
-from ratoon.store.captures import Captures
-from ratoon.store.database import Database, StoreError
-from ratoon.store.differences import difference
-from ratoon.store.entries import LOGGED_FIELDS, Entry
+from ratoon.store.captures import Captures, captured_entries, captured_ids, captured_texts
+from ratoon.store.database import LOCAL_URL, Database, StoreError
 from ratoon.store.evidence import Evidence
 from ratoon.store.ledger import Ledger
-from ratoon.store.records import MAX_ID_CHARS, paged, restore
+from ratoon.store.records import (
+    LOGGED_FIELDS,
+    MAX_ID_CHARS,
+    Entry,
+    Table,
+    difference,
+    paged,
+    restore,
+)
 from ratoon.store.registry import Registry
-from ratoon.store.schema import Tables
-from ratoon.store.tables import trajectories
-from ratoon.store.verdicts import Verdicts
+from ratoon.store.schema import Tables, refuse_foreign
+from ratoon.store.settings import StoreConfig
+from ratoon.store.tables import trajectories, verdicts
+
+
+class Verdicts:
+    """A cache of texts by key, which threads and processes may share."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def get(self, key: str) -> str | None:
+        query = sql.select(verdicts.c.value).where(verdicts.c.key == key)
+        return next((row.value for row in self._database.rows(query)), None)
+
+    def put(self, key: str, value: str) -> None:
+        """Keep a verdict, in place of any earlier one."""
+
+        def write(connection: sql.Connection) -> None:
+            connection.execute(self._database.insert_new(verdicts).values(key=key, value=value))
+            connection.execute(verdicts.update().where(verdicts.c.key == key).values(value=value))
+
+        self._database.transact(write)
 
 
 class Store:
@@ -34,7 +61,7 @@ class Store:
         database: A URL. By default ``DATABASE_URL``, or else a file in ``./.ratoon``.
 
     Raises:
-        StoreError: The database is out of reach, is Babylon's, or was written by a newer release.
+        StoreError: The database is out of reach, is another program's, or is from a newer release.
 
     Example:
         >>> with Store("sqlite:///logs.sqlite") as store:
@@ -45,8 +72,8 @@ class Store:
         self._database = database if isinstance(database, Database) else Database(database)
         self.name = self._database.name
         try:
-            if is_babylon(self._database):
-                raise StoreError(f"{self.name} is Babylon's database, and not a Ratoon store.")
+            if owner := owner_of(self._database):
+                raise StoreError(f"{self.name} is {owner}'s database, and not a Ratoon store.")
             self._tables = Tables(self._database)
         except StoreError:
             self.close()
@@ -145,3 +172,44 @@ def _difference(logged: Logged, stored: str, tolerance: float) -> str | None:
         return difference(logged.trajectory, parse_trajectory(stored), tolerance)
     except DataError as damage:
         return damage.field
+
+
+def owner_of(database: Database) -> str | None:
+    """The program whose table of trajectories is in the database, if it is not Ratoon."""
+    return next((name for name, kind in load_all(DATABASES).items() if kind.is_in(database)), None)
+
+
+def open_database(config: StoreConfig, *, must_exist: bool = False) -> Table:
+    """The store that the settings name, or a known program's table there. The caller closes it.
+
+    A store reads as empty until it is first written to. So for a command that only reads,
+    ``must_exist`` tells a mistyped file from the local one, which nobody has to name.
+    """
+    database = Database(config.database_url)
+    with ExitStack() as on_failure:
+        on_failure.callback(database.close)
+        is_named = config.database_url or os.environ.get("DATABASE_URL")
+        if must_exist and is_named and database.file and not database.file.exists():
+            raise StoreError(
+                f"There is no store {database.file}. Check the path, or make it: ratoon migrate"
+            )
+        owner = owner_of(database)
+        opened: Table = load(DATABASES, owner)(database) if owner else Store(database)
+        if isinstance(opened, Store):
+            refuse_foreign(database)  # now, and not when the work's result is to be written
+        on_failure.pop_all()
+    return opened
+
+
+def open_store(config: StoreConfig, *, must_exist: bool = False) -> Store:
+    """A store that may be written to: the local one, if the settings lead to another program's.
+
+    Example:
+        >>> with open_store(config) as store:
+        ...     store.verdicts.put(key, verdict)
+    """
+    opened = open_database(config, must_exist=must_exist)
+    if isinstance(opened, Store):
+        return opened
+    opened.close()
+    return Store(LOCAL_URL)

@@ -1,1 +1,1 @@
-"""The built-in tasks."""
+"""What is learned: the built-in tasks and the user's own, and how each is built from settings."""

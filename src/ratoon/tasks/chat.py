@@ -1,19 +1,36 @@
-"""The task ``chat``: the user's own conversations."""
+"""The task ``chat``: the user's own conversations, prompts or preference pairs."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from types import MappingProxyType
 
-from ratoon.core.chats import Chat, Message, is_imitated, unmarked
-from ratoon.core.episodes import Episode, Outcome, Problem, Turn
-from ratoon.core.errors import DataError, TaskError
+from ratoon.core.episodes import (
+    Chat,
+    Episode,
+    Message,
+    Outcome,
+    Problem,
+    RecordedCall,
+    Recording,
+    Turn,
+    is_imitated,
+    unmarked,
+)
+from ratoon.core.errors import ConfigError, DataError, TaskError
 from ratoon.core.seeds import fingerprint
 from ratoon.core.task import Policy, Score, Split, Task
-from ratoon.formats import ChatRow, read_chats
-from ratoon.formats.columns import NAMES
-from ratoon.rewards import Reward, score_reply
-from ratoon.rewards.functions import Rewards
-from ratoon.tasks.dataset import Dataset, Files
+from ratoon.formats import read_chats, read_preferences
+from ratoon.formats.rows import NAMES, ChatRow, PreferenceRow
+from ratoon.rewards.functions import Reward, Rewards, score_reply
+from ratoon.tasks.builder import (
+    BuildContext,
+    RatingConfig,
+    RewardConfig,
+    RowsBuilder,
+    SavedProblems,
+)
+from ratoon.tasks.dataset import HELD_OUT, Dataset, Files, named_in
 
 TRIAL_REPLY = "This is a trial reply."
 
@@ -46,7 +63,8 @@ class ChatTask(Task):
         return await self._rewards.score_group(problem.row, episodes, len(self._splits["train"]))
 
     async def check(self) -> None:
-        await try_rewards(self._rewards.all, self._splits["test"][0])
+        for problem in self._splits["test"][:1]:
+            await try_rewards(self._rewards.all, problem)
 
 
 async def try_rewards(rewards: Sequence[Reward], problem: Problem) -> None:
@@ -116,3 +134,58 @@ def _pose_answered(row: ChatRow) -> Problem:
             "or train on prompts alone with --reward"
         )
     raise DataError(advice, row.origin)
+
+
+class PreferenceTask(Task):
+    """Prefers each row's chosen answer to its rejected one. A supervised stage imitates it."""
+
+    metric = "preference"
+    defaults = MappingProxyType({"method": "dpo"})
+
+    def __init__(self, files: Files) -> None:
+        dataset = Dataset(files, read_preferences, _pose)
+        self._splits = dataset.splits
+        self.refused = dataset.refused
+
+    def problems(self, split: Split) -> Sequence[Problem]:
+        return self._splits[split]
+
+    async def play(self, problem: Problem, policy: Policy) -> None:
+        await policy(problem.row["messages"], problem.row["tools"])
+
+
+def _pose(row: PreferenceRow) -> Problem:
+    def recording(answer: Message, chosen: bool) -> Recording:
+        call = RecordedCall(Chat((*row.prompt, answer), row.tools))
+        return Recording((call,), Outcome(float(chosen)), imitate=chosen)
+
+    # No other field goes into the row, whose fingerprint a resumed run is held to.
+    dumped = {HELD_OUT: row.fields[HELD_OUT]} if HELD_OUT in row.fields else {}
+    return Problem(
+        id=row.origin,
+        row={"messages": row.prompt, "tools": row.tools, **dumped},
+        recordings=(recording(row.chosen, True), recording(row.rejected, False)),
+        family=family_of(row.prompt),
+        level=named_in(row.fields, "difficulty"),
+        archetype=named_in(row.fields, "archetype"),
+    )
+
+
+class ChatBuilder(RowsBuilder, RatingConfig, RewardConfig):
+    """Chats are imitated, prompts are answered for rewards, and pairs are for DPO."""
+
+    on_rows = True
+
+    def build(self, context: BuildContext) -> Task:
+        rewards = context.code.rewards(self.reward)
+        if (files := self.files(context)) is None:
+            raise ConfigError("--task chat needs --data: a JSONL or CSV file of chats.")
+        if "pairs" in self.signals:
+            self.refuse("DPO learns from the file's preferences", "reward", "min_score")
+            return PreferenceTask(files)
+        return ChatTask(files, rewards, self.min_score)
+
+    def reopen(self, saved: SavedProblems, context: BuildContext) -> Task:
+        if saved.metric == "preference":
+            return PreferenceTask(Files(None))
+        return ChatTask(Files(None), context.code.rewards(self.reward))

@@ -9,13 +9,13 @@ from dataclasses import replace
 from pathlib import Path
 from types import MappingProxyType
 
-from ratoon.core.chats import Chat
-from ratoon.core.episodes import Outcome, Problem
-from ratoon.core.errors import DataError
+from ratoon.core.episodes import Chat, Outcome, Problem
+from ratoon.core.errors import ConfigError, DataError
 from ratoon.core.seeds import fingerprint
 from ratoon.core.task import Policy, Split, Task
-from ratoon.formats import Reading
 from ratoon.formats.labelled import MAX_LABELS, LabelledRow, is_free_text, label_key, read_labelled
+from ratoon.formats.rows import Reading
+from ratoon.tasks.builder import BuildContext, ConstrainConfig, RowsBuilder, SavedProblems
 from ratoon.tasks.dataset import Dataset, Files, HoldOut, named_in
 
 logger = logging.getLogger(__name__)
@@ -126,3 +126,18 @@ def _listing(origins: Mapping[str, str], others: Collection[str]) -> str:
         near = difflib.get_close_matches(label, others, 1, 0.8)
         lines.append(f"\n  {origin}: {label!r}" + (f"; did you mean {near[0]!r}?" if near else ""))
     return "".join(lines) + (f"\n  and {len(origins) - _SHOWN} more" * (len(origins) > _SHOWN))
+
+
+class ClassifyBuilder(RowsBuilder, ConstrainConfig):
+    """Texts with one label each."""
+
+    on_rows = True
+
+    def build(self, context: BuildContext) -> Task:
+        if (files := self.files(context)) is None:
+            raise ConfigError("--task classify needs --data: a file of texts with labels.")
+        return ClassifyTask(files, constrain=self.constrain)
+
+    def reopen(self, saved: SavedProblems, context: BuildContext) -> Task:
+        labels = sorted({str(problem.label) for problem in saved.problems})
+        return ClassifyTask(Files(None), constrain=self.constrain, labels=labels)

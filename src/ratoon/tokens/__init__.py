@@ -1,5 +1,5 @@
 """Messages to tokens and back. Nothing else touches a chat template."""
 
-from ratoon.tokens.renderer import Exchange, Prompt, Renderer
+from ratoon.tokens.renderer import Renderer
 
-__all__ = ["Exchange", "Prompt", "Renderer"]
+__all__ = ["Renderer"]

@@ -12,8 +12,8 @@ from transformers.utils.hub import cached_file
 
 from ratoon.core.backend import Tokens
 from ratoon.core.errors import NEWER, ModelError
-from ratoon.core.faults import first_fault
-from ratoon.core.text_files import read_text
+from ratoon.core.files import read_text
+from ratoon.core.validation import first_fault
 
 RENDERING_VERSION = 1
 RENDERING_FILE = "ratoon-rendering.json"

@@ -1,4 +1,4 @@
-"""A model's chat template and tokenizer."""
+"""A model's chat template and tokenizer: messages to tokens, and tokens back to a reply."""
 
 import logging
 import math
@@ -14,10 +14,10 @@ from llguidance.hf import from_tokenizer
 from transformers import PreTrainedTokenizerBase
 
 from ratoon.core.backend import Completion, Tokens
-from ratoon.core.chats import Chat, Message, Tool, is_imitated
-from ratoon.core.episodes import Turn
+from ratoon.core.episodes import Chat, Message, Tool, Turn, is_imitated
 from ratoon.core.errors import DataError, ModelError
 from ratoon.core.task import Reply
+from ratoon.tokens.constraints import Labels, Schemas
 from ratoon.tokens.files import (
     Rendering,
     end_tokens_of,
@@ -26,16 +26,17 @@ from ratoon.tokens.files import (
     with_arguments,
     write_rendering,
 )
-from ratoon.tokens.labels import Labels
 from ratoon.tokens.quoting import Quoting
-from ratoon.tokens.schemas import Schemas
-from ratoon.tokens.tools import parse_tool_calls, spell_out_tools
+from ratoon.tokens.tools import CALL_START, parse_tool_calls, spell_out_tools
 
 logger = logging.getLogger(__name__)
 
 _MARK = "RatoonMark"
+
 _ASKED = {"role": "user", "content": "?"}
+
 _ANSWERED = {"role": "assistant", "content": _MARK}
+
 _SLICE = 16_384
 """The characters that are tokenized at a time, of a prompt that may be far too long."""
 
@@ -278,3 +279,42 @@ def _spell_out_reasoning(message: Message) -> Message:
     if reasoning := message.get("reasoning_content"):
         return message | {"content": f"<think>{reasoning}</think>{message['content']}"}
     return message
+
+
+class TextStream:
+    """Gives out only text that no later token can take back.
+
+    Args:
+        renderer: The model's.
+        stop: Texts that end the reply, and are no part of it.
+        calls: Whether tool calls will be cut from the text, with the space before them.
+
+    Attributes:
+        sent: How many characters it has given out. The rest is known when the reply is whole.
+    """
+
+    def __init__(self, renderer: Renderer, stop: Sequence[str] = (), calls: bool = False) -> None:
+        self.sent = 0
+        self._renderer = renderer
+        self._marks = (*stop, CALL_START) if calls else stop
+        self._calls = calls
+        self._tokens: list[int] = []
+
+    def add(self, token: int) -> str:
+        """The text that this token settles, which may be none."""
+        if token not in self._renderer.stop_tokens:
+            self._tokens.append(token)
+        # The first bytes of a character decode to this.
+        text = self._renderer.decode(tuple(self._tokens)).rstrip("\N{REPLACEMENT CHARACTER}")
+        text = text[: min((_start(text, mark) for mark in self._marks), default=None)]
+        piece = (text.rstrip() if self._calls else text)[self.sent :]
+        self.sent += len(piece)
+        return piece
+
+
+def _start(text: str, mark: str) -> int:
+    """Where a mark begins or, for all that can be told yet, may begin."""
+    if mark in text:
+        return text.index(mark)
+    places = range(max(len(text) - len(mark), 0), len(text) + 1)
+    return next(place for place in places if mark.startswith(text[place:]))

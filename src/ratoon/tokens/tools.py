@@ -7,7 +7,7 @@ from contextlib import suppress
 from itertools import groupby
 from operator import itemgetter
 
-from ratoon.core.chats import Message, Tool, ToolCall
+from ratoon.core.episodes import Message, Tool, ToolCall
 
 CALL_START = "<tool_call>"
 

@@ -1,1 +1,1 @@
-"""The loop, credit assignment, KL control and checkpoints."""
+"""A run: its settings, its plan, the loop, the algorithms and the checkpoints."""

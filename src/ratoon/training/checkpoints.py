@@ -31,10 +31,10 @@ class Checkpoint:
 
 @dataclass(frozen=True)
 class Checkpoints:
-    """A run's checkpoints: the last ``keep``, and the best."""
+    """A run's checkpoints: the last ``keep_checkpoints``, and the best."""
 
     root: Path
-    keep: int
+    keep_checkpoints: int
     annotate: Callable[[Path], None] | None = None
     """Adds what makes a checkpoint's weights usable alone, such as the chat template."""
 
@@ -52,7 +52,7 @@ class Checkpoints:
             (draft / MANIFEST).write_text(json.dumps(manifest, indent=2))
         earlier = [other for other in self._numbered(_PUBLISHED) if other <= step]
         whole = [other for other in earlier if self._open(other)]
-        for other in set(earlier) - {*whole[-self.keep :], best}:
+        for other in set(earlier) - {*whole[-self.keep_checkpoints :], best}:
             shutil.rmtree(self.folder(other))
         for other in self._numbered(r"\.step-(\d+)\.(?:partial|old)"):
             tidy(self.folder(other))

@@ -7,14 +7,26 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import zip_longest
 from statistics import fmean, stdev
-from typing import Literal
+from typing import Annotated, Literal
 
-from ratoon.core.episodes import Episode, Group
+from ratoon.config.settings import Settings, Share, Unused
+from ratoon.core.episodes import Episode, Group, as_reward, is_tie
 from ratoon.core.errors import TaskError
-from ratoon.core.rewards import as_reward, is_tie
-from ratoon.training.advantages import group_advantages
 
 ByTurn = list[float]
+
+
+def group_advantages(rewards: Sequence[float | None], *, scale: bool = True) -> list[float | None]:
+    """Each reward less the group's mean and, with ``scale``, over its standard deviation.
+
+    Each episode counts once, however many turns it has. One without a score stays out of the
+    mean and gets ``None``. Rewards that differ only by float32 rounding are tied, and get 0.
+    """
+    scored = [reward for reward in rewards if reward is not None]
+    if len(scored) < 2 or is_tie(scored):
+        return [None if reward is None else 0.0 for reward in rewards]
+    mean, spread = fmean(scored), stdev(scored) if scale else 1.0
+    return [None if reward is None else (reward - mean) / spread for reward in rewards]
 
 
 @dataclass(frozen=True)
@@ -30,31 +42,30 @@ class Credited:
         return any(any(turns or ()) for turns in self.advantages)
 
 
-@dataclass(frozen=True)
-class Credit:
-    """Assigns advantages.
+class CreditConfig(Settings):
+    """Which turns of an episode get the credit for its reward.
 
-    With ``episode``, every turn has that of its episode's whole reward. With ``return``, a turn
-    answers only for what came after it, against the members that reached the same turn. ``gae``
-    is generalised advantage estimation, with the other members' returns in place of a critic.
+    With ``episode``, every turn has the advantage of its episode's whole reward. With ``return``,
+    a turn answers only for what came after it, against the members that reached the same turn.
+    ``gae`` is generalised advantage estimation, with the other members' returns as its critic.
     """
 
-    kind: Literal["episode", "return", "gae"] = "episode"
-    gamma: float = 0.99
-    gae_lambda: float = 0.95
+    credit: Literal["episode", "return", "gae"] = "episode"
+    """Credit a turn by its episode's whole reward, by what came after it, or by GAE."""
+    gamma: Annotated[Share, Unused("with --credit episode", lambda c: c.credit == "episode")] = 0.99
+    """For credit by return or GAE: what a reward is worth one turn earlier."""
+    gae_lambda: Annotated[Share, Unused("with --credit {credit}", lambda c: c.credit != "gae")] = (
+        0.95
+    )
+    """For GAE: from 0, which trusts the baseline after one turn, to 1, which never does."""
 
-    def assign(self, group: Group, *, scale: bool = True) -> Credited:
+    def credit_by_turn(self, group: Group, *, scale: bool = True) -> Credited:
         """With ``scale``, advantages are in units of the deviation of what they compare."""
         episodes = group.episodes
-        if self.kind == "episode":
-            whole = group_advantages([episode.reward for episode in episodes], scale=scale)
-            pairs = zip(episodes, whole, strict=True)
-            return Credited(group, [None if a is None else [a] * len(e.turns) for e, a in pairs])
-
         scored = [episode for episode in episodes if episode.reward is not None]
         rewards = [_turn_rewards(episode, group.problem.id) for episode in scored]
         returns = [_discounted(earned, self.gamma) for earned in rewards]
-        if self.kind == "return":
+        if self.credit == "return":
             advantages = _against_the_turn(returns)
         else:
             advantages = list(map(self._gae, rewards, _values(scored, returns)))

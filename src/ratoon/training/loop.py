@@ -1,30 +1,76 @@
 """The one training loop: draw groups, learn, record, validate, checkpoint."""
 
 import logging
+import math
+import signal
+import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, Literal
 
 from ratoon.core.backend import Backend, Update
+from ratoon.core.episodes import GroupSource
 from ratoon.core.errors import RunInterruptedError, ServiceError
 from ratoon.core.progress import Progress, in_time
-from ratoon.core.source import GroupSource
 from ratoon.evaluation.results import Evaluation, direction
 from ratoon.rewards import trl
+from ratoon.training.algorithms.base import Method, StepRecord
 from ratoon.training.checkpoints import Checkpoints
-from ratoon.training.health import diagnose
 from ratoon.training.journal import Journal
-from ratoon.training.method import Method, StepRecord
-from ratoon.training.metrics import ON_EVERY_LINE, Metrics, level_shares
-from ratoon.training.schedule import Schedule
-from ratoon.training.signals import deferred_signals
+from ratoon.training.metrics import ON_EVERY_LINE, Metrics, diagnose, level_shares
 
 logger = logging.getLogger(__name__)
 
+Decay = Literal["cosine", "linear", "constant"]
+
 _SHOWN = {"loss": "loss", "avg_score": "reward", "kl": "KL", "tied_share": "tied"}
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A linear warm-up, then a decay towards ``min_lr``. No step has a rate of zero."""
+
+    steps: int
+    lr: float
+    warmup_steps: int = 0
+    lr_scheduler: Decay = "cosine"
+    min_lr: float = 0.0
+
+    def rate(self, step: int) -> float:
+        """The rate of a step, counted from 1."""
+        if step <= self.warmup_steps:
+            return self.lr * step / self.warmup_steps
+        done = (step - 1 - self.warmup_steps) / (self.steps - self.warmup_steps)
+        left = {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1}
+        return self.min_lr + (self.lr - self.min_lr) * left[self.lr_scheduler]
+
+
+@contextmanager
+def deferred_signals() -> Iterator[threading.Event]:
+    """Turn the first SIGINT or SIGTERM into an event. A second acts as it normally would."""
+    received = threading.Event()
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGINT, signal.SIGTERM) if in_main_thread else ()
+    previous = {number: signal.getsignal(number) for number in numbers}
+
+    def restore() -> None:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+    def defer(*_: object) -> None:
+        restore()
+        received.set()
+        logger.warning("Stopping after this step, with a checkpoint. Signal again to stop now.")
+
+    for number in numbers:
+        signal.signal(number, defer)
+    try:
+        yield received
+    finally:
+        restore()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +88,7 @@ class Stage:
     """0 for never."""
     levels: tuple[str, ...] = ()
     """Those whose share of each batch is recorded."""
-    tells_pace: bool = False
+    estimates_pace: bool = False
     """Its time could not be known beforehand, so it is estimated from the first step."""
 
 
@@ -109,7 +155,7 @@ class Trainer:
                 line = self._step(stage)
                 self.progress(activity, state.stage_step, stage.schedule.steps, _summary(line))
                 left = stage.schedule.steps - state.stage_step
-                if state.stage_step == 1 and left and stage.tells_pace:
+                if state.stage_step == 1 and left and stage.estimates_pace:
                     pace = in_time(left * line["seconds/step"])
                     logger.info("At this pace, the rest of %s will take %s.", stage.name, pace)
                 due = state.stage_step % self.save_every == 0 or state.best_step == state.step
@@ -135,7 +181,7 @@ class Trainer:
 
     def _step(self, stage: Stage) -> dict[str, Any]:
         state, started = self.state, time.perf_counter()
-        update = replace(stage.update, learning_rate=stage.schedule.rate(state.stage_step + 1))
+        update = replace(stage.update, lr=stage.schedule.rate(state.stage_step + 1))
         with trl.at(trl.Clock(state.stage_step, stage.schedule.steps, stage.batch_size)):
             step = stage.method.step(self.backend, stage.source, stage.batch_size, update)
         step.metrics["seconds/step"] = time.perf_counter() - started
@@ -153,7 +199,7 @@ class Trainer:
             "run_id": state.run_id,
             "step": state.step,
             "stage": stage.name,
-            "train/learning_rate": update.learning_rate,
+            "train/learning_rate": update.lr,
             "train/successful_steps": state.updates,
             "windows_processed": state.groups,
             "num_samples": 0,

@@ -7,7 +7,7 @@ from dataclasses import replace
 from ratoon.core.episodes import Episode
 from ratoon.core.task import Reply
 from ratoon.market import scenario, scenario_ids
-from ratoon.tasks.trading import TradingTask
+from ratoon.tasks.trading.task import TradingTask
 
 WAIT = '{"action":"wait"}'
 

@@ -10,9 +10,9 @@ import pytest
 from ratoon.core.actions import Decision
 from ratoon.core.observations import Notice, Observation, PredictionQuote
 from ratoon.core.replies import parse_reply
-from ratoon.market import AGENTS, DIFFICULTIES, World, scenario
-from ratoon.tasks.trading.prompt import reply_text, system_message, user_message
-from ratoon.tasks.trading.schema import reply_schema
+from ratoon.market import AGENTS, World, scenario
+from ratoon.market.scenarios import DIFFICULTIES
+from ratoon.tasks.trading.prompt import reply_schema, reply_text, system_message, user_message
 
 SEEN = Observation(
     balance=1000.0,

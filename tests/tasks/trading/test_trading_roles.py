@@ -9,7 +9,7 @@ import pytest
 
 from ratoon.core.errors import ConfigError
 from ratoon.rewards import load_archetypes
-from ratoon.tasks.trading import Roles
+from ratoon.tasks.trading.task import Roles
 from tests.tasks.trading.players import WAIT, Saying, buy, play, trading
 
 
@@ -24,7 +24,7 @@ def mean_rewards(task, *scripts):
 
 @pytest.mark.parametrize("measure", ["expected", "realised"])
 def test_a_degen_prefers_big_and_frequent_bets(measure):
-    task = trading("medium", roles=roles("degen"), measure=measure)
+    task = trading("medium", roles=roles("degen"), profit=measure)
 
     big, small, seldom, idle = mean_rewards(
         task, [buy(amount=100)] * 3, [buy(amount=10)] * 3, [buy(amount=100)], [WAIT]

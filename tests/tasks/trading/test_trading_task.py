@@ -10,8 +10,8 @@ import pytest
 from ratoon.core.replies import parse_reply
 from ratoon.core.seeds import derive_seed
 from ratoon.market import World, scenario
-from ratoon.tasks.trading import TradingTask
-from ratoon.tasks.trading.dialogue import LONGEST_CONVERSATION, REFUSAL_COST
+from ratoon.tasks.trading.seat import LONGEST_CONVERSATION, REFUSAL_COST
+from ratoon.tasks.trading.task import TradingTask
 from tests.tasks.trading.players import WAIT, Saying, buy, play, trading
 
 
@@ -99,7 +99,7 @@ def test_a_free_reply_has_no_schema_and_may_think_first():
 def test_turns_rewards_add_up_to_the_chosen_profit_in_units_of_the_stake_limit(measure, part):
     policy = Saying(buy("yes", 50), WAIT, buy("no", 100, "m2"))
 
-    (outcome,) = play(trading("medium", measure=measure), policy)
+    (outcome,) = play(trading("medium", profit=measure), policy)
 
     assert len(outcome.turn_rewards) == 3
     assert sum(outcome.turn_rewards) == pytest.approx(outcome.reward)

@@ -1,6 +1,33 @@
-"""The backend for Apple silicon. Importing it needs the `mlx` extra."""
+"""The backend for Apple silicon. Its modules need the `mlx` extra, and its builder does not."""
 
-from ratoon.backends.mlx.backend import MlxBackend
-from ratoon.backends.mlx.loading import detect
+from transformers import PreTrainedConfig
 
-__all__ = ["MlxBackend", "detect"]
+from ratoon.backends.builder import BackendBuilder
+from ratoon.backends.settings import ModelConfig
+from ratoon.backends.torch import loading
+from ratoon.backends.torch.loading import TorchSettings
+from ratoon.config.plugins import require_extra
+from ratoon.config.settings import Limits
+from ratoon.core.backend import Backend
+from ratoon.tokens import Renderer
+
+
+class MlxBuilder(BackendBuilder):
+    """MLX trains adapters, also on a model that was quantised for it."""
+
+    limits = Limits("MLX", {"lora": True})
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__(config)
+        require_extra("mlx", "--backend mlx")
+        from ratoon.backends.mlx.model import detect
+
+        self.machine = detect()
+
+    def read_config(self, model: str) -> PreTrainedConfig:
+        return loading.read_config(model)
+
+    def load(self, settings: TorchSettings, renderer: Renderer) -> Backend:
+        from ratoon.backends.mlx.backend import MlxBackend
+
+        return MlxBackend(settings)

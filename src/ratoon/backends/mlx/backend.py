@@ -1,6 +1,7 @@
-"""The `Backend` protocol on MLX."""
+"""The `Backend` protocol on MLX: its loss, its sampling and its steps."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
 from typing import Any
 
 import mlx.core as mx
@@ -8,16 +9,15 @@ import numpy as np
 import torch
 from mlx.nn.utils import value_and_grad
 from mlx.utils import tree_flatten, tree_map
+from mlx_lm.models.cache import BatchKVCache, KVCache
 
-from ratoon.backends.answers import begin_answers
+from ratoon.backends.answers import Answer, begin_answers
 from ratoon.backends.memory import needing_memory
-from ratoon.backends.mlx import loading
-from ratoon.backends.mlx.loss import pack_loss
-from ratoon.backends.mlx.sampling import write
-from ratoon.backends.mlx.scoring import packs
+from ratoon.backends.mlx.model import Model, Pack, adapt, load_base, outline, packs, restrict
 from ratoon.backends.torch.learner import Learner
-from ratoon.backends.torch.loading import leaves_base_alone
-from ratoon.backends.torch.settings import TorchSettings
+from ratoon.backends.torch.loading import TorchSettings, leaves_base_alone
+from ratoon.backends.torch.loss import MAX_LOG_RATIO
+from ratoon.backends.torch.sampling import MAX_ANSWERS, draw
 from ratoon.core.backend import (
     CURRENT,
     Completion,
@@ -27,9 +27,103 @@ from ratoon.core.backend import (
     Request,
     Sampling,
     StepResult,
+    Tokens,
     Update,
 )
 from ratoon.core.errors import ModelError
+
+
+def pack_loss(model: Model, pack: Pack[Example], update: Update) -> tuple[mx.array, mx.array]:
+    """The weighted sum of a pack's losses, and its tokens' log-probabilities."""
+    examples = pack.items.values()
+
+    def column(value: Callable[[Example], float]) -> mx.array:
+        return mx.array([[float(value(example))] for example in examples])
+
+    vocabulary, logprobs = pack.read(model, update.temperature)
+    advantages = column(lambda e: e.advantage)
+    drift = logprobs - pack.table(e.sampled_logprobs or () for e in examples)
+    ratio = mx.exp(mx.minimum(drift, MAX_LOG_RATIO))
+    clipped = mx.clip(ratio, 1 - update.clip_eps, 1 + update.clip_eps_high)
+    surrogate = mx.minimum(ratio * advantages, clipped * advantages)
+    was_sampled = column(lambda e: e.sampled_logprobs is not None) > 0
+    losses = -mx.where(was_sampled, surrogate, logprobs * advantages)
+
+    if update.kl_weight:
+        reference = pack.table(e.reference_logprobs or () for e in examples)
+        gap = mx.minimum(reference - logprobs, MAX_LOG_RATIO)
+        has_reference = column(lambda e: e.reference_logprobs is not None)
+        losses += update.kl_weight * has_reference * (mx.exp(gap) - 1 - gap)
+    if update.entropy_bonus:
+        entropy = -(mx.exp(vocabulary) * vocabulary).sum(-1)
+        losses -= update.entropy_bonus * column(lambda e: e.explores) * entropy
+
+    return (pack.table(map(_weights, examples)) * losses).sum(), logprobs
+
+
+def _weights(example: Example) -> list[float]:
+    chosen = set(example.choice_places)
+    return [example.weight * (place in chosen) for place in range(len(example.tokens))]
+
+
+def write(model: Model, answers: Sequence[Answer], settings: TorchSettings) -> None:
+    """Draw each answer to its end, as many at a time as the cache's budget allows."""
+    read = partial(_read_prompt, model, settings.token_budget)
+    for wave in _waves([a for a in answers if a.reach_choice()], settings.cache_tokens):
+        prompts = map(cache(read) if settings.prefix_tree else read, (_before(a) for a in wave))
+        _decode(model, wave, [BatchKVCache.merge(layer) for layer in zip(*prompts, strict=True)])
+
+
+def _before(answer: Answer) -> Tokens:
+    """All that precedes the token from which its first choice is made."""
+    return (*answer.request.prompt, *answer.tokens)[:-1]
+
+
+def _waves(answers: Sequence[Answer], budget: int) -> Iterator[list[Answer]]:
+    wave: list[Answer] = []
+    for answer in sorted(answers, key=lambda a: (len(a.request.prompt), a.request.prompt)):
+        fitting = min(MAX_ANSWERS, budget // (len(answer.request.prompt) + answer.limit))
+        if len(wave) >= max(fitting, 1):
+            yield wave
+            wave = []
+        wave.append(answer)
+    if wave:
+        yield wave
+
+
+def _read_prompt(model: Model, budget: int, tokens: Tokens) -> list[KVCache]:
+    caches = [KVCache() for _ in model.layers]
+    for start in range(0, len(tokens), budget):
+        model(mx.array([tokens[start : start + budget]]), cache=caches)
+        mx.eval([(layer.keys, layer.values) for layer in caches])
+    return caches
+
+
+def _decode(model: Model, live: list[Answer], caches: list[Any]) -> None:
+    """Each pass feeds each row a token. A row chooses once it has been fed all that was forced."""
+    fed = {answer: len(answer.tokens) - 1 for answer in live}
+    while live:
+        inputs = [[a.tokens[fed[a]] if fed[a] >= 0 else a.request.prompt[-1]] for a in live]
+        logits = model(mx.array(inputs), cache=caches)[:, -1].astype(mx.float32)
+        for answer in live:
+            fed[answer] += 1
+        if any(answer.allowed for answer in live):
+            logits = restrict(logits, [a.allowed[-1] if a.allowed else None for a in live])
+        rows = [row for row, answer in enumerate(live) if fed[answer] == len(answer.tokens)]
+        if not rows:
+            continue
+        # With the torch backend's draw, a seed gives the same answer on both.
+        uniforms = [live[row].randomness.random() for row in rows]
+        drawn = draw(torch.from_numpy(np.array(logits)), rows, uniforms, live[0].sampling)
+        ended = {
+            row
+            for row, token, logprob in zip(rows, *drawn, strict=True)
+            if not (live[row].extend(token, logprob) and live[row].reach_choice())
+        }
+        kept = [row for row in range(len(live)) if row not in ended]
+        live = [live[row] for row in kept]
+        for layer in caches if kept and ended else ():
+            layer.filter(mx.array(kept))
 
 
 class MlxBackend(Learner):
@@ -46,9 +140,9 @@ class MlxBackend(Learner):
                 f"{settings.adapter} changes whole layers, such as the embeddings, and MLX takes "
                 "only plain LoRA. Use --backend cpu, or export it as merged and give that."
             )
-        self._runner = loading.load_base(settings.model, settings.precision)
-        super().__init__(loading.outline(settings.model), settings)
-        self._names = loading.adapt(self._runner, self._model)
+        self._runner = load_base(settings.model, settings.precision)
+        super().__init__(outline(settings.model), settings)
+        self._names = adapt(self._runner, self._model)
         self._in_runner: str | None = None
         """The version whose weights it has."""
 
@@ -102,7 +196,7 @@ class MlxBackend(Learner):
     def _forget(self) -> None:
         self._in_runner = None
 
-    def _running(self, version: str) -> loading.Model:
+    def _running(self, version: str) -> Model:
         if version != self._in_runner:
             current = dict(self._model.named_parameters())
             weights = current if version == CURRENT else self._versions[version]

@@ -1,7 +1,8 @@
-"""The `Backend` protocol on Tinker."""
+"""The `Backend` protocol on Tinker, with Ratoon's examples and loss in Tinker's terms."""
 
+import math
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -9,13 +10,12 @@ from typing import Any
 import tinker
 
 from ratoon.backends.answers import begin_answers
-from ratoon.backends.limits import TINKER, check_unconstrained
-from ratoon.backends.tinker import data
-from ratoon.backends.tinker.download import download
-from ratoon.backends.tinker.service import TinkerService
-from ratoon.backends.tinker.trail import Trail
-from ratoon.backends.torch.optimizers import ADAM_BETAS, ADAM_EPSILON
-from ratoon.backends.torch.settings import TorchSettings
+from ratoon.backends.remote import check_unconstrained
+from ratoon.backends.settings import REMOTE_LIMITS
+from ratoon.backends.tinker.service import TinkerLink, TinkerService, download
+from ratoon.backends.torch.learner import ADAM_BETAS, ADAM_EPSILON
+from ratoon.backends.torch.loading import TorchSettings
+from ratoon.backends.torch.loss import MAX_LOG_RATIO
 from ratoon.core.backend import (
     CURRENT,
     Completion,
@@ -32,8 +32,66 @@ from ratoon.core.errors import ServiceError
 _BOUNDS = ("clip_low_threshold", "clip_high_threshold")
 
 
+def datum(item: Continuation, **per_token: Iterable[float]) -> tinker.Datum:
+    """Shifted, so that each array lines up with the targets. The prompt's places hold 0."""
+    ids, prompt = [*item.prompt, *item.tokens], [0.0] * (len(item.prompt) - 1)
+    arrays = {name: [*prompt, *map(float, values)] for name, values in per_token.items()}
+    return tinker.Datum(
+        model_input=tinker.ModelInput.from_ints(ids[:-1]),
+        loss_fn_inputs={
+            "target_tokens": tinker.TensorData(data=ids[1:], dtype="int64", shape=[len(ids) - 1]),
+            **{
+                name: tinker.TensorData(data=data, dtype="float32", shape=[len(data)])
+                for name, data in arrays.items()
+            },
+        },
+    )
+
+
+def is_imitation(examples: Sequence[Example]) -> bool:
+    """Whether ``cross_entropy`` alone is their loss."""
+    return all(example.sampled_logprobs is None and example.advantage > 0 for example in examples)
+
+
+def imitation_datum(example: Example) -> tinker.Datum:
+    """For ``cross_entropy``, which Tinker sums over tokens as Ratoon does."""
+    return datum(example, weights=[example.weight * example.advantage] * len(example.tokens))
+
+
+def ratio_datum(example: Example, anchor: Logprobs, update: Update) -> tinker.Datum:
+    """For ``ppo``, with the KL penalty's gradient at ``anchor`` folded into the advantages.
+
+    Anchored at the present log-probabilities, the ratio is 1 and has the gradient of a plain
+    log-likelihood, so recorded answers can share a step with sampled ones.
+    """
+    pulls = (update.kl_weight * math.expm1(gap) for gap in _gaps(example, anchor))
+    advantages = [example.weight * (example.advantage + pull) for pull in pulls]
+    return datum(example, logprobs=anchor, advantages=advantages)
+
+
+def loss_of(example: Example, logprobs: Logprobs, update: Update) -> float:
+    """As the other backends report it, which Tinker's own figure for the folded loss is not."""
+    gains = [example.advantage * logprob for logprob in logprobs]
+    if example.sampled_logprobs:
+        drifts = (new - old for new, old in zip(logprobs, example.sampled_logprobs, strict=True))
+        gains = [_clipped(example.advantage, drift, update) for drift in drifts]
+    kl = sum(math.expm1(gap) - gap for gap in _gaps(example, logprobs))
+    return example.weight * (update.kl_weight * kl - sum(gains))
+
+
+def _clipped(advantage: float, drift: float, update: Update) -> float:
+    ratio = math.exp(min(drift, MAX_LOG_RATIO))
+    bounded = min(max(ratio, 1 - update.clip_eps), 1 + update.clip_eps_high)
+    return min(ratio * advantage, bounded * advantage)
+
+
+def _gaps(example: Example, logprobs: Logprobs) -> list[float]:
+    pairs = zip(example.reference_logprobs or logprobs, logprobs, strict=True)
+    return [min(reference - own, MAX_LOG_RATIO) for reference, own in pairs]
+
+
 class TinkerBackend:
-    """The weights stay on the server. A saved folder holds a copy, and their `Trail`."""
+    """The weights stay on the server. A saved folder holds a copy, and their `TinkerLink`."""
 
     def __init__(
         self,
@@ -46,7 +104,7 @@ class TinkerBackend:
         self._call, self._service = service.call, service
         self._settings = settings
         self._decode = decode
-        self._start = Trail.read(settings.adapter).state if settings.adapter else None
+        self._start = TinkerLink.read(settings.adapter).state if settings.adapter else None
         self._has_moments = False
         self._versions: dict[str, str] = {}
         self._samplers: dict[str, tinker.SamplingClient] = {}
@@ -59,7 +117,7 @@ class TinkerBackend:
         version: str = CURRENT,
         on_token: Callable[[int, int], None] | None = None,
     ) -> list[Completion]:
-        check_unconstrained(requests, TINKER)
+        check_unconstrained(requests, "Tinker")
         sampler = self._sampler(version)
         answers = begin_answers(requests, sampling, self.context_length, self._decode, on_token)
         asked = [
@@ -88,12 +146,12 @@ class TinkerBackend:
         temperature: float = 1.0,
         version: str = CURRENT,
     ) -> list[Logprobs]:
-        assert temperature == TINKER.fixed["temperature"]
+        assert temperature == REMOTE_LIMITS["temperature"]
         if not continuations:
             return []
         if version == CURRENT and self._settings.tuning == "lora":  # spares a sync of the sampler
             trainer = self._trainer
-            batch = [data.datum(item, weights=[1.0] * len(item.tokens)) for item in continuations]
+            batch = [datum(item, weights=[1.0] * len(item.tokens)) for item in continuations]
             scored = self._call("score", lambda: trainer.forward(batch, "cross_entropy"))
             return _tails(continuations, _logprobs_of(scored))
         sampler = self._sampler(version)
@@ -106,7 +164,7 @@ class TinkerBackend:
             return StepResult(0.0, None, [])
         trainer, send = self._trainer, self._gradient_call(examples, update)
         adam = tinker.AdamParams(
-            learning_rate=update.learning_rate,
+            learning_rate=update.lr,
             beta1=ADAM_BETAS[0],
             beta2=ADAM_BETAS[1],
             eps=ADAM_EPSILON,
@@ -118,7 +176,7 @@ class TinkerBackend:
         scored = self._call("find the gradient", send)
         stepped = self._call("make its step", lambda: trainer.optim_step(adam))
         logprobs = _tails(examples, _logprobs_of(scored))
-        loss = sum(data.loss_of(e, own, update) for e, own in zip(examples, logprobs, strict=True))
+        loss = sum(loss_of(e, own, update) for e, own in zip(examples, logprobs, strict=True))
         norms = (value for name, value in (stepped.metrics or {}).items() if "grad_norm" in name)
         return StepResult(loss, next(norms, None), logprobs)
 
@@ -134,13 +192,13 @@ class TinkerBackend:
 
     def export(self, folder: Path) -> None:
         download(self._service, self._trainer, _new_name(), self._settings.model, folder)
-        Trail(state=self._save_state(), versions=self._versions).write(folder)
+        TinkerLink(state=self._save_state(), versions=self._versions).write(folder)
 
     def save(self, folder: Path) -> None:
         self.export(folder)
 
     def load(self, folder: Path) -> None:
-        trail = Trail.read(folder)
+        trail = TinkerLink.read(folder)
         self._versions = dict(trail.versions)
         self._samplers.clear()
         self._restart(trail.state, with_moments=True)
@@ -189,11 +247,11 @@ class TinkerBackend:
 
     def _gradient_call(self, examples: Sequence[Example], update: Update) -> Callable[[], Any]:
         send = self._trainer.forward_backward
-        if data.is_imitation(examples):
-            return partial(send, list(map(data.imitation_datum, examples)), "cross_entropy")
+        if is_imitation(examples):
+            return partial(send, list(map(imitation_datum, examples)), "cross_entropy")
         present = iter(self.logprobs([e for e in examples if e.sampled_logprobs is None]))
-        batch = [data.ratio_datum(e, e.sampled_logprobs or next(present), update) for e in examples]
-        bounds = 1 - update.clip_low, 1 + update.clip_high
+        batch = [ratio_datum(e, e.sampled_logprobs or next(present), update) for e in examples]
+        bounds = 1 - update.clip_eps, 1 + update.clip_eps_high
         return partial(send, batch, "ppo", dict(zip(_BOUNDS, bounds, strict=True)))
 
 

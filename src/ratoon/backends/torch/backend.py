@@ -12,14 +12,13 @@ import torch
 
 from ratoon.backends.memory import exhausted, needing_memory
 from ratoon.backends.torch import loading
-from ratoon.backends.torch.heap import release_memory
+from ratoon.backends.torch.hardware import release_memory
 from ratoon.backends.torch.layers import FusedLora
 from ratoon.backends.torch.learner import Learner
+from ratoon.backends.torch.loading import TorchSettings
 from ratoon.backends.torch.loss import Loss, Scores
 from ratoon.backends.torch.sampling import Generation
-from ratoon.backends.torch.selection import choose_engine
-from ratoon.backends.torch.settings import TorchSettings
-from ratoon.backends.torch.tree_engine import TreeEngine
+from ratoon.backends.torch.tree_engine import TreeEngine, choose_engine
 from ratoon.backends.torch.vocabulary import load_tokenizer
 from ratoon.core.backend import (
     CURRENT,

@@ -1,12 +1,47 @@
-"""The contract between the backend and the two ways of running a model."""
+"""What the backend needs of an engine, and the plain one, which runs any architecture."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
+import numpy as np
+import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
-from ratoon.core.backend import Continuation, Tokens
+from ratoon.core.backend import Allowed, Continuation, Tokens
+
+FORBIDDEN = -1e20
+"""The logit of a token that is not allowed. It is finite, so that an entropy is not 0 * inf."""
+
+
+class Choices:
+    """The tokens that each of some rows of logits may take.
+
+    Attributes:
+        columns: Those that any row may take, in ascending order. No others need a logit.
+    """
+
+    def __init__(self, rows: Sequence[Allowed], device: torch.device) -> None:
+        # Rows within a free string share one long list, which is read once.
+        distinct = {id(allowed): np.asarray(allowed) for allowed in rows}
+        used = np.zeros(max(tokens[-1] for tokens in distinct.values()) + 1, bool)
+        for tokens in distinct.values():
+            used[tokens] = True
+        columns = np.flatnonzero(used)
+        masks = {key: np.isin(columns, tokens) for key, tokens in distinct.items()}
+        self.columns = torch.from_numpy(columns).to(device)
+        self._open = torch.from_numpy(np.stack([masks[id(allowed)] for allowed in rows])).to(device)
+
+    def restrict(self, logits: Tensor) -> Tensor:
+        """Rule out, among each row's logits of the `columns`, those that it may not take."""
+        return logits.float().where(self._open, FORBIDDEN)
+
+
+def model_input(item: Continuation) -> Tokens:
+    """What the model must read: all before the last choice, or nothing if there is none."""
+    places = item.choice_places
+    return item.prompt + item.tokens[: places[-1]] if places else ()
 
 
 class Reader(Protocol):
@@ -64,3 +99,67 @@ class Engine(Protocol):
 
     def forget(self) -> None:
         """Drop what was read, which other weights would have read otherwise."""
+
+
+class PlainEngine:
+    """Assumes nothing about the model but that it maps token ids to logits."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self._model = model
+        self._caches: dict[Tokens, Any] = {}
+
+    def score(self, continuations: Sequence[Continuation], read: Reader) -> None:
+        offset = 0
+        for item in continuations:
+            if (loss := self._score(item, offset, read)) is not None:
+                loss.backward()
+            offset += len(item.tokens)
+
+    def decoder(
+        self, prompts: Sequence[Tokens], members: int, max_tokens: int, *, afresh: bool
+    ) -> "PlainDecoder":
+        self.forget()
+        return PlainDecoder(self, prompts)
+
+    def next_logits(self, sequences: Sequence[Tokens], columns: Tensor | None = None) -> Tensor:
+        """Keeps the model's own cache, for the sequence that is a token longer in the next call."""
+        earlier, self._caches = self._caches, {}
+        rows = []
+        for sequence in sequences:
+            cache = earlier.pop(sequence[:-1], {})
+            ids = torch.tensor([sequence[-1:] if cache else sequence], device=self._model.device)
+            output = self._model(ids, use_cache=True, logits_to_keep=1, **cache)
+            # Architectures differ in what they call their cache, but take it back by that name.
+            self._caches[sequence] = {name: output[name] for name in output if name != "logits"}
+            rows.append(output.logits[0, -1])
+        return torch.stack(rows) if columns is None else torch.stack(rows)[:, columns]
+
+    def forget(self) -> None:
+        self._caches = {}
+
+    def _score(self, item: Continuation, offset: int, read: Reader) -> Tensor | None:
+        if not (places := item.choice_places):
+            return None
+        ids, count = torch.tensor([model_input(item)], device=self._model.device), places[-1] + 1
+        logits = self._model(ids, use_cache=False, logits_to_keep=count).logits[0, -count:]
+        rows = torch.arange(len(places), device=ids.device)
+        if item.allowed is None:
+            return read(logits, rows, rows + offset)
+        choices = Choices([item.allowed[place] for place in places], ids.device)
+        index = torch.tensor(places, device=ids.device)
+        logits = choices.restrict(logits[index][:, choices.columns])
+        return read(logits, rows, index + offset, choices.columns)
+
+
+@dataclass(frozen=True)
+class PlainDecoder:
+    """A new branch reads its tokens afresh."""
+
+    engine: PlainEngine
+    prompts: Sequence[Tokens]
+
+    def logits(self, branches: Sequence[Branch]) -> Tensor:
+        return self.engine.next_logits([self.prompts[b.prompt] + b.tokens for b in branches])
+
+    def finish(self) -> None:
+        self.engine.forget()

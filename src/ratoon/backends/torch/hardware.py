@@ -1,5 +1,9 @@
-"""What this machine has, and what suits it."""
+"""What this machine has, what suits it, and what memory a process keeps between passes."""
 
+import ctypes
+import gc
+import os
+import platform
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -27,6 +31,7 @@ GPU_TOKEN_BUDGETS = 512, 8192
 
 CORE_WORK, MOST_CORES = 4e13, 8
 """For `Hardware.work`, in bfloat16. A small model keeps no more cores than this busy."""
+
 GPU_WORK = 2e16
 
 CONTAINER_LIMITS = (
@@ -34,6 +39,16 @@ CONTAINER_LIMITS = (
     Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"),
 )
 """Where a container finds its own, in the two versions of Linux's control groups."""
+
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+
+MOST_KEPT = 2**30
+
+LARGEST_REUSED = 2**25
+"""The most that glibc allows."""
+
+KERNELS_KEPT = 64
+"""A pass needs about ten, and all its layers share them."""
 
 
 @dataclass(frozen=True)
@@ -173,3 +188,31 @@ def _cached_values(config: PreTrainedConfig) -> int:
     if heads := getattr(text, "num_key_value_heads", None):
         width = heads * (getattr(text, "head_dim", None) or width // text.num_attention_heads)
     return int(2 * text.num_hidden_layers * width)
+
+
+def keep_freed_memory() -> None:
+    """By default glibc hands it back after each pass, and the next faults every page in again."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(M_TRIM_THRESHOLD, MOST_KEPT)
+        libc.mallopt(M_MMAP_THRESHOLD, LARGEST_REUSED)
+
+
+def release_memory() -> None:
+    """Once a model or an adapter is done with, hand back what it took.
+
+    Its parts refer to each other, and Python may not look for such old cycles for days. What is
+    then free lies in gaps of the heap, which glibc hands back only when it is asked.
+    """
+    gc.collect()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def keep_few_kernels() -> None:
+    """oneDNN compiles one for each number of rows, and by default keeps 1,024: hundreds of MB.
+
+    Keeping fewer costs some speed. It takes effect only before the first product.
+    """
+    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # its own, and torch's
+        os.environ.setdefault(cache, str(KERNELS_KEPT))

@@ -1,32 +1,180 @@
-"""The `LiveSampler` protocol on PyTorch."""
+"""The `LiveSampler` protocol on PyTorch, with a cache of what a server has read lately."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import count, islice
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from ratoon.backends.answers import Answer
 from ratoon.backends.memory import needing_memory
 from ratoon.backends.torch import loading
-from ratoon.backends.torch.cached_engine import CachedEngine
-from ratoon.backends.torch.plain_engine import PlainEngine
-from ratoon.backends.torch.prefix_cache import PrefixCache
+from ratoon.backends.torch.attention import BLOCK, TreeAttention, hidden_states
+from ratoon.backends.torch.engine import PlainEngine
+from ratoon.backends.torch.loading import TorchSettings, adapted
 from ratoon.backends.torch.sampling import MAX_ANSWERS, draw
-from ratoon.backends.torch.selection import choose_engine
-from ratoon.backends.torch.settings import TorchSettings
-from ratoon.backends.torch.variants import adapted
+from ratoon.backends.torch.tree import Nodes, PrefixTree
+from ratoon.backends.torch.tree_engine import choose_engine
 from ratoon.backends.torch.vocabulary import has_vocabulary, load_tokenizer, rows_of
-from ratoon.core.backend import Request, Sampling, Tokens
-from ratoon.core.errors import ModelError
-from ratoon.core.live import Listener
+from ratoon.core.backend import Listener, Request, Sampling, Tokens
+from ratoon.core.errors import ModelError, RunError
+
+_ABSENT = -1
+
+KEY_COST = 10
+"""Fetching a key for a block costs about as much as this many queries looking at it."""
+
+BLOCK_COST = {"cpu": 2_000, "cuda": 500_000}
+"""What one more block costs, by device, in pairs of a query and a key."""
 
 _LIGHTER = "Lower --cache-tokens, --token-budget or --max-length, or serve a smaller model."
+
+
+class PrefixCache:
+    """A fixed number of slots, each for the last token of one prefix under one set of weights.
+
+    A new prefix takes the slot that has gone unused for longest. A slot always counts as used
+    after those that follow it, so a sequence is forgotten from its end.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self._layers: dict[int, Tensor] = {}
+        """For each layer, the keys and values of the slots, as (2, H, capacity, D)."""
+        self._slots: dict[tuple[int, int], int] = {}
+        """By the slot before, or the root, and the token."""
+        self._keys: dict[int, tuple[int, int]] = {}
+        """The inverse of ``_slots``."""
+        self._used = np.arange(-capacity, 0)
+        """When each slot was last used. Empty ones come first, from the lowest."""
+        self._clock = 0
+        self._roots = count(_ABSENT - 1, -1)
+
+    def new_root(self) -> int:
+        """A beginning for sequences that may share nothing with those of any other."""
+        return next(self._roots)
+
+    def find(self, root: int, sequence: Tokens) -> list[int]:
+        """The slots of as many of the sequence's first tokens as are held."""
+        found, slot = [], root
+        for token in sequence:
+            if (slot := self._slots.get((slot, token), _ABSENT)) == _ABSENT:
+                break
+            found.append(slot)
+        return found
+
+    def touch(self, slots: Sequence[int] | Nodes) -> None:
+        """Count these as just used. Each is preceded by all the slots before it in its sequence."""
+        self._clock += len(slots)
+        self._used[slots] = self._clock - np.arange(len(slots))
+
+    @contextmanager
+    def place(self, root: int, tree: PrefixTree) -> Iterator[tuple[Nodes, Nodes]]:
+        """The slot of each node of a tree that fits, and the nodes that must now be written.
+
+        If the block fails, those are forgotten again.
+        """
+        slots = np.array(list(self._walk(root, tree, iter(()))))
+        new = np.flatnonzero(slots == _ABSENT)
+        self.touch(slots[slots != _ABSENT])
+        oldest = np.sort(np.argpartition(self._used, len(new) - 1)[: len(new)])
+        self._empty(oldest)
+        slots = np.array(list(self._walk(root, tree, iter(oldest.tolist()))))
+        self.touch(slots)
+        try:
+            yield slots, new
+        except BaseException:
+            self._empty(oldest)
+            raise
+
+    def write(self, slots: Tensor, layer: int, kv: Tensor) -> Tensor:
+        """Fill these slots of a layer with (2, H, slots, D), and return all of the layer."""
+        if layer not in self._layers:
+            self._layers[layer] = kv.new_empty(2, kv.shape[1], self.capacity, kv.shape[3])
+        return self._layers[layer].index_copy_(2, slots, kv)
+
+    def _walk(self, root: int, tree: PrefixTree, spare: Iterator[int]) -> Iterator[int]:
+        """The slot of each node. Those that have none take the ``spare`` ones, while they last."""
+        path = [root]
+        for token, position in zip(tree.tokens.tolist(), tree.positions.tolist(), strict=True):
+            key = path[position], token
+            slot = self._slots.get(key, _ABSENT)
+            if slot == _ABSENT and (slot := next(spare, _ABSENT)) != _ABSENT:
+                self._slots[key], self._keys[slot] = slot, key
+            path[position + 1 :] = [slot]
+            yield slot
+
+    def _empty(self, slots: Nodes) -> None:
+        self._used[slots] = slots - self.capacity
+        for slot in slots.tolist():
+            if key := self._keys.pop(slot, None):
+                del self._slots[key]
+
+
+@dataclass(frozen=True)
+class CachedEngine:
+    """Runs a model whose attention implementation is the tree's, on its own part of a cache."""
+
+    model: PreTrainedModel
+    cache: PrefixCache
+    root: int
+
+    def next_logits(self, sequences: Sequence[Tokens]) -> Tensor:
+        """The logits after each of these sequences, which fit the cache together."""
+        tree = PrefixTree(sequences)
+        last = [path[-1] for path in tree.paths]
+        with self.cache.place(self.root, tree) as (slots, new):
+            nodes = np.union1d(new, last)
+            own, unwritten = self._tensor(slots[new]), self._tensor(np.searchsorted(nodes, new))
+
+            def join(layer: int, kv: Tensor) -> Tensor:
+                return self.cache.write(own, layer, kv.index_select(2, unwritten))
+
+            sizes = list(block_sizes(tree, nodes, self.model.device.type))
+            attention = TreeAttention(tree, nodes, join, slots, sizes)
+            tokens, positions = map(self._tensor, (tree.tokens[nodes], tree.positions[nodes]))
+            hidden = hidden_states(self.model, tokens, positions, attention)
+            # No mask stops a NaN, so it spoils the other sequences too, and none may be kept.
+            if not hidden.isfinite().all():
+                raise RunError("The model's outputs are not numbers. Try --precision float32.")
+        rows = self._tensor(np.searchsorted(nodes, last))
+        logits: Tensor = self.model.get_output_embeddings()(hidden[rows])
+        return logits
+
+    def _tensor(self, values: Nodes) -> Tensor:
+        return torch.as_tensor(values).to(self.model.device, non_blocking=True)
+
+
+def block_sizes(tree: PrefixTree, nodes: Nodes, device: str) -> Iterator[int]:
+    """Cut ascending nodes into the blocks that attend together.
+
+    Sequences with much in common are cheaper in one block, which fetches their keys once. Others
+    are cheaper apart, since a block computes the pairs that it masks.
+    """
+
+    def cost(queries: int, keys: int) -> int:
+        return BLOCK_COST[device] + keys * (KEY_COST + queries)
+
+    most = BLOCK[device]
+    breaks = (np.diff(nodes) != 1) | (np.diff(tree.positions[nodes]) != 1)
+    queries = keys = after = 0
+    for chain in np.split(nodes, np.flatnonzero(breaks) + 1):
+        for part in np.split(chain, range(most, len(chain), most)):
+            seen = int(tree.positions[part[-1]]) + 1
+            shared = int(tree.positions[after : part[0] + 1].min())
+            joined = queries + len(part), keys + seen - shared
+            if joined[0] > most or cost(*joined) > cost(queries, keys) + cost(len(part), seen):
+                yield queries
+                joined = len(part), seen
+            (queries, keys), after = joined, part[-1] + 1
+    yield queries
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,14 +1,23 @@
-"""Loading a model and its adapter, and checking both before any weights are read."""
+"""Loading a model and its adapters, and checking both before any weights are read."""
 
+import copy
 import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
-from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model, set_peft_model_state_dict
+from peft import (
+    LoraConfig,
+    PeftConfig,
+    PeftModel,
+    get_peft_model,
+    get_peft_model_state_dict,
+    set_peft_model_state_dict,
+)
 from peft.tuners.lora import LoraLayer
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
@@ -23,17 +32,17 @@ from transformers import (
 from transformers.pytorch_utils import Conv1D
 
 from ratoon.backends.memory import exhausted, needing_memory
-from ratoon.backends.torch.heap import keep_freed_memory
-from ratoon.backends.torch.layers import fuse_adapter, fuse_norms
-from ratoon.backends.torch.products import pack
-from ratoon.backends.torch.settings import TorchSettings
+from ratoon.backends.torch.hardware import keep_freed_memory
+from ratoon.backends.torch.layers import FusedLora, fuse_adapter, fuse_norms, pack
 from ratoon.backends.torch.vocabulary import Shapes, check_tokens, fit_embeddings, rows_of
 from ratoon.core.errors import ModelError
 
 logger = logging.getLogger(__name__)
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
+
 MLX_ADAPTER_WEIGHTS = "adapters.safetensors"
+
 UNSTATED_CONTEXT = 2**20
 """For architectures, such as recurrent ones, that state no limit."""
 
@@ -42,6 +51,35 @@ _HARMLESS_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 
 _SPARE_COPIES = (".original_module.", ".modules_to_save.", "lm_head.token_adapter.")
 """PEFT saves these of a resized or tied layer, and reads the layer from under another name."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TorchSettings:
+    """Everything that a `TorchBackend` is built from."""
+
+    model: str
+    """A hub name or a folder."""
+    adapter: Path | None = None
+    """A PEFT folder to start from. Its own rank, alpha and layers then apply."""
+    reset_adapter: bool = False
+    """Take only the shape of ``adapter``, and start its weights afresh."""
+    tuning: Literal["lora", "full", "none"] = "lora"
+    lora_rank: int = 16
+    lora_alpha: float = 32.0
+    lora_layers: int | None = None
+    """Adapt at most this many layers, from the top."""
+    optimizer: Literal["adamw", "muon"] = "adamw"
+    device: Literal["cpu", "cuda"] = "cpu"
+    precision: Literal["float32", "bfloat16"] = "float32"
+    qlora: bool = False
+    """Keep the frozen weights in four bits."""
+    prefix_tree: bool = True
+    cuda_graphs: bool = True
+    token_budget: int = 1024
+    """Tokens in one forward pass."""
+    cache_tokens: int = 16384
+    """Tokens whose keys and values are decoded against at once, and kept for later turns."""
+    seed: int = 0
 
 
 def read_config(model: str) -> PreTrainedConfig:
@@ -299,3 +337,35 @@ def _explained(model: str) -> Iterator[None]:
             f"Cannot load the model {model!r}. Give a Hugging Face name that this machine can "
             f"reach, or a folder with a causal language model's config.json and weights. ({reason})"
         ) from error
+
+
+def adapted(base: PreTrainedModel, adapter: Path, settings: TorchSettings) -> PreTrainedModel:
+    """The base model with an adapter on it. The base itself is left as it is.
+
+    Raises:
+        ModelError: The adapter is damaged or does not fit.
+    """
+    try:
+        check_adapter(adapter, settings.model)
+        saved = load_file(adapter / ADAPTER_WEIGHTS)
+        borrows = leaves_base_alone(adapter)
+        borrowed = {id(weight): weight for weight in base.parameters()} if borrows else {}
+        model = copy.deepcopy(base, borrowed)
+        wrapped = attach_adapter(model, replace(settings, adapter=adapter))
+    except (LookupError, OSError, RuntimeError, TypeError, ValueError) as error:
+        if exhausted(error):
+            raise
+        reason = str(error).strip().partition("\n")[0]
+        raise ModelError(f"Cannot load the adapter {adapter}: {reason}") from error
+
+    # PEFT only warns of a missing weight, and leaves it random.
+    needed = get_peft_model_state_dict(wrapped, save_embedding_layers=False)
+    if missing := sorted(needed.keys() - saved.keys()):
+        raise ModelError(f"The adapter {adapter} is damaged: it lacks {missing[0]}.")
+    if not all(torch.isfinite(weight).all() for weight in saved.values()):
+        raise ModelError(f"The adapter {adapter} is damaged: some weights are not numbers.")
+    for layer in model.modules():
+        if isinstance(layer, FusedLora) and not layer.lora_variant:  # or it casts at every step
+            layer.lora_A.to(base.dtype)
+            layer.lora_B.to(base.dtype)
+    return model

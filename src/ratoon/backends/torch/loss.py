@@ -84,7 +84,7 @@ class Loss(Scores):
         advantages = self._advantages[targets]
 
         ratio = (logprobs - self._sampled[targets]).clamp(max=MAX_LOG_RATIO).exp()
-        clipped = ratio.clamp(1 - update.clip_low, 1 + update.clip_high)
+        clipped = ratio.clamp(1 - update.clip_eps, 1 + update.clip_eps_high)
         surrogate = torch.minimum(ratio * advantages, clipped * advantages)
         losses = -torch.where(self._was_sampled[targets], surrogate, logprobs * advantages)
 

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from ratoon.backends.answers import Answer, begin_answers
-from ratoon.backends.torch.choices import Choices
-from ratoon.backends.torch.engine import Branch, Engine
+from ratoon.backends.torch.engine import Branch, Choices, Engine
 from ratoon.backends.torch.tree import common_prefix
 from ratoon.core.backend import Completion, Request, Sampling, Tokens
 from ratoon.core.errors import RunError

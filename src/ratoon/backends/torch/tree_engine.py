@@ -1,5 +1,6 @@
-"""The main path: each distinct token of a batch is computed once."""
+"""The main engine, which computes each distinct token once, and which models can use it."""
 
+import logging
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -9,15 +10,16 @@ from torch import Tensor
 from torch.nn.functional import linear
 from transformers import PreTrainedModel
 
-from ratoon.backends.torch.attention import KeysValues, TreeAttention, hidden_states
-from ratoon.backends.torch.choices import Choices, model_input
-from ratoon.backends.torch.engine import Reader
-from ratoon.backends.torch.graphs import LEAST_TOKENS, GraphedDecoder
-from ratoon.backends.torch.prefixes import PrefixStore
-from ratoon.backends.torch.settings import TorchSettings
+from ratoon.backends.memory import exhausted
+from ratoon.backends.torch.attention import IMPLEMENTATION, KeysValues, TreeAttention, hidden_states
+from ratoon.backends.torch.decoding import LEAST_TOKENS, GraphedDecoder, PrefixStore, TreeDecoder
+from ratoon.backends.torch.engine import Choices, Engine, PlainEngine, Reader, model_input
+from ratoon.backends.torch.loading import TorchSettings
+from ratoon.backends.torch.loss import Scores
 from ratoon.backends.torch.tree import Nodes, Pack, PrefixTree
-from ratoon.backends.torch.tree_decoder import TreeDecoder
 from ratoon.core.backend import Continuation, Tokens
+
+logger = logging.getLogger(__name__)
 
 LOGIT_ROWS = 128
 """Rows of vocabulary-wide logits that exist at once, or an eighth of a larger budget."""
@@ -29,6 +31,10 @@ HIDDEN = -1
 """The key of the last hidden states, among the numbers of the layers."""
 
 Visitor = Callable[[Pack, Tensor], None]
+
+_LAYER_TYPES = {"full_attention", "sliding_attention"}
+
+_PROBE = [Continuation((5, 9, 7), (11, 6, 8, 10)), Continuation((5, 9, 12), (8, 13, 7))]
 
 
 class TreeEngine:
@@ -174,3 +180,50 @@ def _predictors(item: Continuation, path: Nodes) -> Nodes:
 def _learn(loss: Tensor | None) -> None:
     if loss is not None:
         loss.backward()
+
+
+def choose_engine(model: PreTrainedModel, settings: TorchSettings) -> Engine:
+    """The tree engine if it computes what the stock model does, else the plain one."""
+    if not settings.prefix_tree:
+        return PlainEngine(model)
+    stock = model.config._attn_implementation
+    obstacle = _declared_obstacle(model)
+    if obstacle is None:
+        expected = _probe(PlainEngine(model), model)
+        model.set_attn_implementation(IMPLEMENTATION)
+        engine = TreeEngine(model, settings)
+        tolerance = 1e-2 if model.dtype == torch.float32 else 1.0
+        try:
+            if torch.allclose(_probe(engine, model), expected, rtol=0, atol=tolerance):
+                return engine
+            obstacle = "it gives other results there"
+        except (AttributeError, KeyError, RuntimeError, TypeError) as error:
+            if exhausted(error):
+                raise
+            obstacle = f"its attention does not fit: {error}"
+        model.set_attn_implementation(stock)
+    logger.warning(
+        "%s cannot use the prefix tree (%s), so it runs on the slower plain path.",
+        type(model).__name__,
+        obstacle,
+    )
+    return PlainEngine(model)
+
+
+def _declared_obstacle(model: PreTrainedModel) -> str | None:
+    """What rules the tree out, including what a short probe could miss."""
+    config = model.config.get_text_config()
+    if other := set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES:
+        return f"it has {', '.join(sorted(other))} layers"
+    if not model.is_backend_compatible():
+        return "its attention cannot be replaced"
+    if any(getattr(config, f"{part}_logit_softcapping", None) for part in ("attn", "final")):
+        return "it caps its logits"
+    return None
+
+
+@torch.no_grad()
+def _probe(engine: Engine, model: PreTrainedModel) -> torch.Tensor:
+    scores = Scores(_PROBE, 1.0, model.device)
+    engine.score(_PROBE, scores)
+    return torch.tensor([value for part in scores.logprobs() for value in part])

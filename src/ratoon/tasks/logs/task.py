@@ -8,11 +8,10 @@ from typing import Any, Literal
 from ratoon.core.episodes import Episode, Outcome, Problem
 from ratoon.core.errors import DataError
 from ratoon.core.task import Metric, Policy, Score, Split, Task
-from ratoon.rewards import Reward, score_reply
-from ratoon.rewards.functions import Rewards
+from ratoon.rewards.functions import Reward, Rewards, score_reply
 from ratoon.rewards.scorer import Scorer
 from ratoon.tasks.chat import try_rewards
-from ratoon.tasks.logs.problems import Poser, ScoredCohort, prompt_key
+from ratoon.tasks.logs.problems import ProblemMaker, ScoredCohort, prompt_key
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +34,7 @@ class LogsTask(Task):
     Args:
         splits: The cohorts of each split.
         use: What the problems are for.
-        poser: Picks the calls of a cohort.
+        maker: Picks the calls of a cohort.
         scorer: Scores fresh answers, unless there are ``rewards``.
         rewards: The user's own functions. Given, they also score the held-out prompts.
 
@@ -47,7 +46,7 @@ class LogsTask(Task):
         self,
         splits: Mapping[Split, Sequence[ScoredCohort]],
         use: Use,
-        poser: Poser,
+        maker: ProblemMaker,
         scorer: Scorer,
         rewards: Sequence[Reward] = (),
     ) -> None:
@@ -63,9 +62,9 @@ class LogsTask(Task):
         self._splits: dict[Split, list[Problem]] = {}
         for split, cohorts in splits.items():
             whole = use == "outcomes" and (split == "train" or not rewards)
-            pose = poser.by_cohort if whole else poser.by_prompt
+            pose = maker.by_cohort if whole else maker.by_prompt
             self._splits[split] = [problem for cohort in cohorts for problem in pose(cohort)]
-        _account_for_silence(poser)
+        _account_for_silence(maker)
         _note_repeated_prompts(self._splits)
 
         tests_cohorts = use == "outcomes" and not rewards
@@ -100,8 +99,8 @@ class LogsTask(Task):
             await try_rewards(self._rewards.all, problem)
 
 
-def _account_for_silence(poser: Poser) -> None:
-    silent, total = poser.counts["silent"], poser.counts["trajectories"]
+def _account_for_silence(maker: ProblemMaker) -> None:
+    silent, total = maker.counts["silent"], maker.counts["trajectories"]
     advice = (
         "Calls with an empty prompt or answer do not count. Check --purpose and --max-steps; "
         "--render-steps makes calls of steps without any."

@@ -1,6 +1,1 @@
-"""Trading in a simulated market, for profit or in a role."""
-
-from ratoon.tasks.trading.roles import Roles
-from ratoon.tasks.trading.task import TradingTask
-
-__all__ = ["Roles", "TradingTask"]
+"""The task ``trading``: a simulated market, played for profit or in a role."""

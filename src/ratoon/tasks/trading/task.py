@@ -1,20 +1,24 @@
-"""The market as a task."""
+"""The market as a task, played for profit or in a role."""
 
+import math
+import random
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from types import MappingProxyType
 from typing import Any
 
-from ratoon.core.chats import Chat
-from ratoon.core.episodes import Episode, Outcome, Problem
+from ratoon.core.episodes import Chat, Episode, Outcome, Problem
+from ratoon.core.errors import ConfigError
 from ratoon.core.seeds import derive_seed
 from ratoon.core.task import Policy, Split, Task
+from ratoon.core.trajectories import Trajectory
 from ratoon.market import AGENTS, Scenario, World
-from ratoon.tasks.trading.dialogue import turn_rewards
-from ratoon.tasks.trading.record import record
-from ratoon.tasks.trading.roles import Performance, Roles, score_in_role
-from ratoon.tasks.trading.schema import reply_schema
-from ratoon.tasks.trading.seat import Measure, Seat
+from ratoon.rewards import Archetype, score_trajectories
+from ratoon.tasks.trading.prompt import reply_schema
+from ratoon.tasks.trading.seat import Measure, Seat, record, turn_rewards
+
+_SIZE_AVERSION = 4
+"""At the built-in risk penalty, the best bet on the best news is then half of the stake limit."""
 
 DEFAULTS: Mapping[str, Any] = MappingProxyType(
     {
@@ -39,12 +43,87 @@ DEFAULTS: Mapping[str, Any] = MappingProxyType(
 _AGENT = "agent"
 
 
+@dataclass(frozen=True)
+class Roles:
+    """One archetype, or a weighted mix of them."""
+
+    archetypes: tuple[Archetype, ...]
+    weights: tuple[float, ...]
+    named: bool
+    """Whether the prompt says which to play, as that of a mix must."""
+
+    @classmethod
+    def parse(cls, text: str, known: Mapping[str, Archetype]) -> "Roles":
+        """Read ``degen``, or a mix such as ``trader:2,degen:1``. A weight is 1 unless given."""
+        if text.strip().lower() == "all":
+            raise ConfigError("`ratoon sweep` trains all archetypes, with an adapter for each.")
+        entries = [entry.partition(":") for entry in text.split(",") if entry.strip()]
+        if not entries:
+            raise ConfigError("--archetype needs a name, or a mix such as trader:2,degen:1.")
+        archetypes = tuple(known[name] for name, _, _ in entries)
+        weights = tuple(_weight(weight) if colon else 1.0 for _, colon, weight in entries)
+        return cls(archetypes, weights, named=len(entries) > 1 or ":" in text)
+
+    def draw(self, seed: int) -> Archetype:
+        """The role of the group with this seed."""
+        return random.Random(derive_seed(seed, "role")).choices(self.archetypes, self.weights)[0]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Performance(Outcome):
+    """An outcome by profit alone, which awaits its group to be scored in a role."""
+
+    trajectory: Trajectory
+    stakes: tuple[float, ...]
+    """Of its bets, in units of the stake limit."""
+
+
+def score_in_role(group: Sequence[Performance], role: Archetype) -> list[Outcome]:
+    """The archetype's composite, with the price of risk taken from its P&L part.
+
+    The reward is of the whole episode, so it comes with the last turn. `Outcome.attained` is left
+    out, as it measures profit: a curriculum would take a perfect social butterfly for hopeless.
+    """
+    weight = role.weights["pnl"] / sum(role.weights.values())
+    without_pnl = replace(role, weights={**role.weights, "pnl": 0.0})
+    manners = score_trajectories([played.trajectory for played in group], without_pnl)
+    outcomes = []
+    for played, manner in zip(group, manners, strict=True):
+        pnl = _worth(played, role)
+        reward = weight * pnl + (1 - weight) * (manner.reward or 0.0)
+        parts = {**played.parts, **manner.parts, "pnl": pnl}
+        by_turn = (*[0.0] * (len(played.turn_rewards) - 1), reward)
+        outcomes.append(Outcome(reward, parts, by_turn, valid=played.valid, profit=played.profit))
+    return outcomes
+
+
+def _worth(played: Performance, role: Archetype) -> float:
+    """The gain in a turn, less a charge for each bet that grows with the square of its stake.
+
+    The stake limit rules out what the composite calls reckless. Without the charge, every role
+    would do best to stake all that it may on the slightest edge.
+    """
+    gain = sum(played.turn_rewards)
+    charge = role.risk_penalty * sum(1 + _SIZE_AVERSION * stake**2 for stake in played.stakes)
+    return (max(gain, gain * role.loss_weight) - charge) / len(played.turn_rewards)
+
+
+def _weight(text: str) -> float:
+    try:
+        weight = float(text)
+    except ValueError:
+        weight = math.nan
+    if not 0 < weight < 1e9:
+        raise ConfigError(f"--archetype: a weight must be a number above 0, not {text!r}.")
+    return weight
+
+
 class TradingTask(Task):
     """Each member of a group plays a world of its own, and all meet the same news and outcomes.
 
     Args:
         scenarios: Those of each split.
-        measure: The profit that is the reward. The headline score is always realised profit.
+        profit: The profit that is the reward. The headline score is always realised profit.
         roles: Reward playing these archetypes, in place of profit alone.
         constrain: Hold replies to the actions that are open.
     """
@@ -56,13 +135,13 @@ class TradingTask(Task):
         self,
         scenarios: Mapping[Split, Sequence[Scenario]],
         *,
-        measure: Measure = "expected",
+        profit: Measure = "expected",
         roles: Roles | None = None,
         constrain: bool = True,
     ) -> None:
         self._splits = scenarios
         self._by_id = {found.id: found for listed in scenarios.values() for found in listed}
-        self._measure: Measure = measure
+        self._profit: Measure = profit
         self._roles = roles
         self._constrain = constrain
 
@@ -82,7 +161,7 @@ class TradingTask(Task):
             seat.world.tick()
             seat.settle()
 
-        rewards = turn_rewards(seat.moves, seat.gains(self._measure))
+        rewards = turn_rewards(seat.moves, seat.gains(self._profit))
         best = seat.world.best_expected_profit
         outcome = Outcome(
             sum(rewards),
@@ -95,7 +174,7 @@ class TradingTask(Task):
         if not self._roles:
             return outcome
         stakes = tuple(move.stake / seat.seen.stake_limit for move in seat.moves if move.stake)
-        return Performance(**vars(outcome), trajectory=record(seat, self._measure), stakes=stakes)
+        return Performance(**vars(outcome), trajectory=record(seat, self._profit), stakes=stakes)
 
     async def score_group(self, problem: Problem, episodes: Sequence[Episode]) -> list[Outcome]:
         outcomes = [episode.outcome for episode in episodes]

@@ -1,0 +1,345 @@
+"""Drawing answers on the tree engine, a token at a time, against cached keys and values.
+
+Shapes: P prompts, M members (the answers to one prompt), H key-value heads, G query heads for
+each of them, D head size. Member ``m`` of the ``p``-th prompt held has the slot ``p * M + m``.
+"""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache, cached_property, partial
+from itertools import product
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from ratoon.backends.torch.attention import KeysValues, hidden_states
+from ratoon.backends.torch.engine import Branch
+from ratoon.backends.torch.tree import Nodes, PrefixTree
+from ratoon.core.backend import Tokens
+
+logger = logging.getLogger(__name__)
+
+ROOT = -1
+"""The slot before a sequence's first token."""
+
+LEAST_TOKENS = 8
+"""Recording runs the step twice and builds the graph, which shorter answers would not repay."""
+
+Step = Callable[[], Tensor]
+
+
+class PrefixStore:
+    """Gives each distinct prefix a slot, which holds the keys and values of its last token.
+
+    Attributes:
+        layers: For each layer, the keys and values of the slots, as (2, H, capacity, D).
+    """
+
+    def __init__(self, budget: int) -> None:
+        """It holds ``budget`` tokens at most, unless a single tree has more."""
+        self.layers: dict[int, Tensor] = {}
+        self._budget = budget
+        self._slots: dict[tuple[int, int], int] = {}
+        """By the slot before and the token."""
+
+    def clear(self) -> None:
+        self.layers, self._slots = {}, {}
+
+    def place(self, tree: PrefixTree) -> tuple[Nodes, Nodes]:
+        """The slot of each node, and the nodes whose slots are new and must be written.
+
+        If they do not fit, all that is not in the tree is dropped.
+        """
+        held = len(self._slots)
+        slots = self._assign(tree)
+        known = slots < held
+        if len(self._slots) > self._budget:
+            before = slots
+            self._slots = {}
+            slots = self._assign(tree)
+            for layer, kv in self.layers.items():
+                self.layers[layer] = self._blank(kv)
+                self.layers[layer][:, :, slots[known]] = kv[:, :, before[known]]
+        return slots, np.flatnonzero(~known)
+
+    def append(self, slot: int, tokens: Iterable[int]) -> dict[int, int]:
+        """Go on from a slot while there is room. Gives the new slots, by index in ``tokens``."""
+        new = {}
+        for index, token in enumerate(tokens):
+            if (slot, token) not in self._slots:
+                if len(self._slots) >= self._budget:
+                    break
+                new[index] = self._slots[slot, token] = len(self._slots)
+            slot = self._slots[slot, token]
+        return new
+
+    def write(self, slots: Tensor, layer: int, kv: Tensor) -> Tensor:
+        """Fill these slots of a layer with (2, H, slots, D), and return all of the layer."""
+        held = self.layers.get(layer, kv[:, :, :0])
+        if held.shape[2] < len(self._slots):
+            self.layers[layer] = self._blank(held)
+            self.layers[layer][:, :, : held.shape[2]] = held
+        return self.layers[layer].index_copy_(2, slots, kv.to(held.dtype))
+
+    def _assign(self, tree: PrefixTree) -> Nodes:
+        slots, path = [], [ROOT]
+        for token, position in zip(tree.tokens.tolist(), tree.positions.tolist(), strict=True):
+            del path[position + 1 :]
+            path.append(self._slots.setdefault((path[-1], token), len(self._slots)))
+            slots.append(path[-1])
+        return np.array(slots)
+
+    def _blank(self, like: Tensor) -> Tensor:
+        """Room for all slots, and for as many again if the budget allows."""
+        used = len(self._slots)
+        capacity = max(used, min(2 * used, self._budget))
+        return like.new_empty(2, like.shape[1], capacity, like.shape[3])
+
+
+class _Layer(NamedTuple):
+    shared: Tensor
+    """(2, H, 1, length, D): the prefix of all prompts."""
+    prompts: Tensor
+    """(2, H, P, length, D): the rest of each prompt, padded."""
+    answers: Tensor
+    """(2, H, P * M, max_tokens, D): what each member has drawn."""
+
+
+class DecodeCache:
+    """Holds a common prefix once, and each prompt once however many answers it has.
+
+    It is allocated up front, and is the `Attention` of each decoding step. It works in float32,
+    as the update's fused attention does: bfloat16 scores would part the sampler from the trainer.
+    """
+
+    def __init__(
+        self, nodes: KeysValues, paths: Sequence[Nodes], members: int, max_tokens: int
+    ) -> None:
+        """``paths`` says where each prompt's tokens are among the keys and values ``nodes``."""
+        self._device = device = next(iter(nodes.values())).device
+        lengths = [len(path) for path in paths]
+        padded = np.stack([np.pad(path, (0, max(lengths) - len(path)), "edge") for path in paths])
+        shared = int((padded == padded[0]).all(axis=0)[: min(lengths)].sum())
+        index = torch.from_numpy(padded).to(device)
+
+        self._layers = {
+            layer: _Layer(
+                shared=kv[:, :, index[:1, :shared]].float(),
+                prompts=kv[:, :, index[:, shared:]].float(),
+                answers=torch.zeros(
+                    2, kv.shape[1], len(paths) * members, max_tokens, kv.shape[3], device=device
+                ),
+            )
+            for layer, kv in nodes.items()
+        }
+        self._members = members
+        self._held = {prompt: prompt for prompt in range(len(paths))}
+        """The place of each prompt that has not been released."""
+        self._lengths = torch.tensor(lengths, device=device).repeat_interleave(members)
+        self._longest = max(lengths)
+        self._newest = torch.tensor([-1], device=device)
+        """The index of the answers' last token. It is a tensor, which a CUDA graph reads anew."""
+
+    def arrange(self, rows: Sequence[Sequence[tuple[int, int]]], width: int) -> None:
+        """Set the shape of the steps to come.
+
+        Args:
+            rows: For each row of the pass, the (prompt, member) pairs that it stands for.
+            width: How many tokens of each answer are attended to, drawn yet or not.
+        """
+        writes = [(self._slot(*pair), row) for row, pairs in enumerate(rows) for pair in pairs]
+        self._writes = torch.tensor(writes, device=self._device).unbind(1)
+        self._reads = torch.tensor([self._slot(*pairs[0]) for pairs in rows], device=self._device)
+        self._width = width
+
+    def advance(self) -> None:
+        """Go on to the answers' next token."""
+        self._newest += 1
+
+    def begin(self) -> Tensor:
+        """Begin a forward pass, and return its rows' positions."""
+        self._masks: dict[int, Tensor] = {}
+        return self._lengths[self._reads] + self._newest
+
+    def __call__(self, layer: int, query: Tensor, kv: Tensor, scale: float, window: int) -> Tensor:
+        with torch.autocast(self._device.type, enabled=False):
+            output = self._attend(self._layers[layer], query.float() * scale, kv.float(), window)
+        return output.to(query.dtype)
+
+    def _attend(self, held: _Layer, query: Tensor, kv: Tensor, window: int) -> Tensor:
+        slots, rows = self._writes
+        held.answers[:, :, slots, self._newest] = kv.index_select(2, rows)
+        parts = held.shared, held.prompts, held.answers[:, :, :, : self._width]
+
+        heads, group, _, size = query.shape
+        shape = heads, len(self._lengths), group
+        queries = query.new_zeros(*shape, size).index_copy_(1, self._reads, query.movedim(2, 1))
+
+        def multiply(by_slot: Tensor, matrices: Tensor) -> Tensor:
+            """All the slots that share a matrix meet it in one product."""
+            stacked: Tensor = by_slot.unflatten(1, (matrices.shape[1], -1)).flatten(2, 3)
+            return (stacked @ matrices).view(*shape, matrices.shape[3])
+
+        scores = [multiply(queries, part[0].mT) for part in parts]
+        weights = torch.cat(scores, dim=-1).add_(self._mask(window)).softmax(-1)
+        by_part = weights.split([part.shape[3] for part in parts], dim=-1)
+        first, second, third = map(multiply, by_part, (part[1] for part in parts))
+        return first.add_(second).add_(third).index_select(1, self._reads).movedim(1, 2)
+
+    def _mask(self, window: int) -> Tensor:
+        """(slots, 1, keys), additive: hides padding, the undrawn and what has left the window."""
+        if window not in self._masks:
+            lengths = self._lengths[:, None]
+            keys = torch.arange(self._longest + self._width, device=self._device)
+            in_answer = keys >= self._longest
+            positions = torch.where(in_answer, keys - self._longest + lengths, keys)
+            age = lengths + self._newest - positions
+            sees = (in_answer | (keys < lengths)) & (age >= 0)
+            if window:
+                sees &= age < window
+            self._masks[window] = sees.float().log()[:, None]
+        return self._masks[window]
+
+    def answers(self, places: Sequence[tuple[int, int, int]]) -> Iterator[tuple[int, Tensor]]:
+        """Each layer, with its keys and values of these (prompt, member, index) answer tokens."""
+        wanted = [(self._slot(prompt, member), index) for prompt, member, index in places]
+        slots, indices = torch.tensor(wanted, device=self._device).unbind(1)
+        for layer, held in self._layers.items():
+            yield layer, held.answers[:, :, slots, indices]
+
+    def release(self, finished: set[int]) -> None:
+        """Drop these prompts and their answers."""
+        staying = [prompt for prompt in self._held if prompt not in finished]
+        places = [self._held[prompt] for prompt in staying]
+        slots = [self._slot(prompt, m) for prompt in staying for m in range(self._members)]
+        self._held = {prompt: place for place, prompt in enumerate(staying)}
+        self._lengths = self._lengths[slots]
+        for layer, (shared, prompts, answers) in self._layers.items():
+            self._layers[layer] = _Layer(shared, prompts[:, :, places], answers[:, :, slots])
+
+    def _slot(self, prompt: int, member: int) -> int:
+        return self._held[prompt] * self._members + member
+
+
+class TreeDecoder:
+    """Decodes one row for each distinct answer so far, and leaves the answers in the store."""
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        store: PrefixStore,
+        states: Tensor,
+        paths: Sequence[Nodes],
+        members: int,
+        max_tokens: int,
+    ) -> None:
+        """``states`` are the prompts' last hidden states, and ``paths`` their slots."""
+        self._model = model
+        self._store = store
+        self._states = states
+        self._paths = paths
+        self._members = members
+        self._max_tokens = max_tokens
+        self._cache = DecodeCache(store.layers, paths, members, max_tokens)
+        self._answers: dict[int, dict[int, Tokens]] = {prompt: {} for prompt in range(len(paths))}
+        """What the cache holds, by prompt and member."""
+
+    def logits(self, branches: Sequence[Branch]) -> Tensor:
+        hidden = self._states
+        if branches[0].tokens:
+            for branch in branches:
+                self._answers[branch.prompt] |= dict.fromkeys(branch.members, branch.tokens)
+            self._cache.advance()
+            hidden = self._step(branches)
+        logits: Tensor = self._model.get_output_embeddings()(hidden)
+        return logits
+
+    def finish(self) -> None:
+        self._keep(set(self._answers))
+
+    def _step(self, branches: Sequence[Branch]) -> Tensor:
+        finished = self._answers.keys() - {branch.prompt for branch in branches}
+        if 2 * len(finished) >= len(self._answers):  # enough to repay the copy
+            self._keep(finished)
+            self._cache.release(finished)
+        rows = [[(branch.prompt, member) for member in branch.members] for branch in branches]
+        self._cache.arrange(rows, width=len(branches[0].tokens))
+        tokens = torch.tensor([branch.tokens[-1] for branch in branches])
+        return self._forward(tokens.to(self._model.device, non_blocking=True))
+
+    def _forward(self, tokens: Tensor) -> Tensor:
+        return hidden_states(self._model, tokens, self._cache.begin(), self._cache)
+
+    def _keep(self, prompts: set[int]) -> None:
+        """Move the answers to these prompts to the store, as far as it has room."""
+        places = {
+            slot: (prompt, member, index)
+            for prompt in sorted(prompts)
+            for member, tokens in self._answers.pop(prompt).items()
+            for index, slot in self._store.append(int(self._paths[prompt][-1]), tokens).items()
+        }
+        if places:
+            slots = torch.tensor(list(places), device=self._model.device)
+            for layer, kv in self._cache.answers(list(places.values())):
+                self._store.write(slots, layer, kv)
+
+
+class GraphedDecoder(TreeDecoder):
+    """Gives every step one shape: a row for each member, finished or not."""
+
+    def finish(self) -> None:
+        super().finish()
+        vars(self).pop("_recording", None)  # it may refer to this decoder, and keep the cache alive
+
+    def _step(self, branches: Sequence[Branch]) -> Tensor:
+        inputs, replay = self._recording
+        tokens = [0] * len(inputs)
+        for branch in branches:
+            for member in branch.members:
+                tokens[branch.prompt * self._members + member] = branch.tokens[-1]
+        inputs.copy_(torch.tensor(tokens))
+        return replay()[[b.prompt * self._members + b.members[0] for b in branches]]
+
+    @cached_property
+    def _recording(self) -> tuple[Tensor, Step]:
+        rows = [[pair] for pair in product(range(len(self._paths)), range(self._members))]
+        self._cache.arrange(rows, width=self._max_tokens)
+        inputs = torch.zeros(len(rows), dtype=torch.long, device=self._model.device)
+        return inputs, record(partial(self._forward, inputs))
+
+
+def record(step: Step) -> Step:
+    """A quicker ``step``, which may be run twice and whose inputs are changed in place."""
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    # A failed recording can spoil the device's state, so the warm-up looks for what would fail it.
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        with torch.cuda.stream(side):
+            step()
+    except RuntimeError as error:
+        if "synchroniz" not in str(error):
+            raise
+        _warn_once()
+        return step
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+        torch.cuda.current_stream().wait_stream(side)
+
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
+        output = step()
+
+    def replay() -> Tensor:
+        graph.replay()
+        return output
+
+    return replay
+
+
+@cache
+def _warn_once() -> None:
+    logger.warning("This model waits for the GPU within a step, so it decodes without CUDA graphs.")

@@ -1,0 +1,1 @@
+"""Promotion, canaries, and the rounds of continuous training."""

@@ -1,0 +1,115 @@
+"""The routes, and the headers that keep a page inert."""
+
+import hashlib
+from collections.abc import Callable, Mapping
+from http import HTTPStatus
+from importlib.resources import files
+from pathlib import Path
+from typing import Annotated
+
+from fastapi import Depends, FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+
+from ratoon.core.errors import RatoonError
+from ratoon.core.validation import first_fault
+from ratoon.dashboard.pages import Page
+from ratoon.dashboard.runs import RunPages
+from ratoon.dashboard.store import EvidencePages, ModelPages
+from ratoon.serve.routing import Router
+from ratoon.store.database import NotFoundError
+from ratoon.store.store import Store
+
+POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+    "form-action 'self'; base-uri 'none'; frame-ancestors 'none'; "
+    "require-trusted-types-for 'script'"
+)
+
+_HEADERS = {
+    "Content-Security-Policy": POLICY,
+    "Cross-Origin-Opener-Policy": "same-origin",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-store",
+}
+
+_ASSETS = {"style.css": "text/css", "live.js": "text/javascript", "icon.svg": "image/svg+xml"}
+
+
+def dashboard_app(views: Mapping[str, Callable[..., Page]]) -> FastAPI:
+    """An app that answers only GET, and may be mounted under any path.
+
+    Args:
+        views: By route, what finds a page's content. Its arguments come from the address.
+    """
+    app = FastAPI(openapi_url=None, redirect_slashes=False)
+    for route, view in views.items():
+        app.get(route)(_showing(view))
+    for name, media_type in _ASSETS.items():
+        app.get(f"/{name}")(_sending(name, media_type))
+    for kind in (RatoonError, HTTPException, RequestValidationError, Exception):
+        app.add_exception_handler(kind, _explain)
+    return app
+
+
+def _showing(view: Callable[..., Page]) -> Callable[..., Response]:
+    def show(request: Request, page: Annotated[Page, Depends(view)]) -> Response:
+        body = page.render(request.scope["root_path"])
+        headers = _HEADERS | {"ETag": f'"{hashlib.blake2b(body, digest_size=16).hexdigest()}"'}
+        if request.headers.get("If-None-Match") == headers["ETag"]:
+            return Response(None, HTTPStatus.NOT_MODIFIED, headers)
+        return Response(body, HTTPStatus.OK, headers, "text/html")
+
+    return show
+
+
+def _sending(name: str, media_type: str) -> Callable[[], Response]:
+    content = (files(__package__) / "static" / name).read_bytes()
+    return lambda: Response(content, HTTPStatus.OK, _HEADERS, media_type)
+
+
+def _explain(request: Request, error: Exception) -> Response:
+    status, headers = HTTPStatus.INTERNAL_SERVER_ERROR, _HEADERS
+    match error:
+        case NotFoundError():
+            status, problem = HTTPStatus.NOT_FOUND, str(error)
+        case RatoonError():
+            problem = str(error)
+        case RequestValidationError():
+            status, problem = HTTPStatus.BAD_REQUEST, f"{first_fault(error)}."
+        case HTTPException():
+            status, headers = HTTPStatus(error.status_code), {**(error.headers or {}), **headers}
+            problem = "The dashboard has no such page, and it only reads."
+        case _:
+            problem = "This page failed. The server's log says why."
+    page = Page("error", title=status.phrase, problem=problem)
+    return Response(page.render(request.scope["root_path"]), status, headers, "text/html")
+
+
+def dashboard(store: Store, runs: Path, name: str, router: Router) -> FastAPI:
+    """Pages without guards of their own.
+
+    Args:
+        store: It need not exist yet.
+        runs: A folder, which need not exist either.
+        name: That of the model which the server answers for.
+        router: The server's.
+    """
+    training, evidence = RunPages(runs), EvidencePages(store)
+    models = ModelPages(store, training, name, router)
+    return dashboard_app(
+        {
+            "/": training.runs,
+            "/runs/{key}": training.run,
+            "/runs/{key}/rollouts": training.rollouts,
+            "/windows": models.windows,
+            "/models": models.models,
+            "/model": models.model,
+            "/comparisons": evidence.comparisons,
+            "/comparisons/{number}": evidence.comparison,
+            "/suites": evidence.suites,
+            "/suite": evidence.suite,
+        }
+    )

@@ -1,0 +1,1 @@
+"""Atropos: training on its environments, and offering a task as one."""

@@ -1,0 +1,1 @@
+"""vLLM: a server that draws the answers while the backend learns."""

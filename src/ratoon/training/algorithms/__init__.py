@@ -1,0 +1,1 @@
+"""The ways of learning, a file each. `ratoon.config.plugins.ALGORITHMS` lists them."""

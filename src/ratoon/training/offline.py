@@ -1,0 +1,175 @@
+"""Learning from logs: from their outcomes alone, or in one update with live groups."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from functools import partial
+from statistics import fmean
+from typing import Any
+
+from ratoon.core.backend import Backend, Example, StepResult, Update
+from ratoon.core.episodes import Draw, Group, GroupSource, Turn
+from ratoon.training.algorithms.base import Method, StepRecord
+from ratoon.training.algorithms.grpo import Grpo
+from ratoon.training.credit import group_advantages
+from ratoon.training.metrics import Metrics, advantage_metrics, example_metrics, update_metrics
+
+NEGLIGIBLE = 1e-6
+"""The probability below which a bad answer is not worth a backward pass."""
+
+LIVE_SIZE_STEPS = 5
+"""About how many of the latest steps tell the size of a live advantage."""
+
+
+@dataclass(frozen=True)
+class Outcomes(Method):
+    """A policy gradient on group advantages, for answers that another model wrote.
+
+    Lowering a log-probability pays without limit, which wrecks a model that is pushed away from
+    answers that it would not give anyway. So a negative advantage is multiplied by the answer's
+    present probability, as in tapered off-policy REINFORCE (Le Roux et al., 2025).
+    """
+
+    advantages: Callable[[Sequence[float | None]], list[float | None]] = group_advantages
+    temperature: float = 1.0
+    """That of the update, where it is shared with sampled answers."""
+
+    def step(
+        self, backend: Backend, source: GroupSource, batch_size: int, update: Update
+    ) -> StepRecord:
+        step = StepRecord(updated=True)
+        examples = self.examples(backend, source.next_groups, batch_size, step)
+        with step.timed("update"):
+            result = backend.train_step(examples, update)
+        step.metrics = update_metrics(examples, [result], update) | step.metrics
+        return step
+
+    def examples(self, backend: Backend, draw: Draw, count: int, step: StepRecord) -> list[Example]:
+        """Draw a batch, put it on record, and give the turns to train."""
+        step.groups = draw(count)
+        credited = [pair for group in step.groups for pair in self._credit(group)]
+        # Each episode's shares add up to its advantage, so episodes count equally.
+        episodes = sum(len(group.episodes) for group in step.groups)
+        weight = 1 / (episodes * fmean(len(turn.tokens) for turn, _ in credited))
+        examples = [Example(turn.prompt, turn.tokens, weight, share) for turn, share in credited]
+        good = [example for example in examples if example.advantage > 0]
+        bad = [example for example in examples if example.advantage < 0]
+        step.metrics |= advantage_metrics([share for _, share in credited])
+        with step.timed("taper"):
+            return good + _tapered(backend, bad, self.temperature)
+
+    def _credit(self, group: Group) -> Iterator[tuple[Turn, float]]:
+        rewards = [episode.reward for episode in group.episodes]
+        advantages = self.advantages(rewards)
+        for episode, advantage in zip(group.episodes, advantages, strict=True):
+            if advantage:
+                shares = [turn.praise if advantage > 0 else turn.blame for turn in episode.turns]
+                for turn, share in zip(episode.turns, shares, strict=True):
+                    yield turn, advantage * share / sum(shares)
+
+
+def _tapered(backend: Backend, examples: Sequence[Example], temperature: float) -> list[Example]:
+    scored = backend.logprobs(examples, temperature=temperature)
+    chances = (math.exp(sum(logprobs)) for logprobs in scored)
+    return [
+        replace(example, advantage=example.advantage * chance)
+        for example, chance in zip(examples, chances, strict=True)
+        if chance > NEGLIGIBLE
+    ]
+
+
+@dataclass(kw_only=True)
+class Hybrid(Method):
+    """Gives a share of each batch to the stage's source, and the rest to the logs.
+
+    Each kind's loss is what it would be alone, times its share of the batch, so that a live group
+    counts as much as a logged one however long their episodes are. The logs' rewards have units of
+    their own, so where the live advantages keep theirs, the logs' are brought to that size.
+    """
+
+    online: Grpo
+    """Also makes the update, and so decides its temperature. Its entropy bonus is for it alone."""
+    offline: Grpo | Outcomes
+    """One that scales its rewards."""
+    logs: GroupSource
+    hybrid_online_ratio: float
+    """The share of live groups. The run so far is never more than half a group from it."""
+    _drawn: int = 0
+    _live_size: float | None = None
+
+    def begin(self, backend: Backend) -> None:
+        self.online.begin(backend)
+
+    def step(
+        self, backend: Backend, source: GroupSource, batch_size: int, update: Update
+    ) -> StepRecord:
+        live = self._live_among(self._drawn + batch_size) - self._live_among(self._drawn)
+        self._drawn += batch_size
+        step = StepRecord(metrics={"online_share": self._live_among(self._drawn) / self._drawn})
+        kinds = {
+            "online": (self.online, source, live),
+            "offline": (self.offline, self.logs, batch_size - live),
+        }
+        examples: dict[str, list[Example]] = {}
+        for kind, (method, supply, count) in kinds.items():
+            part, draw = StepRecord(), partial(_exactly, supply)
+            drawn = method.examples(backend, draw, count, part) if count else []
+            examples[kind] = [replace(e, weight=e.weight * count / batch_size) for e in drawn]
+            step.metrics[f"{kind}/groups"] = count
+            _absorb(step, part, kind)
+        step.metrics["offline/scale"] = scale = self._scale_for_logs(examples["online"])
+        logged = [replace(e, weight=e.weight * scale, explores=False) for e in examples["offline"]]
+        if results := self.online.learn(backend, examples["online"] + logged, update, step):
+            step.metrics = _metrics_by_kind(examples, results[0]) | step.metrics
+        return step
+
+    def state(self) -> dict[str, Any]:
+        own = {"dealt": self._drawn, "live_size": self._live_size, "logs": self.logs.state()}
+        return self.online.state() | own
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self.online.restore(state)
+        self.logs.restore(state["logs"])
+        self._drawn, self._live_size = state["dealt"], state["live_size"]
+
+    def _scale_for_logs(self, live: Sequence[Example]) -> float:
+        """The recent root mean square of unscaled live advantages, and 1 until there are any."""
+        squares = [example.advantage**2 for example in live if example.advantage]
+        if squares and not self.online.scale_rewards:
+            size = math.sqrt(fmean(squares))
+            before = self._live_size or size
+            self._live_size = before + (size - before) / LIVE_SIZE_STEPS
+        return self._live_size or 1.0
+
+    def _live_among(self, groups: int) -> int:
+        return math.floor(Fraction(str(self.hybrid_online_ratio)) * groups + Fraction(1, 2))
+
+
+def _exactly(source: GroupSource, count: int) -> list[Group]:
+    """Draw on past the end of an epoch, where a short batch would upset the ratio."""
+    groups: list[Group] = []
+    while missing := count - len(groups):
+        groups += source.next_groups(missing)
+    return groups
+
+
+def _absorb(step: StepRecord, part: StepRecord, kind: str) -> None:
+    """Add a kind's groups and metrics. Those without a prefix describe the live task."""
+    step.groups += part.groups
+    for name, value in part.metrics.items():
+        if name.startswith("seconds/"):
+            step.metrics[name] = (step.metrics.get(name) or 0.0) + (value or 0.0)
+        else:
+            step.metrics[f"{kind}/{name}"] = value
+            if kind == "online":
+                step.metrics[name] = value
+
+
+def _metrics_by_kind(examples: Mapping[str, Sequence[Example]], result: StepResult) -> Metrics:
+    logprobs = iter(result.logprobs)
+    return {
+        f"{kind}/{name}": value
+        for kind, own in examples.items()
+        for name, value in example_metrics(own, [next(logprobs) for _ in own]).items()
+    }

@@ -1,0 +1,286 @@
+"""A training run, from its settings to its evidence."""
+
+import logging
+import re
+import secrets
+import shlex
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from datetime import datetime
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from ratoon.backends.builder import backend_builder
+from ratoon.backends.torch.hardware import keep_few_kernels
+from ratoon.config.settings import Mark, flag
+from ratoon.core.backend import Backend
+from ratoon.core.errors import ConfigError, RunError, RunInterruptedError, ServiceError, WriteError
+from ratoon.core.files import publishing, write_atomically
+from ratoon.evaluation.breakdowns import (
+    slice_figures,
+)
+from ratoon.evaluation.evaluator import Evaluator
+from ratoon.evaluation.evidence import START, Evidence, score_summary, standing_summary
+from ratoon.evaluation.report import render_report
+from ratoon.evaluation.results import Evaluation
+from ratoon.evaluation.trained_on import write_trained_on
+from ratoon.store.runs import RunFolder
+from ratoon.tasks.builder import BuildContext, DataConfig
+from ratoon.training.checkpoints import Checkpoints
+from ratoon.training.estimates import announce_duration
+from ratoon.training.journal import Journal
+from ratoon.training.loop import RunState, Trainer
+from ratoon.training.plan import Plan
+from ratoon.training.session import Session
+from ratoon.training.settings import TrainConfig
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    """A finished run."""
+
+    output: Path
+    adapter: Path
+    """The trained weights: a PEFT folder, or a whole model after full fine-tuning."""
+    report: Path
+    best_checkpoint: Path | None
+    """The best on validation, if the run had any."""
+    evidence: Evidence
+    warnings: tuple[str, ...]
+    refused: tuple[str, ...]
+    """A message for each record of the data that could not be used."""
+
+    @property
+    def before(self) -> float:
+        return self.evidence.first.score
+
+    @property
+    def after(self) -> float:
+        return self.evidence.last.score
+
+    @property
+    def gain(self) -> float:
+        """Paired, over the problems that have both scores. Positive is better."""
+        return self.evidence.overall.gain.value
+
+    @property
+    def interval(self) -> tuple[float, float] | None:
+        """The 95 % interval of the gain."""
+        return self.evidence.overall.gain.interval
+
+    def summary(self) -> dict[str, Any]:
+        evidence, gains = self.evidence, self.evidence.gains
+        return {
+            "adapter": str(self.adapter),
+            "metric": evidence.last.metric,
+            "before": self.before,
+            "after": self.after,
+            **evidence.overall.summary(),
+            "valid_format": evidence.last.valid_format,
+            **slice_figures(evidence.last),
+            **standing_summary(evidence.last),
+            "stages": [
+                {
+                    "name": name,
+                    **score_summary(result),
+                    "paired": gains[name].summary() if name in gains else None,
+                }
+                for name, result in evidence.evaluations.items()
+            ],
+            "output": str(self.output),
+            "report": str(self.report),
+            "best_checkpoint": self.best_checkpoint and str(self.best_checkpoint),
+            "warnings": self.warnings,
+            "refused": self.refused,
+        }
+
+
+class Run:
+    """A run that has passed every check that needs no weights."""
+
+    def __init__(self, config: TrainConfig, context: BuildContext, *, resume: bool = False) -> None:
+        for extension in config.extensions:
+            config = extension.prepare(config)
+        folder = RunFolder(config.output.resolve()) if config.output else None
+        if resume and not folder:
+            raise ConfigError("--resume needs the run's folder as --output.")
+        self._resuming = bool(resume and folder and folder.holds_run)
+        if folder and self._resuming:
+            run_id = folder.manifest()["run_id"]
+            config = config.with_defaults(config.read_toml(folder.config))
+            context = replace(context, pinned=folder.manifest().get("trajectories", {}))
+        else:
+            run_id = f"{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(3)}"
+            if folder:
+                folder.check_unused()
+            if folder and resume:
+                logger.warning("%s holds no run to resume, so a new one begins.", folder.path)
+        # A problem is named after its file, which a resume will read by its absolute path.
+        files = {name: path.resolve() for name, path in config.part(DataConfig).stated().items()}
+        self.plan = plan = Plan(config.model_copy(update=files), context)
+        for warning in plan.leaks:
+            logger.warning("%s", warning)
+        for extension in plan.config.extensions:
+            extension.check(plan)
+        self._loop, self._progress = context.loop, context.progress
+        self._config_text = plan.config.to_toml()
+        self._folder = folder or _new_folder(str(plan.config.task), run_id)
+        self._checkpoints = Checkpoints(
+            self._folder.checkpoints, plan.config.keep_checkpoints, self._annotate
+        )
+        self._checkpoint = self._checkpoints.latest()
+        self._state = RunState(**self._checkpoint.state) if self._checkpoint else RunState(run_id)
+        if self._resuming:
+            check_resumable(plan, self._folder, self._state)
+
+    def execute(self) -> TrainResult:
+        """Load the model, and train and test it."""
+        plan, folder = self.plan, self._folder
+        with ExitStack() as stack:
+            for extension in plan.config.extensions:
+                extension.connect(plan, stack)
+            if len(plan.recorded) == len(plan.stages):
+                keep_few_kernels()  # recorded batches seldom have one size twice
+            backend = plan.model.load(plan.config)
+            stack.enter_context(folder.locked())
+            self._begin(backend)
+            with self._advising_to_resume():
+                with ExitStack() as parts:
+                    session = Session(plan, backend, self._state, folder.path, self._loop, parts)
+                    journal = Journal(folder.path, self._state.step, session.listeners)
+                    evidence = self._train(session, journal)
+                return self._publish(backend, evidence, journal)
+
+    def _begin(self, backend: Backend) -> None:
+        """Take over the folder, and the checkpoint in it."""
+        plan, folder, state = self.plan, self._folder, self._state
+        if not self._resuming:
+            folder.check_unused()  # another run may have begun while the model loaded
+        if self._checkpoints.latest() != self._checkpoint:
+            raise RunError(f"Another process trained in {folder.path} meanwhile. Resume again.")
+        logger.info("The run is in %s.", folder.path)
+        for stage in plan.stages:
+            logger.info("%s", plan.describe(stage))
+        announce_duration(plan, backend, state)
+        if self._checkpoint:  # after the timing, whose cached weights would change the last bits
+            logger.info("Resuming after step %d.", state.step)
+            backend.load(self._checkpoint.folder)
+        folder.describe(state.run_id, plan.fingerprint, self._config_text, plan.trajectories)
+
+    @contextmanager
+    def _advising_to_resume(self) -> Iterator[None]:
+        again = f"ratoon train --output {shlex.quote(str(self._folder.path))} --resume"
+        try:
+            yield
+        except RunInterruptedError as error:
+            raise RunInterruptedError(f"{error} Go on with: {again}") from None
+        except WriteError as error:
+            raise WriteError(f"{error} Once that is mended, go on with: {again}") from error
+        except ServiceError as error:
+            kept = self._checkpoints.latest()
+            saved = "No step was made" if not self._state.step else "No step could be saved"
+            saved = f"Step {kept.state['step']} has a checkpoint" if kept else saved
+            advice = f"{saved}. Once the server works, go on with: {again}"
+            raise ServiceError(f"{error}\n{advice}") from error
+
+    def _train(self, session: Session, journal: Journal) -> Evidence:
+        plan, config, state = self.plan, self.plan.config, self._state
+        test = session.evaluator("test")
+        validation = session.evaluator("validation")
+        trainer = Trainer(
+            backend=session.learner,
+            state=state,
+            journal=journal,
+            checkpoints=self._checkpoints,
+            save_every=config.save_every,
+            validate=partial(validation.evaluate, self._progress, "Validating")
+            if validation.problems
+            else None,
+            progress=self._progress,
+        )
+
+        names = [START, *plan.stages]
+        behind = names[: names.index(state.stage or START)]
+        evaluations = {name: Evaluation.read(self._folder.evaluation(name)) for name in behind}
+        if not behind:
+            evaluations[START] = self._evaluate(test, START)
+        for stage in plan.stages:
+            if stage not in behind:
+                trainer.run(session.stage(stage))
+                evaluations[stage] = self._evaluate(test, stage)
+        return Evidence(evaluations)
+
+    def _evaluate(self, evaluator: Evaluator, stage: str) -> Evaluation:
+        activity = "Testing the starting model" if stage == START else f"Testing after {stage}"
+        evaluation = evaluator.with_sample_answers(evaluator.evaluate(self._progress, activity))
+        self._folder.save_evaluation(stage, evaluation.record())
+        return evaluation
+
+    def _annotate(self, weights: Path) -> None:
+        self.plan.model.renderer.save(weights)
+        write_trained_on(weights, self.plan.trained_on)
+
+    def _publish(self, backend: Backend, evidence: Evidence, journal: Journal) -> TrainResult:
+        config, folder, state = self.plan.config, self._folder, self._state
+        weights = folder.weights(lora=config.lora)
+        with publishing(weights) as draft:
+            backend.export(draft)
+            self._annotate(draft)
+        for warning in self.plan.warnings:
+            logger.warning("%s", warning)
+        title = f"{folder.path.name}: {config.model}"
+        warnings = (*self.plan.leaks, *state.warnings.values(), *self.plan.warnings)
+        page = render_report(title, evidence, journal.lines, warnings, self._config_text)
+        write_atomically(folder.report, page)
+        return TrainResult(
+            output=folder.path,
+            adapter=weights,
+            report=folder.report,
+            best_checkpoint=self._checkpoints.folder(state.best_step) if state.best_step else None,
+            evidence=evidence,
+            warnings=warnings,
+            refused=self.plan.refused,
+        )
+
+
+def _new_folder(task: str, run_id: str) -> RunFolder:
+    name = re.sub(r"[^\w-]", "", task.rpartition(":")[2]) + f"-{run_id}"
+    return RunFolder(Path("runs", name).resolve())
+
+
+def check_resumable(plan: Plan, folder: RunFolder, state: RunState) -> None:
+    """Refuse other problems or settings. A stage that is not yet behind may change its length."""
+    if not state.step:
+        if not folder.finished:
+            return  # nothing was learned yet, so nothing can be lost
+        raise ConfigError(
+            f"{folder.path} is finished and has no checkpoint left, so resuming would overwrite "
+            "it. To train further, start a new run with its weights as --adapter or --model."
+        )
+    ahead = plan.stages[plan.stages.index(state.stage) :] if state.stage in plan.stages else []
+    free = plan.config.marked(Mark.MAY_CHANGE) | {
+        f"{stage}_steps" for stage in ahead or plan.stages
+    }
+    saved = TrainConfig.load(folder.config)
+    changes = [
+        f"{flag(name)} was {getattr(saved, name)} and is now {value}"
+        for name, value in plan.config
+        if name not in free and value != getattr(saved, name)
+    ]
+    if saved.backend != plan.config.backend and (
+        backend_builder(saved).is_hosted or plan.model.is_hosted
+    ):
+        changes.append("an optimizer cannot move to or from a hosted backend")
+    if plan.fingerprint != folder.manifest()["problems"]:
+        changes.append("the task's problems have changed, or the chat template has")
+    if ahead and plan.config.of_stage(ahead[0], "steps") < state.stage_step:
+        changes.append(f"{state.stage} has already made {state.stage_step} steps")
+    if changes:
+        raise ConfigError(
+            f"{folder.path} cannot be resumed: {'; '.join(changes)}. To go on from its weights "
+            "with other settings, start a new run with a checkpoint as --adapter."
+        )

@@ -1,1 +1,0 @@
-"""`eval` and `compare`, and the saved suites that they score on."""

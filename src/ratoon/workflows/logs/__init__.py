@@ -1,1 +1,0 @@
-"""Recorded trajectories: importing, choosing, scoring and writing them."""

@@ -1,1 +1,0 @@
-"""`models`, `promote` and `rollback`: which version of a model is live, and why."""

@@ -1,1 +1,0 @@
-"""`train` and `sweep`: a run, from its settings to its evidence."""

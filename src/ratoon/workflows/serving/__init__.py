@@ -1,1 +1,0 @@
-"""`serve`, with its canary and its dashboard."""

@@ -1,1 +1,0 @@
-"""`simulate` and `bridge`: the market, played or served."""

@@ -1,1 +1,0 @@
-"""`watch`: continuous training in rounds."""

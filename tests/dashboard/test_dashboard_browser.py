@@ -1,0 +1,210 @@
+"""The dashboard of `serve`, in real Chromium."""
+
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from ratoon.core.files import write_atomically
+from ratoon.evaluation.evidence import START, Evidence
+from ratoon.evaluation.report import render_report
+from ratoon.evaluation.results import Evaluation, Trial
+from ratoon.store.store import Store
+from tests.dashboard.dashboards import (
+    add_call,
+    add_comparison,
+    add_suite,
+    add_version,
+    begin_run,
+    episode,
+    group,
+    make_step,
+)
+from tests.serving import serving
+
+MARKUP = (
+    '"></pre></title></svg><img src=/planted onerror=alert(1)><script>alert(2)</script>'
+    "<meta http-equiv=refresh content=0;url=/planted>{{ 7 * 7 }}"
+)
+ONLY_LOOPBACK = ["--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+
+expect.set_options(timeout=30_000)
+
+
+@pytest.fixture(scope="module")
+def browser(chromium):
+    """For this module only, as Playwright keeps an event loop running in its thread."""
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, args=ONLY_LOOPBACK)
+
+
+@contextmanager
+def served(model, folder):
+    url = f"sqlite:///{folder / 'store.sqlite'}"
+    with (
+        serving(model=str(model), database_url=url, runs=folder / "runs") as server,
+        Store(url) as store,
+    ):
+        yield SimpleNamespace(url=server.url, store=store, runs=folder / "runs")
+
+
+@pytest.fixture(scope="module")
+def site(tiny_model, tmp_path_factory):
+    with served(tiny_model, tmp_path_factory.mktemp("site")) as site:
+        yield site
+
+
+@pytest.fixture
+def page(browser, site):
+    """One that must ask nothing of another origin, break no policy, and open no dialog."""
+    asked, faults = [], []
+    with browser.new_context() as context:
+        page = context.new_page()
+        page.on("request", lambda request: asked.append(request.url))
+        page.on("pageerror", faults.append)
+        page.on("dialog", lambda dialog: faults.append(dialog) or dialog.dismiss())
+        page.on("console", lambda note: "net::" in note.text or faults.append(note.text))
+        yield page
+    assert {url for url in asked if not url.startswith(f"{site.url}/dashboard/")} <= {
+        f"{site.url}/"
+    }
+    assert faults == []
+
+
+def follow(page, *labels):
+    for label in labels:
+        page.get_by_role("link", name=label).first.click()
+        page.wait_for_load_state()
+
+
+def test_curves_grow_without_a_reload_and_what_the_reader_opened_stays_open(page, site):
+    journal = begin_run(site.runs / "growing")
+    make_step(journal, 0.25)
+    page.goto(site.url)
+    follow(page, "growing")
+    page.get_by_text("Settings").click()
+    page.evaluate("window.isSamePage = true")
+    reward = page.locator("figure", has_text="Mean reward")
+    expect(reward.locator("b")).to_have_text("0.25")
+
+    make_step(journal, 0.75)
+    with (site.runs / "growing/metrics.jsonl").open("a") as file:
+        file.write('{"step": 3, "stage": "grpo", "avg_sc')
+        file.flush()
+        expect(reward.locator("b")).to_have_text("0.75")
+        file.write('ore": 0.5}\n')
+
+    expect(reward.locator("b")).to_have_text("0.5")
+    assert reward.locator("polyline").evaluate("line => line.points.length") == 3
+    assert reward.locator("polyline").bounding_box()["width"] > 100
+    expect(page.get_by_text("step 3 of 4")).to_be_visible()
+    expect(page.get_by_text("grpo_steps")).to_be_visible()
+    assert page.evaluate("window.isSamePage")
+
+
+def test_a_page_says_when_it_is_stale_and_recovers(page, site):
+    page.goto(f"{site.url}/dashboard/windows")
+    page.route("**/windows", lambda route: route.abort())
+    expect(page.locator("#live")).to_have_text("Stale")
+
+    page.unroute("**/windows")
+    add_call(site.store, window="after the outage")
+
+    expect(page.locator("main")).to_contain_text("after the outage")
+    expect(page.locator("#live")).to_have_text("Live")
+
+
+def test_rollouts_stand_side_by_side_in_light_and_dark_and_fit_a_phone(page, site):
+    episodes = episode("oats", 0.0, taste=0.5), episode("rice" * 200, 1.0, taste=0.75)
+    make_step(begin_run(site.runs / "pair"), 0.5, group(*episodes))
+    page.goto(site.url)
+    follow(page, "pair", "Rollouts")
+    background = "getComputedStyle(document.body).backgroundColor"
+
+    best, worst = (page.locator("article", has_text=t).bounding_box() for t in ("rice", "oats"))
+    light = page.evaluate(background)
+    page.emulate_media(color_scheme="dark")
+    page.set_viewport_size({"width": 375, "height": 700})
+
+    assert best["y"] == worst["y"]
+    assert best["x"] + best["width"] < worst["x"]
+    assert page.evaluate(background) != light
+    assert page.evaluate("document.documentElement.scrollWidth") <= 375
+
+
+def test_what_a_model_or_a_user_wrote_stays_text_on_every_page(page, site, tmp_path):
+    store, text = site.store, MARKUP
+    journal = begin_run(site.runs / "<b>marked", model=text)
+    call = {"role": text, "content": None, "tool_calls": [{"name": text}]}
+    episodes = episode(f"{text}\0\ud83d", 1.0, text, text, **{text: 1.0}), episode(call, 0.0, text)
+    make_step(journal, 0.5, group(*episodes, problem=text), **{f"reward/{text}": 1.0})
+    version = add_version(store, text, tmp_path, source=text, config={text: text})
+    store.registry.decline(version, {"reasons": [text]})
+    add_call(store, window=text)
+    add_comparison(store, text, text, error=text)
+    add_suite(store, text, [0.5], policy=text)
+    tour = ["<b>marked", "Rollouts", "Runs", "Windows"]
+    tour += [label for section in ("Models", "Comparisons", "Suites") for label in (section, text)]
+
+    page.goto(site.url)
+    for label in tour:
+        follow(page, label)
+        expect(page.locator("main")).to_contain_text(text)
+        assert page.locator("main :is(img, script, meta), [onerror]").count() == 0
+        if label == "Rollouts":
+            assert page.locator("article pre").first.text_content() == text + r"\x00\ud83d"
+
+    add_suite(store, text, [0.5], policy=f"{text} again")
+    expect(page.locator("main")).to_contain_text(f"{text} again")
+    assert page.locator("main :is(img, script, meta), [onerror]").count() == 0
+
+
+def test_what_a_model_or_a_user_wrote_stays_text_in_a_runs_report(browser, tmp_path):
+    text, path = MARKUP, tmp_path / "report.html"
+    messages = episode(f"said {text}\ud83d", 1.0, text).messages
+    trials = [
+        Trial(text, 1.0, label=text, prediction=f"{text}!", messages=messages, level=f"{text}{n}")
+        for n in range(2)
+    ]
+    result = Evaluation("balanced accuracy", (*trials, Trial(f"{text}?", None, error=text)))
+    metrics = [{"stage": "grpo", "step": 1, f"reward/{text}": 0}]
+    evidence = Evidence({START: result, "grpo": result})
+    write_atomically(path, render_report(text, evidence, metrics, [text], text))
+
+    with browser.new_context() as context:
+        page = context.new_page()
+        page.goto(path.as_uri())
+
+        assert page.title() == text
+        assert page.locator(".sample pre").last.text_content() == rf"said {text}\ud83d"
+        assert page.locator("body :is(img, script, meta), [onerror]").count() == 0
+
+
+def test_the_browser_itself_refuses_a_script_that_is_not_the_dashboards(browser, site):
+    def planting(route):
+        answer = route.fetch()
+        route.fulfill(response=answer, body=answer.text() + "<script>window.ran = true</script>")
+
+    with browser.new_context() as context:
+        page = context.new_page()
+        page.route("**/models", planting)
+        page.goto(f"{site.url}/dashboard/models")
+
+        expect(page.locator("#live")).to_have_text("Live")
+        assert page.evaluate("[document.scripts.length, window.ran]") == [2, None]
+
+
+def test_with_a_key_the_browser_gives_it_as_the_password(
+    browser, tiny_model, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("RATOON_API_KEY", "a-long-enough-secret")
+    with served(tiny_model, tmp_path) as site:
+        for password, status in [("wrong", 401), ("a-long-enough-secret", 200)]:
+            page = browser.new_page(http_credentials={"username": "", "password": password})
+            assert page.goto(site.url).status == status
+
+        begin_run(site.runs / "behind the key")
+
+        expect(page.locator("main")).to_contain_text("behind the key")
+        page.close()
