@@ -107,7 +107,10 @@ def test_a_sweep_goes_on_past_a_failure_reports_it_and_can_be_resumed(cli, short
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["train", "--task", "should-respond", "--no-constrain"], "it is for --task trading"),
+        (
+            ["train", "--task", "should-respond", "--no-constrain"],
+            "it is for --task classify or trading",
+        ),
         (["train", "--task", "should-respond", "--difficulty", "hard"], "it is for --task trading"),
         (["train", "--task", "trading", "--judge-model", "m"], "--judge-model does not apply"),
         (["train", "--task", "trading", "--eval-data", "f"], "--eval-data does not apply"),
