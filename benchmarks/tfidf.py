@@ -45,7 +45,7 @@ def main() -> None:
 
     answers = zip(problems["test"], best.predict(rows["test"]), strict=True)
     trials = (Trial(p.id, float(said == p.label), family=p.family) for p, said in answers)
-    simple, learned = Evaluation("accuracy", tuple(trials)), run.evaluation("sft")
+    simple, learned = Evaluation("accuracy", tuple(trials)), Evaluation.read(run.evaluation("sft"))
     print(f"TF-IDF with C = {best.C}: {simple.describe(simple.estimate)}")
     print(f"The run: {learned.describe(learned.estimate)}")
     print(f"The run's paired lead: {learned.describe(compare(simple, learned).gain, '+')}")

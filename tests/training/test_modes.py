@@ -86,7 +86,7 @@ def test_the_ratio_comes_from_the_flag_then_the_environment_then_the_default(liv
     monkeypatch.setenv("HYBRID_ONLINE_RATIO", " 0.5 ")
     assert (ratio(), ratio(hybrid_online_ratio=0)) == (0.5, 0)
     monkeypatch.setenv("HYBRID_ONLINE_RATIO", "20")
-    with pytest.raises(ratoon.ConfigError, match="HYBRID_ONLINE_RATIO .* less than or equal to 1"):
+    with pytest.raises(ratoon.ConfigError, match=r"HYBRID_ONLINE_RATIO .* less than or equal to 1"):
         ratio()
 
 

@@ -32,7 +32,7 @@ from ratoon.rollout.player import Player
 from ratoon.store.runs import names_version
 from ratoon.store.store import open_store
 from ratoon.tasks.builder import BuildContext
-from ratoon.tasks.classify import ClassifyTask, warn_of_unknown_labels
+from ratoon.tasks.classify import ClassifyTask, LabelledTask, warn_of_unknown_labels
 from ratoon.tasks.logs.task import LogsTask
 
 logger = logging.getLogger(__name__)
@@ -110,6 +110,9 @@ def evaluate(*, progress: Progress = no_progress, **settings: Any) -> EvalResult
             raise ConfigError(f"{name} was trained on the suite, so it cannot be its --baseline.")
         if isinstance(eval_set.task, ClassifyTask) and model.renderer.labels:
             warn_of_unknown_labels(eval_set.problems, model.renderer.labels)
+        wants_label = isinstance(eval_set.task, LabelledTask) and eval_set.task.labels
+        if wants_label and config.adapter and not model.renderer.labels:
+            logger.warning("%s was not trained to answer with a label, as it must here.", name)
         dump = DumpSetup(eval_set) if config.dump else None
 
         groups: list[Group] = []

@@ -141,11 +141,6 @@ class Settings(BaseModel):
         return config
 
     @classmethod
-    def load(cls, file: Path) -> Self:
-        """The settings that were saved in a file."""
-        return cls.checked(cls.read_toml(file))
-
-    @classmethod
     def checked(cls, settings: Mapping[str, Any], origin: Path | None = None) -> Self:
         """Validate settings. Each wrong one is named as a key of ``origin``, or else as a flag."""
         try:

@@ -140,7 +140,7 @@ def _own_test(candidate: Candidate, samples: int) -> dict[str, Any]:
         raise ConfigError(
             "The candidate is from no run, so say what to judge it on: --suite or --task."
         )
-    run = TrainConfig.checked(candidate.details["config"])
+    run = TrainConfig.checked(TrainConfig.upgraded(candidate.details["config"]))
     settings = {name: value for name, value in run.without_logs().stated().items() if name in FIXED}
     # Several samples need a temperature, which is then chosen for them.
     temperature = run.eval_temperature or (None if samples > 1 else 0.0)

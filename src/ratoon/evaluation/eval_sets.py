@@ -113,7 +113,7 @@ def reopen_suite(saved: SavedSuite, given: Config, context: BuildContext) -> Eva
             f"The suite {saved.name} was saved with Python objects as its task or rewards. "
             "Pass the same ones again, from Python."
         )
-    config = given.with_defaults(saved.settings)
+    config = given.with_defaults(given.upgraded(saved.settings))
     _check_code(saved, [str(config.task), *config.reward])
     if config.builder.rules(saved) != saved.rules:
         raise ConfigError(

@@ -108,7 +108,7 @@ class ConstrainConfig(Settings):
     """Which task, and how it is learned and tested."""
 
     constrain: bool = True
-    """Hold trading's replies to the open actions, and classify's to the labels."""
+    """Hold replies to the task's labels, or to the actions that are open in trading."""
 
 
 @dataclass(frozen=True)
@@ -151,6 +151,8 @@ class TaskBuilder(ProblemsConfig):
     """The settings of a run that the task fixes."""
     on_rows: ClassVar[bool] = False
     """It learns from its own rows, and has no world in which logs could be tested."""
+    earlier_values: ClassVar[Mapping[str, Any]] = {}
+    """For a setting that is newer than some saved runs and suites, the value that those had."""
     shares_world: ClassVar[bool] = False
     """A server makes its worlds, so they cannot be saved, and are played only by the run."""
 

@@ -25,7 +25,13 @@ _TEST, _VALIDATION = HoldOut(0.2, 2000), HoldOut(0.05, 300)
 _SHOWN = 5
 
 
-class ClassifyTask(Task):
+class LabelledTask(Task):
+    """A task whose answer is one of a few labels, which are saved with the trained weights."""
+
+    labels: Sequence[str] = ()
+
+
+class ClassifyTask(LabelledTask):
     """Learns to write each text's label, as any reply is learned.
 
     So the weights answer with a label wherever they run. Ratoon also holds them to the labels.

@@ -33,6 +33,16 @@ class TaskConfig(ProblemsConfig, RowsConfig, RewardConfig, LogsTaskConfig, Model
         settings = cls.overlay(cls.read_toml(Path(file)) if file else {}, settings)
         return super().read(with_data_files(settings, cls.data_split(settings)))
 
+    @classmethod
+    def load(cls, file: Path) -> Self:
+        """The settings that a run saved."""
+        return cls.checked(cls.upgraded(cls.read_toml(file)))
+
+    @staticmethod
+    def upgraded(saved: Mapping[str, Any]) -> dict[str, Any]:
+        """The settings of a saved run or suite, with any that its release did not have yet."""
+        return {**BUILDERS.get(saved.get("task", ""), OwnBuilder).earlier_values, **saved}
+
     @staticmethod
     def data_split(settings: Mapping[str, Any]) -> str:
         """The split that ``data`` stands for, if it is a data set with several."""

@@ -19,7 +19,7 @@ from ratoon.evaluation.trained_on import as_held_out, leaks, marks_of, read_trai
 from ratoon.formats.labelled import label_key
 from ratoon.rollout.replay import demonstrate, replay
 from ratoon.tasks.builder import BuildContext
-from ratoon.tasks.classify import ClassifyTask
+from ratoon.tasks.classify import LabelledTask
 from ratoon.tasks.logs.task import LogsTask
 from ratoon.tasks.settings import checked_problems
 from ratoon.training import fitting
@@ -132,7 +132,7 @@ class Plan:
     def _set_labels(self) -> None:
         """A classifier keeps the labels that it had. One that learns another task is none."""
         renderer = self.model.renderer
-        if isinstance(self.task, ClassifyTask):
+        if isinstance(self.task, LabelledTask) and self.task.labels:
             before = () if self.model.config.reset_adapter else renderer.labels
             by_key = {label_key(label): label for label in (*before, *self.task.labels)}
             renderer.labels = tuple(sorted(by_key.values()))

@@ -111,7 +111,7 @@ class Run:
         self._resuming = bool(resume and folder and folder.holds_run)
         if folder and self._resuming:
             run_id = folder.manifest()["run_id"]
-            config = config.with_defaults(config.read_toml(folder.config))
+            config = config.with_defaults(config.load(folder.config).stated())
             context = replace(context, pinned=folder.manifest().get("trajectories", {}))
         else:
             run_id = f"{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(3)}"

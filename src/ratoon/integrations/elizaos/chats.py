@@ -14,10 +14,11 @@ from importlib import resources
 from typing import Literal, TypeVar
 
 from ratoon.core.task import Split
+from ratoon.integrations.elizaos.view import Action, Channel, Line
 
-Action = Literal["RESPOND", "IGNORE", "STOP"]
-
-Setting = Literal["chatter", "agent spoke", "agent spoke to others", "person spoke", "direct"]
+Setting = Literal[
+    "chatter", "agent spoke", "agent spoke to others", "person spoke", "direct", "crowd"
+]
 
 _Target = Literal["agent", "other"]
 
@@ -37,7 +38,6 @@ LABELS: dict[str, tuple[Action, str]] = {
     "stop": ("STOP", "Stop {agent} (me)"),
 }
 
-Channel = Literal["direct", "group", "voice"]
 
 _T = TypeVar("_T")
 
@@ -166,6 +166,27 @@ MOVES: dict[Setting, dict[Move, float]] = {
 }
 
 
+# For views, which leave the model free to learn more: a name anywhere in a line, and crowds.
+_NAMED_INSIDE = {
+    Move("addressed", "calls", about="agent"): 16,
+    Move("other addressed", "calls", about="other"): 5,
+    Move("stop", "named_stops", about="agent"): 7,
+    Move("other told to stop", "named_stops", about="other"): 2,
+    Move("talked about", "mentions", about="agent"): 6,
+    Move("ambient", "nouns", about="agent"): 1.5,
+}
+_IN_A_CROWD: dict[Move, float] = {
+    Move("addressed", "calls", about="agent"): 6,
+    Move("addressed", "advice", to="agent"): 4,
+    Move("addressed", "reports", to="agent"): 4,
+    Move("other addressed", "advice", to="other"): 8,
+    Move("other addressed", "reports", to="other"): 6,
+    Move("stop", "stops", to="agent"): 6,
+}
+_CROWDS = 0.35
+"""The share of group chats in which several conversations cross."""
+
+
 @dataclass(frozen=True)
 class Typist:
     """Turns phrases into lines. Its choices never depend on a line's label."""
@@ -252,22 +273,26 @@ class Case:
     phrase: str
 
 
-def phrasebook(split: Split) -> dict[str, list[str]]:
+def phrasebook(split: Split, *, varied: bool = False) -> dict[str, list[str]]:
     """Return the names, topics and phrasings that belong to a split, by list name."""
-    source = resources.files(__package__).joinpath("phrases.toml").read_text(encoding="utf-8")
-    return {
-        key: [entry for i, entry in enumerate(entries) if i % _PERIOD in _POSITIONS[split]]
-        for key, entries in tomllib.loads(source).items()
-    }
+    book: dict[str, list[str]] = {}
+    for file in ("phrases.toml", "more_phrases.toml")[: 1 + varied]:
+        source = resources.files(__package__).joinpath(file).read_text(encoding="utf-8")
+        for key, entries in tomllib.loads(source).items():
+            own = [entry for i, entry in enumerate(entries) if i % _PERIOD in _POSITIONS[split]]
+            book.setdefault(key, []).extend(own)
+    return book
 
 
-def generate(split: Split, count: int, seed: int = 0) -> list[Case]:
+def generate(split: Split, count: int, seed: int = 0, *, varied: bool = False) -> list[Case]:
     """Return `count` distinct cases, the same ones for the same arguments.
 
     A training scene yields four consecutive cases with mixed labels. In the other splits every
-    case has its own scene.
+    case has its own scene. `varied` adds crowded channels and more phrasings, which a model can
+    learn from views, but not from whole prompts in the same time.
     """
-    writer = _Writer(phrasebook(split), random.Random(f"should-respond/{split}/{seed}"))
+    rng = random.Random(f"should-respond/{split}/{seed}")
+    writer = _Writer(phrasebook(split, varied=varied), rng, varied)
     size = CASES_PER_TRAIN_SCENE if split == "train" else 1
     cases: list[Case] = []
     seen: set[object] = set()
@@ -301,8 +326,8 @@ class _Scene:
 class _Writer:
     """Writes scenes from one split's phrases."""
 
-    def __init__(self, phrases: dict[str, list[str]], rng: random.Random) -> None:
-        self._rng = rng
+    def __init__(self, phrases: dict[str, list[str]], rng: random.Random, varied: bool) -> None:
+        self._rng, self._varied = rng, varied
         self._typist = Typist(rng)
         self._names = phrases["names"]
         self._decks = {key: _deck(entries, rng) for key, entries in phrases.items()}
@@ -313,16 +338,22 @@ class _Writer:
         Moves that differ only in whom they name share their wording, which makes minimal pairs.
         """
         scene = self._scene()
-        history, sequels = self._history(scene)
+        sequels: list[str] = []
+        if scene.setting == "crowd":
+            history, moves = self._crowd(scene)
+        else:
+            (history, sequels), moves = self._history(scene), MOVES[scene.setting]
+        if self._varied and scene.setting not in ("crowd", "direct"):
+            moves = moves | _NAMED_INSIDE
         names = {"agent": scene.agent, "other": scene.other, None: ""}
         unpaired: dict[tuple[str, bool], tuple[Move, str, str]] = {}
         cases = []
-        for move in self._moves(scene.setting)[:size]:
+        for move in self._moves(moves)[:size]:
             shape = (move.phrases, move.to is not None)
             if shape in unpaired and unpaired[shape][0] != move:
                 _, phrase, template = unpaired.pop(shape)
             else:
-                goes_on = move.phrases == "follow_ups"
+                goes_on = move.phrases in ("follow_ups", "advice", "reports")
                 phrase = sequels.pop() if goes_on and sequels else next(self._decks[move.phrases])
                 lead = self._phrase("ambient") if not goes_on and self._typist.chance(0.15) else ""
                 template = self._typist.template(
@@ -344,12 +375,14 @@ class _Writer:
         agent, *names = self._rng.sample(self._names, 4)
         people = [pick(_HANDLES).format(name.lower()) if chance(0.3) else name for name in names]
         setting = "direct" if channel == "direct" else pick(_SHARED_SETTINGS)
+        if self._varied and channel == "group" and chance(_CROWDS):
+            setting = "crowd"
         return _Scene(channel, setting, pick(_AGENT_NAMES).format(agent), *people)
 
-    def _moves(self, setting: Setting) -> list[Move]:
+    def _moves(self, weights: dict[Move, float]) -> list[Move]:
         """Draw a training scene's worth of moves that do not all have one label."""
         while True:
-            moves = [self._typist.pick(MOVES[setting]) for _ in range(CASES_PER_TRAIN_SCENE)]
+            moves = [self._typist.pick(weights) for _ in range(CASES_PER_TRAIN_SCENE)]
             if len({LABELS[move.kind][0] for move in moves}) > 1:
                 return moves
 
@@ -396,6 +429,48 @@ class _Writer:
         adviser = scene.other if scene.setting == "person spoke" else scene.agent
         named = not direct and chance(0.85 if adviser == scene.agent else 0.3)
         return [*lines, line(asker, question, adviser * named), line(adviser, answer)], sequels
+
+    def _crowd(self, scene: _Scene) -> tuple[list[Line], dict[Move, float]]:
+        """Two conversations that cross, and the last lines whose label follows from them.
+
+        In each, one person has a problem and another advises. The agent is in one of them, and the
+        speaker in either. A line without a name goes on with the speaker's own conversation.
+        """
+        rng, chance = self._rng, self._typist.chance
+        with_agent = chance(0.5)
+        partner, stranger = (scene.agent, scene.other) if with_agent else (scene.other, scene.agent)
+        pairs = [
+            rng.sample(pair, 2) for pair in ([scene.speaker, partner], [stranger, scene.bystander])
+        ]
+        threads = [self._thread(*pair) for pair in pairs]
+        lines: list[Line] = []
+        while threads := [thread for thread in threads if thread]:
+            lines.append(rng.choice(threads).pop(0))
+        last_other = next(who for who, _ in reversed(lines) if who != scene.speaker)
+        is_named = any(
+            {speaker, name} == {scene.speaker, partner} and name.lower() in text.lower()
+            for speaker, text in lines
+            for name in (scene.speaker, partner)
+        )
+        moves: dict[Move, float] = {**_IN_A_CROWD}
+        if is_named or last_other == partner:  # or else a reader could not tell either
+            phrases = "reports" if pairs[0][0] == scene.speaker else "advice"
+            moves[Move("thread" if with_agent else "other thread", phrases)] = 45
+        if not with_agent:
+            moves[Move("ambient", "problems")] = 6
+        return lines, moves
+
+    def _thread(self, asker: str, adviser: str) -> list[Line]:
+        """A problem, then advice and reports in turn, which often name whom they are for."""
+        turns = [(asker, "problems", "")]
+        turns += [(adviser, "advice", asker), (asker, "reports", adviser)] * 2
+        start = self._typist.pick({0: 60, 1: 40})
+        lines = []
+        for speaker, phrases, to in turns[start : start + self._rng.randint(1 + start, 3 + start)]:
+            named = bool(to) and self._typist.chance(0.55)
+            template = self._typist.template("group", self._phrase(phrases), addressed=named)
+            lines.append((speaker, self._typist.fill(template, to, "")))
+        return lines
 
     def _phrase(self, key: str) -> str:
         return self._on_topic(next(self._decks[key]))

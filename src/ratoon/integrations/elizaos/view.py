@@ -1,0 +1,100 @@
+"""The short view of a chat that the gate reads, whichever prompt the chat came in.
+
+A small model is poor at matching names, and pays for every token. So the view does the matching:
+the agent is always Bot, the author of the last line is Ann, and everybody else is Tom. It keeps
+only the lines that bear on whom the last one is for.
+"""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Literal, NamedTuple, get_args
+
+Action = Literal["RESPOND", "IGNORE", "STOP"]
+Channel = Literal["direct", "group", "voice"]
+Line = tuple[str, str]
+"""A speaker and a text."""
+
+ACTIONS: tuple[Action, ...] = get_args(Action)
+AGENT, AUTHOR, OTHER = "Bot", "Ann", "Tom"
+LINES_READ = 12
+
+_RECENT_LINES = 2
+_EARLIER_CHARS, _AGENT_CHARS, _LAST_CHARS = 30, 60, 160
+_TITLES = {"the", "its", "mrs", "miss", "sir", "aunt", "uncle", "captain", "professor", "doctor"}
+# Chinese, Japanese and Korean put no space beside a name, so their letters do not continue one.
+_LETTER = r"[^\W\u2e80-\uffff]"
+_ROLE = re.compile(rf"\b({AGENT}|{AUTHOR}|{OTHER})\b")
+
+
+class Room(NamedTuple):
+    """What the gate decides on. The last of the lines is the message that was received."""
+
+    agent: str
+    channel: Channel
+    lines: Sequence[Line]
+
+
+def view(room: Room) -> str:
+    """The room in about 50 tokens."""
+    lines = room.lines[-LINES_READ:]
+    roles = {speaker: OTHER for speaker, _ in lines} | {lines[-1][0]: AUTHOR, room.agent: AGENT}
+    rename = _renamer(roles)
+    *earlier, (_, last) = [(roles[speaker], rename(text)) for speaker, text in lines]
+    latest_of = {speaker: index for index, (speaker, _) in enumerate(earlier)}
+    kept = {latest_of.get(AGENT), *range(len(earlier))[-_RECENT_LINES:]}
+    shown: list[str] = [room.channel]
+    for index, (speaker, text) in enumerate(earlier):
+        if index in kept:
+            most = _AGENT_CHARS if speaker == AGENT else _EARLIER_CHARS
+            shown.append(f"{speaker}: {_shortened(text, most)}")
+    partners = " and ".join(role for role in (AGENT, OTHER) if _talk(earlier, role))
+    author = f"{AUTHOR} (with {partners})" if partners else AUTHOR
+    return "\n".join([*shown, f"{author}: {_shortened(last, _LAST_CHARS)}"])
+
+
+def _talk(lines: Sequence[Line], role: str) -> bool:
+    """Whether the author has named someone in this role, or has been named by them."""
+    return any(
+        {speaker, named} == {AUTHOR, role}
+        for speaker, text in lines
+        for named in _ROLE.findall(text)
+    )
+
+
+def _renamer(roles: dict[str, str]) -> Callable[[str], str]:
+    """Replaces each speaker's name in a text, in any letter case, and any other @handle."""
+    whole = {name.casefold(): role for name, role in roles.items() if name.strip()}
+    # A part of a name may be a common word, as in "Code Helper", so its letter case counts.
+    short = {part: role for name, role in roles.items() if (part := _short_name(name))}
+    patterns = [
+        *(
+            f"(?i:{re.escape(name)})"
+            for name in sorted(roles, key=len, reverse=True)
+            if name.strip()
+        ),
+        *map(re.escape, short),
+        r"(?<=@)\w+",
+    ]
+    names = re.compile(rf"(?<!{_LETTER})@?({'|'.join(patterns)})(?!{_LETTER})")
+
+    def role_of(found: re.Match[str]) -> str:
+        role = whole.get(found[1].casefold()) or short.get(found[1], OTHER)
+        return "@" * found[0].startswith("@") + role
+
+    return lambda text: names.sub(role_of, " ".join(text.split()))
+
+
+def _short_name(name: str) -> str | None:
+    """What people call "Dr. Byte" or "marta_k"."""
+    parts = (part for part in re.findall(r"[^\W\d_]{3,}", name) if part.lower() not in _TITLES)
+    return next((part for part in parts if part != name), None)
+
+
+def _shortened(text: str, most: int) -> str:
+    """A long text keeps its beginning and its end, and any of our names between them."""
+    if len(text) <= most:
+        return text
+    head = text[: 2 * most // 3].rsplit(" ", 1)[0]
+    tail = text[-(most // 3) :].split(" ", 1)[-1]
+    between = dict.fromkeys(_ROLE.findall(text[len(head) : len(text) - len(tail)]))
+    return " ".join([head, *between, "...", tail])
