@@ -1,4 +1,4 @@
-"""The arithmetic that a step needs if each of its passes computes each distinct token once."""
+"""The floating-point operations that a step needs if each pass computes each token only once."""
 
 import time
 from collections.abc import Callable
@@ -12,11 +12,11 @@ from ratoon.backends.torch import layers as products
 
 
 def operations(workload: Workload, config: PreTrainedConfig) -> dict[str, float]:
-    """Floating-point operations by phase, in matrix products alone.
+    """Floating-point operations by phase, counting only matrix products.
 
-    A weight costs 2 a token forwards, and a frozen one 2 more backwards. A pair of query and key
-    costs 4 for each unit of the heads' width forwards, and 8 backwards. The adapter counts only
-    in the update, since the other phases could add it to the weights first.
+    Per token, a weight costs 2 in the forward pass and, if frozen, 2 more in the backward pass. A
+    query-key pair costs 4 per head dimension forwards and 8 backwards. The adapter counts only in
+    the update, since the other phases could merge it into the weights.
     """
     episodes = workload.prompts * workload.answers
     written = workload.turns * workload.answer_tokens
@@ -55,6 +55,9 @@ def cpu_rate(size: int = 2048) -> float:
     """Operations a second in a large float32 product, by the quicker of torch's two libraries.
 
     A shared machine's rate can halve within a minute, so take it next to what is timed.
+
+    Decoding's thin products and the update's attention run well below this rate, at 40 to 75
+    GFLOP/s, so a real step cannot reach the limit without custom kernels.
     """
     matrix = torch.randn(size, size)
     ways: list[Callable[[], object]] = [lambda: matrix @ matrix]

@@ -2,6 +2,9 @@
 
 What the run's own process must do alone is measured on this machine. The GPUs' and the network's
 rates are assumed, and are flags.
+
+Scaling further would need learners that sum gradients among themselves, and workers that keep their
+own records.
 """
 
 import argparse
@@ -34,7 +37,7 @@ AGENT, MODEL = WORKLOADS["agent"], SHAPES["4B"]
 
 @dataclass
 class Others:
-    """Stands for workers and learners that take no time, but must be sent their work."""
+    """A stand-in for workers and learners that compute instantly, to time sending them work."""
 
     played: bytes
 

@@ -58,7 +58,7 @@ def equal(rng: Generator, shape: str, n: int, stated: Range | None = None) -> st
 
 
 def opposed(rng: Generator, n: int) -> str:
-    """On each problem one side, as likely either, is as far ahead as it can be."""
+    """On each problem one side, chosen by a coin flip, scores 1 and the other 0."""
     a = 1.0 * (rng.random(n) < 0.5)
     return judge(a, 1 - a, stated=UNIT)
 
@@ -121,10 +121,10 @@ def canary(
     drift: float = 0.0,
     stated: Range | None = None,
 ) -> str:
-    """The verdict on a canary whose rewards are drawn by ``rival``, or else as the live one's.
+    """The verdict on a canary with rewards from ``rival``, by default the same as ``live``.
 
-    Given ``users``, they come back, a few of them very often, and each has a bias as large as the
-    noise.
+    With ``users``, requests come from that many returning users, a few of them very active. Each
+    user has a bias as large as the noise.
     """
     who, common = np.arange(requests), np.linspace(0, drift, requests)
     if users:

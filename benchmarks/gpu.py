@@ -1,6 +1,9 @@
 """Time a GRPO step on a CUDA GPU, by Ratoon and by TRL's method: python benchmarks/gpu.py
 
 It needs no network, and no packages but torch, transformers and peft.
+
+The models have random bfloat16 weights in the shapes of Qwen3-0.6B and 4B. The targets on an H100
+are five times the speed of TRL's method, and 35 % of the card's peak rate.
 """
 
 import argparse

@@ -15,7 +15,7 @@ PHASES = "sample", "reference", "update"
 COLUMNS = *map(str.title, PHASES), "Step", "Memory", "GFLOP/s"
 
 Seconds = dict[str, float]
-"""Of each phase that a step has, of the whole "step", and of one matrix "operation" around it."""
+"""The time of each phase, of the whole "step", and of one floating-point "operation"."""
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Cost:
     peak_memory_gb: float
 
     def cells(self) -> list[str]:
-        """Those of `COLUMNS`."""
+        """The table cells under `COLUMNS`."""
         times = [self.seconds.get(phase) for phase in (*PHASES, "step")]
         sizes = f"{self.peak_memory_gb:.1f} GB", f"{1e-9 / self.seconds['operation']:.0f}"
         return [*(f"{t:.1f} s" if t else "" for t in times), *sizes]

@@ -32,7 +32,7 @@ RUNS = {
 
 @dataclass
 class Clock:
-    """Hears a run's progress, and interrupts it after the step that ends nearest to a limit."""
+    """A progress callback that interrupts a run after the step that ends nearest to ``limit``."""
 
     limit: float
     steps: int = 0

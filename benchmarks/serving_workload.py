@@ -50,7 +50,7 @@ class Question:
 
 
 def questions(count: int, seed: int, most_tokens: int) -> list[Question]:
-    """Each differs from the others within its first few tokens."""
+    """Random questions, which all differ within their first few tokens."""
     luck = random.Random(seed)
     return [
         Question(

@@ -1,6 +1,9 @@
 """Time training steps of Ratoon and of TRL, one after the other, each in a fresh process.
 
 uv run --with trl==1.20.0 benchmarks/suite.py
+
+The targets are 10, 20, 1.5 and 4 times TRL's speed on gate, agent, long answer and supervised, and
+70, 70 and 60 % of the arithmetic limit on gate, agent and episode.
 """
 
 import argparse
@@ -14,7 +17,7 @@ from workloads import WORKLOADS, Workload
 from ratoon.backends.torch import hardware
 
 MICRO_BATCHES = {"gate": 4, "agent": 4, "long answer": 8, "supervised": 4}
-"""TRL's, unless --micro-batch gives some to try. TRL is not timed on episodes."""
+"""TRL's micro-batch sizes, unless --micro-batch gives others. TRL is not timed on "episode"."""
 
 
 def quickest_trl(workload: Workload, sizes: list[int], steps: int) -> tuple[int, Cost]:
@@ -23,7 +26,7 @@ def quickest_trl(workload: Workload, sizes: list[int], steps: int) -> tuple[int,
 
 
 def options(workload: Workload) -> dict[str, Workload]:
-    """The workload with settings that change the mathematics, and so have no ratio."""
+    """Variants of the workload that change the computation, and so are not compared with TRL."""
     changed = {"--lora-layers 10": replace(workload, lora_layers=10)}
     if hardware.detect("cpu").precision == "bfloat16":
         changed["--precision bfloat16"] = replace(workload, precision="bfloat16")

@@ -59,12 +59,12 @@ class StandInJudge(BaseHTTPRequestHandler):
         self.wfile.write(json.dumps({"choices": [{"message": message}]}).encode())
 
     def log_message(self, *_: object) -> None:
-        """Requests are not worth a line each."""
+        """Silence the request log."""
 
 
 @contextmanager
 def judge_flags(model: str | None, url: str | None) -> Iterator[list[str]]:
-    """Those of the user's judge, or else of the stand-in, which answers until the block ends."""
+    """Yield the flags for the user's judge, or else for a stand-in served until the block ends."""
     if model:
         yield ["--judge-model", model, *(["--judge-url", url] if url else [])]
         return

@@ -1,7 +1,10 @@
 """A delayed reward: what is sown in the second turn pays in the fourth, and the rest is noise.
 
 ratoon train --task examples/harvest.py:Harvest
-ratoon train --task examples/harvest.py:Harvest --credit episode   # the tips drown the harvest
+ratoon train --task examples/harvest.py:Harvest --credit episode   # no per-turn credit
+
+With SmolLM2 the harvest reward begins to rise near step 27 of 45 under the first command. It has
+not been trained with the second.
 """
 
 import random
@@ -10,7 +13,7 @@ from ratoon import Outcome, Policy, Problem, Task
 
 CROPS = {"wet": "oats", "dry": "beans"}  # which the model is never told
 GREETINGS = ["Hello", "Good day", "Welcome", "Greetings"]
-TIPS = [10.0, 0.0, 0.2, 0.2]  # the deviation of each turn's luck
+TIPS = [10.0, 0.0, 0.2, 0.2]  # the standard deviation of each turn's random reward
 DEFAULTS = {
     "credit": "return",
     "max_tokens": 12,

@@ -10,7 +10,7 @@ from ratoon.core.errors import DataError
 
 Fields = Mapping[str, Any]
 
-_NEEDS = {
+_REQUIRED_FIELDS = {
     "buy": ("market", "amount"),
     "sell": ("market", "amount"),
     "open_perp": ("ticker", "size"),
@@ -51,7 +51,7 @@ _SPELLINGS = {
     "join_group_chat": {"action": "join_group"},
     "reply_chat": {"action": "group_message"},
 }
-_BABYLON = {
+_BABYLON_SOCIAL = {
     "post": ("post", "content"),
     "comment": ("comment", "postId", "content"),
     "reply_comment": ("comment", "commentId", "postId", "content"),
@@ -70,7 +70,8 @@ _BABYLON = {
     "request_payment": ("request_payment", "recipientId"),
     "share_information": ("share_info", "recipientId"),
 }
-"""Babylon's social actions: the name here, and the parameters needed, the target first."""
+"""For each of Babylon's social actions: Ratoon's name, then its required parameters, target
+first."""
 
 _BABYLON_SIDES = {
     "prediction": ("buy_yes", "buy_no", "sell_yes", "sell_no", "close_position"),
@@ -79,7 +80,7 @@ _BABYLON_SIDES = {
 _BABYLON_STAKE = 100
 """What Babylon trades if no amount is given."""
 
-_LARGEST = 1e100
+_MAX_NUMBER = 1e100
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,7 @@ class Decision:
     """A known action with all the fields that it needs."""
 
     action: str
-    """One name for all spellings: ``open_short`` is ``open_perp`` with the side ``short``."""
+    """The canonical name: ``open_short`` becomes ``open_perp`` with the side ``short``."""
     target: str | None = None
     """The market, ticker, position, recipient or group, or the text of a post."""
     amount: float | None = None
@@ -99,19 +100,19 @@ class Decision:
 
 
 def as_number(value: object) -> float | None:
-    """A JSON number as a float. Not text, a boolean, NaN, or one so large that sums overflow."""
+    """A JSON number as a float, or None for text, a boolean, NaN or a value that could overflow."""
     if isinstance(value, int | float) and not isinstance(value, bool):
-        return float(value) if abs(value) <= _LARGEST else None
+        return float(value) if abs(value) <= _MAX_NUMBER else None
     return None
 
 
 def read_decision(fields: Fields) -> Decision:
-    """An action from its flat fields, or a `DataError` that names the one at fault."""
+    """Parse an action from flat fields, or raise a `DataError` that names the faulty field."""
     name = word(fields.get("action"))
     fields = {**fields, "action": name, **_SPELLINGS.get(name, {})}
-    if (action := fields["action"]) not in _NEEDS:
+    if (action := fields["action"]) not in _REQUIRED_FIELDS:
         raise DataError(f"{reprlib.repr(name)} is not a known action", field="action")
-    target, amount = _NEEDS[action]
+    target, amount = _REQUIRED_FIELDS[action]
     given = {name for name, value in fields.items() if value is not None}
     side = leverage = content = None
     if action in ("buy", "sell"):
@@ -138,14 +139,14 @@ def read_decision(fields: Fields) -> Decision:
 
 
 def read_babylon_decision(fields: Fields) -> Decision:
-    """The same for ``{thought, action, parameters, isFinish}``, as Babylon carries it out."""
+    """Parse ``{thought, action, parameters, isFinish}`` into the action that Babylon would take."""
     name, given = word(fields.get("action")), fields.get("parameters") or {}
     if not isinstance(given, Mapping):
         raise DataError("must be an object", field="parameters")
     if name == "trade":
         decision = _babylon_trade(given)
-    elif name in _BABYLON:
-        action, *needs = _BABYLON[name]
+    elif name in _BABYLON_SOCIAL:
+        action, *needs = _BABYLON_SOCIAL[name]
         target, *others = (_text(given, need) for need in needs)
         content = others[-1] if "content" in needs[1:] else None
         amount = _babylon_amount(given.get("amount")) if action == "tip" else None
@@ -157,12 +158,12 @@ def read_babylon_decision(fields: Fields) -> Decision:
 
 
 def first(fields: Fields, *names: str) -> Any:
-    """The value under the first of these names that has one."""
+    """The first value under these names that is not None."""
     return next((fields[name] for name in names if fields.get(name) is not None), None)
 
 
 def word(value: object) -> str:
-    """A text as it is compared. Anything else is empty."""
+    """Text stripped and in lower case, for comparing. Any other value gives ""."""
     return value.strip().lower() if isinstance(value, str) else ""
 
 

@@ -1,4 +1,4 @@
-"""What samples and learns, described in token ids alone."""
+"""The protocols and records for sampling from and training a model, in token ids only."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -6,14 +6,13 @@ from pathlib import Path
 from typing import Protocol
 
 Tokens = tuple[int, ...]
-
 Logprobs = tuple[float, ...]
 
 Allowed = Sequence[int]
-"""The tokens that may stand in one place, in ascending order. If there is one, it is *forced*."""
+"""The token ids allowed at one position, ascending. A token with no alternative is *forced*."""
 
 Constraint = Callable[[Tokens], Allowed]
-"""What may follow the beginning of an answer. In the end it forces a stop token."""
+"""Maps the answer so far to the allowed next tokens. A complete answer forces a stop token."""
 
 CURRENT = "current"
 """The version that training changes. Other versions are made by `Backend.freeze`."""
@@ -33,30 +32,30 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Request:
-    """One answer to draw. Its seed decides it, whatever else is in the batch."""
+    """One answer to sample. The result depends on its seed, and not on the rest of the batch."""
 
     prompt: Tokens
     seed: int
     constraint: Constraint | None = None
-    """Given, it alone decides where the answer may end: stop strings do not apply."""
+    """If set, only the constraint decides where the answer may end: stop strings do not apply."""
     follow_up: bool = False
-    """Its episode has had a reply, so the work done for earlier batches may serve it.
+    """Whether this is a later turn of an episode, which may reuse the cache of earlier batches.
 
-    A batch with no follow-up starts afresh: not a bit of it depends on what ran before.
+    A batch with no follow-up starts from an empty cache, so earlier batches cannot affect it.
     """
 
 
 @dataclass(frozen=True)
 class Completion:
-    """A drawn answer, up to and including whatever stopped it."""
+    """A sampled answer, including the stop token or stop string that ended it."""
 
     tokens: Tokens
     logprobs: Logprobs
     """At the sampling temperature (1 for greedy), before the top-p cut."""
     cut_off: bool
-    """It reached the token limit or the end of the model's context."""
+    """Whether the answer reached the token limit or the end of the model's context."""
     allowed: tuple[Allowed, ...] | None = field(default=None, hash=False, repr=False)
-    """Under a constraint, what each token was drawn from. ``logprobs`` are among those alone."""
+    """Under a constraint, the tokens allowed at each position. ``logprobs`` are over these only."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +65,7 @@ class Continuation:
     prompt: Tokens
     tokens: Tokens
     allowed: tuple[Allowed, ...] | None = field(default=None, hash=False, repr=False, kw_only=True)
-    """Given, each token is scored among these alone.
+    """If set, each token's probability is normalised over the tokens allowed at its position.
 
     A forced token has log-probability 0 and no loss.
     """
@@ -90,11 +89,11 @@ class Example(Continuation):
     weight: float
     advantage: float = 1.0
     sampled_logprobs: Logprobs | None = None
-    """Given, the loss is the clipped ratio against these. Otherwise it is the log-likelihood."""
+    """If set, the loss is PPO's clipped ratio against these. Otherwise it is the log-likelihood."""
     reference_logprobs: Logprobs | None = None
-    """Given, the KL penalty pulls towards these."""
+    """The reference policy's log-probabilities, for the KL penalty."""
     explores: bool = True
-    """Whether it gets the update's entropy bonus."""
+    """Whether the entropy bonus applies to this example."""
 
 
 @dataclass(frozen=True)
@@ -114,16 +113,16 @@ class Update:
 
 @dataclass(frozen=True)
 class StepResult:
-    """What the model looked like just before an update."""
+    """The loss, gradient norm and log-probabilities of a step, from before its update."""
 
     loss: float
     grad_norm: float | None
-    """``None`` where a server does not tell."""
+    """``None`` if a remote backend does not report it."""
     logprobs: list[Logprobs]
 
 
 class Sampler(Protocol):
-    """A model that draws and scores tokens."""
+    """A model that samples and scores tokens."""
 
     @property
     def context_length(self) -> int:
@@ -172,19 +171,19 @@ class Backend(Sampler, Protocol):
 
 
 class Listener(Protocol):
-    """Hears one answer as it is drawn. It is also the handle by which that answer is cancelled."""
+    """Receives one answer's tokens as they are sampled. Also the handle for cancelling it."""
 
     def on_token(self, token: int) -> None:
-        """The answer has another token."""
+        """Called for each new token."""
 
     def on_end(self, outcome: Completion | Exception) -> None:
-        """The answer is whole, or has failed. Nothing follows."""
+        """Called once, last, with the finished answer or the error that ended it."""
 
 
 class LiveSampler(Protocol):
-    """A model whose batch requests join and leave between steps. One thread at a time may call it.
+    """A sampler with continuous batching, for serving. Only one thread may call it at a time.
 
-    It starts with no versions. Nothing that was computed under one version serves another.
+    It starts with no versions loaded, and never shares a cache between versions.
     """
 
     @property
@@ -202,14 +201,14 @@ class LiveSampler(Protocol):
         """Forget a name, if it is known. Answers that were begun under it still finish."""
 
     def begin(self, request: Request, sampling: Sampling, version: str, listener: Listener) -> None:
-        """Put an answer in line, under the weights that have this name now.
+        """Queue a request. It keeps the weights that ``version`` names at this moment.
 
         Raises:
             ModelError: The version is not loaded, or the model cannot read the prompt.
         """
 
     def cancel(self, listener: Listener) -> None:
-        """Drop an answer, unless it has ended. Its listener hears no more."""
+        """Drop an unfinished request. Its listener is not called again."""
 
     def step(self) -> None:
-        """Take the answers further, most by one token. One that fails ends alone."""
+        """Advance the requests, most by one token. A request that fails does not end the others."""

@@ -18,7 +18,6 @@ Tool = dict[str, Any]
 """A function that the model may call: ``{"type": "function", "function": {...}}``."""
 
 RELATIVE_NOISE = 1e-6
-
 ABSOLUTE_NOISE = 1e-12
 
 
@@ -36,7 +35,7 @@ def is_imitated(message: Message) -> bool:
 
 
 def unmarked(messages: Iterable[Message]) -> tuple[Message, ...]:
-    """The messages as a model is asked them, without the marks that only training heeds."""
+    """The messages without their ``weight`` keys, which only training uses."""
     return tuple({k: v for k, v in message.items() if k != "weight"} for message in messages)
 
 
@@ -67,18 +66,19 @@ class RecordedCall:
 
     chat: Chat
     praise: float = 1.0
+    """Its weight, relative to the episode's other calls, when the advantage is positive."""
     blame: float = 1.0
-    """Beside the other calls', its part in its episode's advantage, if positive and if negative."""
+    """The same weight for a negative advantage."""
 
 
 @dataclass(frozen=True)
 class Recording:
-    """An attempt that was made before the run, by whichever model."""
+    """A logged attempt at a problem, made before this run by any model."""
 
     calls: tuple[RecordedCall, ...]
     outcome: "Outcome"
     imitate: bool = True
-    """Whether supervised training takes it, where its problem has no demonstration."""
+    """Whether supervised training imitates this attempt if the problem has no demonstration."""
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ class Problem:
     level: str | None = None
     """Problems of one level are about as hard, so a curriculum judges one by the others."""
     archetype: str | None = None
-    """The role that it is played in. An evaluation has figures for each, as for each level."""
+    """The role that the agent plays. Evaluations report scores by archetype and by level."""
 
     def __post_init__(self) -> None:
         for name in ("id", "label", "family", "level", "archetype"):
@@ -114,11 +114,11 @@ class Turn(Continuation):
     """One reply, with exactly the tokens that the model saw before it."""
 
     logprobs: Logprobs | None = None
-    """The sampler's. A demonstration has none."""
+    """The log-probabilities at sampling time, or ``None`` for a demonstration."""
     cut_off: bool = False
     praise: float = 1.0
     blame: float = 1.0
-    """Those of its `RecordedCall`, if it is one."""
+    """``praise`` and ``blame`` are copied from the `RecordedCall`, for a logged turn."""
 
     def example(self, weight: float, advantage: float) -> Example:
         """The turn to learn from, with the log-probabilities and constraint it was drawn with."""
@@ -129,16 +129,17 @@ class Turn(Continuation):
 
 @dataclass(frozen=True)
 class Outcome:
-    """A task's verdict on an episode."""
+    """A task's score for an episode."""
 
     reward: float | None
     """``None`` is no score, which is not the same as zero."""
     parts: Mapping[str, float] = field(default_factory=dict)
     """Named parts of the reward, for the metrics."""
     turn_rewards: tuple[float, ...] = ()
-    """What each turn earned, for credit by turn. The rest of the reward falls on the last."""
+    """Each turn's reward, for per-turn credit. Any remainder of ``reward`` goes to the last
+    turn."""
     prediction: str | None = None
-    """The choice that was made, to hold against `Problem.label`."""
+    """The predicted label, which is compared with `Problem.label`."""
     valid: bool | None = None
     """Whether the reply had the required format, where there is one."""
     profit: float | None = None
@@ -146,7 +147,7 @@ class Outcome:
     attained: float | None = None
     """How near the episode came to the best possible, from 0 to 1, for a curriculum."""
     probability: float | None = None
-    """The model's own for its prediction."""
+    """The probability that the model gave to its prediction."""
 
 
 @dataclass(frozen=True)
@@ -160,7 +161,7 @@ class Episode:
     error: str | None = None
     """Why the episode failed, if it did."""
     tools: tuple[Tool, ...] = ()
-    """Those on offer for the last reply."""
+    """The tools that were available for the last reply."""
 
     @property
     def cut_off(self) -> bool:
@@ -179,12 +180,12 @@ class Group:
     problem: Problem
     episodes: tuple[Episode, ...]
     staleness: int | None = None
-    """Where it was played ahead, the steps that have changed the weights since."""
+    """For a group that was sampled ahead of training, the number of weight updates since."""
 
     def pairs(self) -> list[tuple[Episode, Episode]]:
-        """The best episode with the worst, the next best with the next worst, and so on.
+        """Pair the best episode with the worst, the next best with the next worst, and so on.
 
-        Those that said the same count as one, with their mean reward. Two that tie are no pair.
+        Episodes with identical tokens count as one, with their mean reward. Ties are left out.
         """
         alike = defaultdict(list)
         for episode in self.episodes:
@@ -201,11 +202,11 @@ class Group:
 
 
 Draw = Callable[[int], list[Group]]
-"""Gives about that many groups."""
+"""Takes a count, and returns about that many groups."""
 
 
 class GroupSource(Protocol):
-    """An endless supply of groups, whose place is kept in the checkpoint."""
+    """An endless supply of groups, whose position is saved in checkpoints."""
 
     def next_groups(self, count: int) -> list[Group]:
         """Up to ``count`` groups: fewer at the end of an epoch, never none."""

@@ -6,7 +6,7 @@ import traceback
 from pathlib import Path
 
 NEWER = "was written by a newer Ratoon. Upgrade to open it."
-"""What is said of stored data whose version this release does not know."""
+"""The end of the error message for stored data of an unknown version."""
 
 _NOT_USERS_CODE = (
     "<",
@@ -14,7 +14,6 @@ _NOT_USERS_CODE = (
     sysconfig.get_path("stdlib"),
     sysconfig.get_path("purelib"),
 )
-
 _PASSWORD = re.compile(
     r"(\b(?!https?:)[a-z][\w+]{1,30}:/[^:\s]{0,100}:)\S{0,500}(?=@)"  # in a database's URL
     r"|(\bhttps?://[^:/\s]{0,100}:)[^/\s]{0,500}(?=@)"
@@ -85,5 +84,5 @@ def describe(error: BaseException) -> str:
 
 
 def hide_passwords(text: str) -> str:
-    """A message may quote a database's URL that was given in the wrong place, even as a path."""
+    """Mask passwords in a message, which may quote a database URL given by mistake as a path."""
     return _PASSWORD.sub(r"\1\2\3***", text)

@@ -15,7 +15,7 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def read_text(path: Path) -> str:
-    """Its text, less the mark that Windows editors begin with."""
+    """Read a UTF-8 file without its byte order mark, or raise `DataError`."""
     try:
         return path.read_text(encoding="utf-8-sig")
     except OSError as error:
@@ -25,7 +25,7 @@ def read_text(path: Path) -> str:
 
 
 def check_place(output: Path) -> None:
-    """Refuse, before any work is done, an output that would lie under a file."""
+    """Refuse an output path one of whose parents is a file, before any work is done."""
     if blocking := next((parent for parent in output.parents if parent.is_file()), None):
         raise ConfigError(f"{blocking} is a file, so nothing can be written under it.")
 
@@ -39,7 +39,7 @@ def check_empty(folder: Path, but: Set[str] = frozenset(), flag: str = "--output
 
 @contextmanager
 def writing(target: Path) -> Iterator[None]:
-    """Turn a library's own way of saying that a write failed into a `WriteError`."""
+    """Turn the various errors that libraries raise for a failed write into `WriteError`."""
     try:
         yield
     except RatoonError:
@@ -59,10 +59,10 @@ def write_atomically(path: Path, text: str) -> None:
 
 @contextmanager
 def replacing(path: Path, *, shared: bool = False) -> Iterator[Path]:
-    """Yield a file to write, which then takes the name ``path``.
+    """Yield a temporary path to write, and rename it to ``path`` on success.
 
-    With ``shared``, other processes may do so at the same time. Without, the draft always has the
-    same name, so that one left by a kill is overwritten.
+    With ``shared``, the temporary name is unique, so that several processes can write at once.
+    Otherwise it is fixed, so that a file left by a killed process is overwritten.
     """
     draft = _hidden(path, f"{uuid.uuid4().hex[:8]}.partial" if shared else "partial")
     try:
@@ -76,7 +76,7 @@ def replacing(path: Path, *, shared: bool = False) -> Iterator[Path]:
 
 @contextmanager
 def publishing(folder: Path) -> Iterator[Path]:
-    """Yield an empty folder to fill, which then takes the name ``folder``."""
+    """Yield a temporary folder to fill, and rename it to ``folder`` on success."""
     draft = _hidden(folder, "partial")
     tidy(folder)
     try:

@@ -83,4 +83,4 @@ class Receipt:
     refusal: str | None = None
     """Why nothing was done, in words for the agent."""
     details: Mapping[str, Any] = field(default_factory=dict)
-    """Under the names of a recorded action's result, such as ``pnl``."""
+    """The result, with the keys of a logged action's result, such as ``pnl``."""

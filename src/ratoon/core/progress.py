@@ -1,4 +1,4 @@
-"""How work reports on itself. Notices and warnings go to the ``ratoon`` logger."""
+"""Progress reporting. Notices and warnings go to the ``ratoon`` logger."""
 
 import logging
 import re
@@ -8,7 +8,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class Progress(Protocol):
-    """Hears how far an activity has come."""
+    """A callback that is told how much of an activity is done."""
 
     def __call__(self, activity: str, done: int, total: int, detail: str = "") -> None: ...
 
@@ -18,7 +18,7 @@ def no_progress(activity: str, done: int, total: int, detail: str = "") -> None:
 
 
 def in_time(seconds: float) -> str:
-    """An estimate in words, no more exact than it is."""
+    """A duration in rounded words, such as "about 5 minutes"."""
     minutes = round(seconds / 60)
     if minutes < 2:
         return "about a minute" if minutes else "less than a minute"
@@ -26,12 +26,12 @@ def in_time(seconds: float) -> str:
 
 
 def printable(text: str) -> str:
-    """The text with its control characters spelled out, but for tabs and line feeds."""
+    """The text with control characters escaped, except tabs and line feeds."""
     return _CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
 
 
 class PrintableLog(logging.Handler):
-    """Makes a record printable for the handlers after it. A filter would miss child loggers."""
+    """Escapes control characters for later handlers. A filter would not see child loggers."""
 
     def emit(self, record: logging.LogRecord) -> None:
         record.msg, record.args = printable(record.getMessage()), None

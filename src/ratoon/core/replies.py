@@ -22,7 +22,7 @@ _FENCE = re.compile(r"```\w*")
 
 @dataclass(frozen=True)
 class ParsedReply:
-    """A reply taken apart. It has either decisions or a fault."""
+    """A parsed reply, which has either decisions or a fault."""
 
     decisions: tuple[Decision, ...] = ()
     fault: str | None = None
@@ -78,7 +78,7 @@ def _read_json(body: str) -> tuple[list[Fields], str]:
 
 
 def _read_xml(body: str) -> tuple[list[Fields], str]:
-    """Models leave & and < unescaped in their reasons, so an XML parser would refuse too much."""
+    """Parse by hand, since models leave & and < unescaped, which an XML parser would refuse."""
     before, _, rest = body.partition("<decisions>")
     inside, closed, after = rest.partition("</decisions>")
     blocks = inside.split("<decision>")[1:]

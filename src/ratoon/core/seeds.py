@@ -1,4 +1,4 @@
-"""Seeds and names that depend on what they stand for, and never on what ran before."""
+"""Seeds and fingerprints that depend only on their inputs, and not on what ran before."""
 
 import dataclasses
 import hashlib
@@ -13,18 +13,18 @@ def derive_seed(*parts: int | str) -> int:
 
 
 def fingerprint(content: object) -> str:
-    """A short name for some data, the same in every process."""
-    return f"{derive_seed(_spell(content)):016x}"
+    """A short hash of some data, the same in every process."""
+    return f"{derive_seed(_stable_repr(content)):016x}"
 
 
-def _spell(value: object) -> str:
-    """Like `repr`, but blind to the order of keys and sets, and to where an object is in memory."""
+def _stable_repr(value: object) -> str:
+    """Like `repr`, but independent of memory addresses and of the order of keys and sets."""
     if isinstance(value, Mapping):
-        return _spell(set(map(_spell, value.items())))
+        return _stable_repr(set(map(_stable_repr, value.items())))
     if isinstance(value, Set):
-        return "{" + ",".join(sorted(map(_spell, value))) + "}"
+        return "{" + ",".join(sorted(map(_stable_repr, value))) + "}"
     if isinstance(value, list | tuple):
-        return "[" + ",".join(map(_spell, value)) + "]"
+        return "[" + ",".join(map(_stable_repr, value)) + "]"
     if dataclasses.is_dataclass(value):
-        return _spell([getattr(value, field.name) for field in dataclasses.fields(value)])
+        return _stable_repr([getattr(value, field.name) for field in dataclasses.fields(value)])
     return repr(value) if isinstance(value, str) else re.sub(r" at 0x\w+", "", repr(value))

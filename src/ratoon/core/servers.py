@@ -9,12 +9,13 @@ from ratoon.core.errors import ConfigError
 
 OPENAI_URL = "https://api.openai.com/v1"
 
-_HOMES = {
+_KEY_SERVERS = {
     "OPENAI_API_KEY": ("OPENAI_BASE_URL", OPENAI_URL),
     "SIMULATION_BRIDGE_TOKEN": ("SIMULATION_BRIDGE_URL", ""),
     "ATROPOS_API_KEY": ("ATROPOS_API_URL", ""),
 }
-"""For a key's variable, the one that names its server, and its server if that one is not set."""
+"""For each API key's environment variable: the variable of its server's URL, and the default
+URL."""
 
 
 class Address(NamedTuple):
@@ -30,7 +31,7 @@ class Address(NamedTuple):
 
 
 def read_address(text: str, source: str, example: str, token_variable: str) -> Address:
-    """Refuse all but a plain web address. The error names its ``source``, and never repeats it."""
+    """Parse an HTTP(S) URL with no credentials or query. Errors name ``source``, not the URL."""
     text = text.strip()
     import httpx  # slow to import, and --help reads this file
 
@@ -57,8 +58,8 @@ def read_token(variable: str) -> str:
 
 
 def is_meant_for(variable: str, url: str) -> bool:
-    """Whether a key may go to this address. One that has a server of its own goes only there."""
-    name, default = _HOMES.get(variable, ("", ""))
+    """Whether the key in ``variable`` may be sent to ``url``: only to its own server, if any."""
+    name, default = _KEY_SERVERS.get(variable, ("", ""))
     if not (home := os.environ.get(name, "").strip() or default):
         return True
     try:
@@ -76,14 +77,14 @@ def token_advice(variable: str, url: str) -> str:
     """What to do when a server refuses what `token_for` gave."""
     if is_meant_for(variable, url):
         return f"Check {variable}"
-    return f"{variable} goes only to the server in {_HOMES[variable][0]}"
+    return f"{variable} goes only to the server in {_KEY_SERVERS[variable][0]}"
 
 
 def redact(text: str, token: str) -> str:
-    """A server's own words, which may repeat the token that it was sent."""
+    """Mask the token in a server's response, which may echo it."""
     return text.replace(token, "***") if token else text
 
 
 def quote(said: object, token: str, width: int = 300) -> str:
-    """What a server or a connection said, on one short line and without the token."""
+    """A server's response or a connection error as one short line, with the token masked."""
     return textwrap.shorten(redact(str(said) or repr(said), token)[: 4 * width], width)

@@ -12,7 +12,6 @@ from typing import Any, Literal, Protocol, TypeVar
 from ratoon.core.episodes import Episode, Message, Outcome, Problem, Tool, ToolCall
 
 Split = Literal["train", "validation", "test"]
-
 Metric = Literal[
     "mean reward", "mean profit", "accuracy", "balanced accuracy", "loss per token", "preference"
 ]
@@ -35,7 +34,7 @@ class Reply:
     completion_tokens: int = field(default=0, compare=False)
     """Both counts are 0 where they are not known."""
     probability: float | None = field(default=None, compare=False)
-    """The model's own for this very reply, among those that it was allowed. ``None`` if unknown."""
+    """The model's probability of this reply among those allowed, or ``None`` if unknown."""
 
     @property
     def message(self) -> Message:
@@ -59,7 +58,7 @@ class Policy(Protocol):
         """Reply to a conversation.
 
         Given a JSON ``schema``, the reply is compact JSON that fits it, unless it is cut off.
-        Given ``labels``, it is one of them or, from a trained classifier, one of its own.
+        Given ``labels``, it is one of them, or one of the labels that a classifier was trained on.
         ``stop`` and ``max_tokens`` can end it sooner than the run's settings do, but not later.
         """
 
@@ -72,8 +71,8 @@ class Task(ABC):
     token needs demonstrations, and preference needs recordings."""
 
     reward_range: tuple[float, float] | None = None
-    """The least and the most that the headline score of an episode can be. With it, a verdict
-    needs far fewer problems."""
+    """The minimum and maximum of an episode's headline score. With known bounds, comparing two
+    models needs far fewer problems."""
 
     defaults: Mapping[str, Any] = MappingProxyType({})
     """Settings that suit this task. A config file and flags override them."""

@@ -92,7 +92,7 @@ class Trajectory:
     """May hold hindsight, so it never reaches a prompt."""
     extra: Mapping[str, Any] = field(default_factory=dict)
     outcome: OutcomeName | None = None
-    """What to score it by, if the user has chosen. No log sets this."""
+    """The quantity to use as its reward, if the user chose one. Logs never set this."""
 
     @property
     def profit(self) -> float | None:
@@ -111,16 +111,16 @@ class Trajectory:
         return next((level for level in levels if level is not None), None)
 
     def earned(self, pnl: object) -> float | None:
-        """A logged P&L less the first ``agentPnL``, unless the outcome is ``final_pnl``."""
+        """A logged P&L minus the episode's opening P&L, unless scoring by ``final_pnl``."""
         level = as_number(pnl)
         if level is None or self.outcome == "final_pnl" or not (start := self.opening_pnl):
             return level
-        return round(level - start, 6)  # so that equal gains on unequal fortunes tie
+        return round(level - start, 6)  # so that rounding errors do not break ties
 
 
 @dataclass(frozen=True)
 class Cohort:
-    """The trajectories of one window and scenario, which met the same world and are compared."""
+    """The trajectories of one window and scenario, comparable as they faced the same conditions."""
 
     window_id: str
     scenario_id: str | None

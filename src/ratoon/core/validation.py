@@ -8,7 +8,6 @@ from pydantic import TypeAdapter, ValidationError
 from ratoon.core.errors import DataError
 
 _NOT_A_TIME = "must be a time like 2026-01-31T09:05:00Z, or Unix milliseconds"
-
 PROBLEMS = {
     "missing": "is missing",
     "too_short": "is empty",
@@ -30,14 +29,14 @@ PROBLEMS = {
 T = TypeVar("T")
 
 
-class _Findings(Protocol):
+class _ValidationError(Protocol):
     """A ``ValidationError`` of pydantic or of FastAPI."""
 
     def errors(self) -> Sequence[Any]: ...
 
 
-def first_fault(error: _Findings, origin: str = "", within: str = "") -> DataError:
-    """The first field that is wrong, as a path that begins with ``within``, and how it is."""
+def first_fault(error: _ValidationError, origin: str = "", within: str = "") -> DataError:
+    """The first validation error as a `DataError`, with ``within`` before its field's path."""
     fault = error.errors()[0]
     path = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in fault["loc"])
     problem = PROBLEMS.get(fault["type"], fault["msg"].removeprefix("Value error, "))

@@ -19,7 +19,7 @@ _EPOCH = datetime.fromtimestamp(0, UTC)
 
 
 @any_spelling
-class _Bookkeeping(TypedDict, total=False):
+class _ExtraColumns(TypedDict, total=False):
     """Columns that a `Trajectory` has in its ``extra`` or its ``metrics``."""
 
     id: Name
@@ -36,14 +36,13 @@ class _Bookkeeping(TypedDict, total=False):
     judgedAt: Time
 
 
-_BOOKKEEPING = TypeAdapter(_Bookkeeping)
-_NAMES = babylon_names(_Bookkeeping.__annotations__)
-
+_EXTRA_COLUMNS = TypeAdapter(_ExtraColumns)
+_NAMES = babylon_names(_ExtraColumns.__annotations__)
 COLUMNS = (
     *("trajectoryId", "agentId", "windowId", "scenarioId", "archetype", "startTime", "endTime"),
     *("stepsJson", "rewardComponentsJson", "metricsJson", "metadataJson", "episodeLength"),
     *("totalReward", "finalPnL", "finalBalance", "aiJudgeReward", "isTrainingData", "isEvaluation"),
-    *_Bookkeeping.__annotations__,
+    *_ExtraColumns.__annotations__,
 )
 
 
@@ -60,7 +59,7 @@ def to_babylon_row(trajectory: Trajectory) -> dict[str, Any]:
         raise DataError("is missing, but Babylon's table requires it", field=field)
     end = trajectory.end or start
     recorded = renamed(trajectory.metrics, _NAMES) | renamed(trajectory.extra, _NAMES)
-    kept = validate(_BOOKKEEPING, recorded)
+    kept = validate(_EXTRA_COLUMNS, recorded)
     return {
         **dict.fromkeys(COLUMNS),
         "windowHours": 1,

@@ -21,10 +21,10 @@ class Choice:
 
     content: str
     tool_calls: tuple[Json, ...] = ()
-    """As they are sent: each with an id, and its arguments as JSON text."""
+    """In OpenAI's wire format: each has an id, and its arguments as JSON text."""
     finish_reason: str | None = "stop"
     logprob: float | None = None
-    """That of a classifier's label, which is sent as if the label were one token."""
+    """The log-probability of a classifier's label, which is sent as if it were one token."""
 
     @classmethod
     def of(cls, content: str, calls: Sequence[ToolCall] = (), cut_off: bool = False) -> Self:
@@ -89,7 +89,7 @@ def chunk(
 
 
 def last_chunks(head: Json, index: int, choice: Choice, sent: int = 0) -> list[Json]:
-    """The rest of a choice, after ``sent`` characters of its content."""
+    """The chunks that finish a choice, of whose content ``sent`` characters are already sent."""
     deltas: list[Json] = [{"content": rest}] if (rest := choice.content[sent:]) else []
     deltas += [{"tool_calls": [{"index": at} | call]} for at, call in enumerate(choice.tool_calls)]
     pieces = [chunk(head, index, delta) for delta in deltas]
@@ -111,20 +111,20 @@ class _Call(BaseModel):
     function: _Function = _Function()
 
 
-class _Said(BaseModel):
+class _Message(BaseModel):
     content: str | None = None
     tool_calls: list[_Call] | None = None
 
 
 class _Piece(BaseModel):
     index: int = 0
-    message: _Said | None = None
-    delta: _Said | None = None
+    message: _Message | None = None
+    delta: _Message | None = None
     finish_reason: str | None = None
 
     @property
-    def said(self) -> _Said:
-        return self.message or self.delta or _Said()
+    def said(self) -> _Message:
+        return self.message or self.delta or _Message()
 
 
 class _Body(BaseModel):

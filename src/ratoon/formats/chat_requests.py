@@ -19,7 +19,7 @@ MAX_STOPS = 16
 MAX_STOP_CHARS = 256
 MAX_SCHEMA_CHARS = 100_000
 
-_NEUTRAL: Json = {
+_NO_OP_VALUES: Json = {
     "frequency_penalty": 0,
     "presence_penalty": 0,
     "logit_bias": {},
@@ -27,9 +27,9 @@ _NEUTRAL: Json = {
     "top_logprobs": 0,
     "modalities": ["text"],
 }
-"""Parameters that are taken only with the value that changes nothing."""
+"""Unsupported parameters, which are accepted only with the value that has no effect."""
 
-_ABOUT_THE_CALL = {
+_IGNORED = {
     *("model", "stream", "stream_options", "user", "safety_identifier", "metadata", "store"),
     *("service_tier", "prompt_cache_key", "prompt_cache_retention"),
 }
@@ -47,7 +47,7 @@ class _ToolCall(BaseModel):
 
 
 class _Message(BaseModel):
-    """Unlike a turn of training data it may be empty, since a model's own reply may be."""
+    """A request's message. Unlike training data it may be empty, as a model's reply can be."""
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Content = ""
@@ -67,13 +67,13 @@ class ChatRequest(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
     messages: tuple[Message, ...]
-    """In the form that chat templates take, and that the call has when it is read from a log."""
+    """Normalised as chat templates take them, and exactly as they are when read back from a log."""
     tools: tuple[Tool, ...] = ()
-    """Those that may be called."""
+    """The tools that the model may call."""
     reply_schema: Json | None = None
-    """The JSON schema that the reply must fit."""
+    """The JSON schema that the reply must fit, unless it is cut off."""
     must_call: bool = False
-    """That reply is then a tool call's ``{"name": ..., "arguments": ...}``."""
+    """Whether ``reply_schema`` describes a tool call, ``{"name": ..., "arguments": ...}``."""
     parallel_tool_calls: bool = True
     max_tokens: Annotated[int, Field(ge=1)] | None = None
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
@@ -98,8 +98,8 @@ def read_request(body: Mapping[str, Any]) -> ChatRequest:
     tools = to_tools(said.pop("tools", None))
     choice = said.pop("tool_choice", "auto")
     call, text = _call_schema(choice, tools), _text_schema(said.pop("response_format", None))
-    for name in said.keys() - _ABOUT_THE_CALL:
-        if name not in _NEUTRAL or said[name] != _NEUTRAL[name]:
+    for name in said.keys() - _IGNORED:
+        if name not in _NO_OP_VALUES or said[name] != _NO_OP_VALUES[name]:
             raise DataError("is not supported", field=name[:100])
     # A reply that must fit a schema has no way to hold a call.
     if text and not call and tools and choice != "none":
@@ -163,7 +163,7 @@ def _call_of(place: int, function: Json) -> Json:
     parameters = function.get("parameters") or {"additionalProperties": False}
     if not isinstance(parameters, dict):
         raise DataError("a function's parameters must be a JSON schema", field="tools")
-    # With an id of its own, the schema's references still point into it and not into the whole.
+    # The $id makes each $ref resolve within the tool's schema, and not in the enclosing one.
     arguments = {"$id": f"tool{place}.json", "type": "object"} | parameters
     return {
         "type": "object",

@@ -20,25 +20,19 @@ from ratoon.formats.rows import ChatRow, Parts, PreferenceRow, Record, is_blank,
 from ratoon.formats.scores import find_score, to_score
 
 PROMPT_ROLES = ("prompt", "messages", "instruction", "question", "input")
-"""Any one of these makes a prompt."""
+"""The column roles that can supply a prompt."""
 
-_USER_TURN = ("instruction", "context", "question", "input", "choices")
+_USER_TURN_PARTS = ("instruction", "context", "question", "input", "choices")
+_MIN_DISTINCTIVE_CHARS = 20
+_NAME_KEY = re.compile(r'"name"\s*:')
+_PROMPT_KEYS = ("messages", "prompt")
+_RESPONSE_KEYS = ("response", "completion")
 
-_NO_CHANCE = 20
-
-_NAMED = re.compile(r'"name"\s*:')
-
-_OWN_PROMPTS = ("messages", "prompt")
-
-_OWN_RESPONSES = ("response", "completion")
-
-_ONLY_IN_THE_CHAT = {*_OWN_PROMPTS, *_OWN_RESPONSES, "conversations", "system", "tools"}
-"""Any other column is a field as well, since reward functions are written against them."""
+_CHAT_ONLY_KEYS = {*_PROMPT_KEYS, *_RESPONSE_KEYS, "conversations", "system", "tools"}
+"""Dropped from a row's ``fields`` once in its chat. Other columns stay, for reward functions."""
 
 _SIDES = ("chosen", "rejected")
-
 _WORD = re.compile(r"(?<!\s)\s*\S+")
-
 _SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ?")
 
 
@@ -69,11 +63,16 @@ def to_prompt(parts: Parts, source: str) -> list[Message]:
     elif is_blank(value):
         raise DataError("is empty", field=source)
     elif plain(source) != "prompt":
-        asked = [as_prose(piece) for piece in map(parts.value, _USER_TURN) if piece is not None]
+        asked = [
+            as_prose(piece) for piece in map(parts.value, _USER_TURN_PARTS) if piece is not None
+        ]
         messages = _history(parts) + to_turns("\n\n".join(asked), source, "user")
     elif isinstance(value, str):
-        before = [*_beside(value, parts, "instruction"), *_beside(value, parts, "context")]
-        asked = [*before, value, *_beside(value, parts, "input")]
+        before = [
+            *_missing_from(value, parts, "instruction"),
+            *_missing_from(value, parts, "context"),
+        ]
+        asked = [*before, value, *_missing_from(value, parts, "input")]
         messages = _history(parts) + to_turns("\n\n".join(asked), source, "user")
     else:
         messages = to_turns(value, source, "user")
@@ -83,7 +82,7 @@ def to_prompt(parts: Parts, source: str) -> list[Message]:
 
 
 def with_system(messages: list[Message], parts: Parts, source: str) -> list[Message]:
-    """Begin the messages from the field ``source`` with the system prompt's column."""
+    """Prepend the system prompt's column, if any, to the messages of the field ``source``."""
     for key in parts.filled("system"):
         if messages[0]["role"] != "system":
             if key == "system" or isinstance(parts.fields[key], str):
@@ -96,9 +95,9 @@ def with_system(messages: list[Message], parts: Parts, source: str) -> list[Mess
 
 
 def offered_tools(parts: Parts) -> tuple[Tool, ...]:
-    """The row's tools. A column ``functions`` that names nothing is not OpenAI's older one."""
+    """The row's tools. A ``functions`` column counts only if it has OpenAI's ``name`` keys."""
     for key in parts.filled("tools"):
-        if key == "tools" or _NAMED.search(as_prose(parts.fields[key])):
+        if key == "tools" or _NAME_KEY.search(as_prose(parts.fields[key])):
             return to_tools(parts.fields[key])
     return ()
 
@@ -108,19 +107,19 @@ def as_prose(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
-def _beside(prompt: str, parts: Parts, role: str) -> list[str]:
-    """A column's texts, but for those that a finished prompt holds already."""
+def _missing_from(prompt: str, parts: Parts, role: str) -> list[str]:
+    """The texts of the column for ``role`` that the prompt does not already contain."""
     value = parts.value(role)
     texts = value if isinstance(value, list) else [value]
     texts = [as_prose(text) for text in texts if isinstance(text, str | int | float)]
-    return [text for text in texts if not _holds(prompt, text.strip())]
+    return [text for text in texts if not _contains(prompt, text.strip())]
 
 
-def _holds(prompt: str, text: str) -> bool:
-    """A short text may be in a prompt by chance, so it counts only where it ends a line."""
+def _contains(prompt: str, text: str) -> bool:
+    """Whether a prompt includes a text. A short one could match by chance, so must end a line."""
     if text not in prompt:
         return False
-    if not text or len(text) >= _NO_CHANCE:
+    if not text or len(text) >= _MIN_DISTINCTIVE_CHARS:
         return True
     return bool(re.search(rf"(?<!\w){re.escape(text)}$", prompt, re.MULTILINE))
 
@@ -177,7 +176,7 @@ _LAST_STEP = TypeAdapter(_LastStep)
 
 
 def split_scored_steps(fields: dict[str, Any]) -> tuple[Chat, dict[str, Any]]:
-    """Give the chat and the other fields, among which a score stays only if ``isScored``."""
+    """Split a scored task into its chat and other fields, with ``score`` only if ``isScored``."""
     trajectory = validate(_TRAJECTORY, fields)
     last = validate(_LAST_STEP, trajectory.steps[-1], f"steps[{len(trajectory.steps) - 1}]")
     question = {"role": "user", "content": trajectory.metadata.task}
@@ -191,7 +190,7 @@ def to_chat_row(record: Record) -> ChatRow:
     parts = Parts(unwrapped(record))
     source = prompt_key(parts)
     has_steps = "steps" in record.fields and (source is None or "metadata" in record.fields)
-    if has_steps and source not in _OWN_PROMPTS:
+    if has_steps and source not in _PROMPT_KEYS:
         chat, fields = split_scored_steps(record.fields)
         score = to_score(fields.get("score"))
         return ChatRow(chat, score, _with_score(fields, score), record.origin)
@@ -206,15 +205,15 @@ def to_chat_row(record: Record) -> ChatRow:
     if plain(source) == "prompt" or messages[-1]["role"] != "assistant":
         used += parts.keys("response")
         response, answer = _response(parts), _answer(parts)
-        messages += response if plain(source) in _OWN_PROMPTS else response or answer
+        messages += response if plain(source) in _PROMPT_KEYS else response or answer
     chat = unpadded(Chat(tuple(messages), offered_tools(parts)))
 
-    # Where the keys are written like a spreadsheet's headers, they are read like them.
+    # If the keys look like spreadsheet headers ("User Prompt"), normalise them as for CSV.
     spell = str if source == column_name(source) else column_name
     fields = {
         spell(key): value
         for key, value in parts.fields.items()
-        if key not in used or spell(key) not in _ONLY_IN_THE_CHAT
+        if key not in used or spell(key) not in _CHAT_ONLY_KEYS
     }
     scored_by, score = find_score(parts, messages)
     if scored_by == "score" or is_blank(fields.get("score")):
@@ -229,29 +228,29 @@ def _with_score(fields: dict[str, Any], score: float | None) -> dict[str, Any]:
 
 def _response(parts: Parts) -> list[Message]:
     keys = parts.filled("response")
-    if {plain(key) for key in keys} >= set(_OWN_RESPONSES):
+    if {plain(key) for key in keys} >= set(_RESPONSE_KEYS):
         raise DataError("is given as well as 'response'; keep one", field="completion")
     if not keys:
         return []
     value = parts.fields[keys[0]]
-    if plain(keys[0]) not in _OWN_RESPONSES and not are_messages(value):
+    if plain(keys[0]) not in _RESPONSE_KEYS and not are_messages(value):
         value = as_prose(value)
-    return _reasoned(to_turns(value, keys[0], "assistant"), parts)
+    return _with_reasoning(to_turns(value, keys[0], "assistant"), parts)
 
 
 def _answer(parts: Parts) -> list[Message]:
-    """The reference answer as a turn. Several that would all do are no one thing to imitate."""
+    """The reference answer as a turn, or none if the row lists several acceptable answers."""
     match parts.value("answer"):
         case (str() | int() | float()) as value:
             text = as_prose(value)
-        case [str(text)] | {"text": [str(text), *_]}:  # SQuAD's others are spans of the same fact
+        case [str(text)] | {"text": [str(text), *_]}:  # SQuAD's further spans are equivalent
             pass
         case _:
             return []
-    return _reasoned(to_turns(text, "answer", "assistant"), parts)
+    return _with_reasoning(to_turns(text, "answer", "assistant"), parts)
 
 
-def _reasoned(turns: list[Message], parts: Parts) -> list[Message]:
+def _with_reasoning(turns: list[Message], parts: Parts) -> list[Message]:
     """Give a reply the reasoning from a column of its own, unless it holds some already."""
     reasoning = parts.value("reasoning")
     match turns:
@@ -299,12 +298,12 @@ def _messages(value: Any, side: str, parts: Parts, source: str | None) -> tuple[
 
 
 def _with_implicit_prompt(texts: list[str], parts: Parts) -> list[Any]:
-    """Two texts that each begin with the prompt, as conversations. Others stay as they are."""
+    """Turn two texts that begin with the same prompt into conversations. Leave others unchanged."""
     if all(_SPEAKER.match(text) for text in texts):
         return [_transcript(text) for text in texts]
     own = {key for role in (*_SIDES, "system", "tools") for key in parts.keys(role)}
     others = [value for key, value in parts.fields.items() if key not in own]
-    # Beside a column that may be the prompt, a shared opening is only how both answers begin.
+    # If another column could be the prompt, the common prefix may just be part of both answers.
     if any(isinstance(value, str) and " " in value.strip() for value in others):
         return texts
     words = zip(*(_WORD.findall(text) for text in texts), strict=False)

@@ -14,27 +14,21 @@ from ratoon.formats.json_text import MAX_RECORD_CHARS, TOO_LONG
 from ratoon.formats.rows import Record, plain
 
 _LIKE_A_FORMULA = re.compile(r"'*([\t\r]|\s*[=+\-@])")
-
 _SEPARATORS = ",;\t|"
-
 _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[,;\s]*', re.IGNORECASE)
-
 _LINES_SEARCHED = 100
 
 _Rows = dict[int, list[str]]
 """Rows that are not empty, by the index of the line at which they start."""
 
 _MAX_BROKEN_QUOTES = 100
-
 _BROKEN_QUOTE = 'a quote is not closed, or a quote inside a quoted cell is not doubled ("")'
-
 _NUMBER = re.compile(r"\s*-?\d+([.,]\d+)?\s*")
-
 _DECIMAL_COMMA = re.compile(r"\s*[-\N{MINUS SIGN}]?(0,\d+|\d+,(\d\d?|\d{4,}))\s*")
 
 
 def guard_formula(cell: str) -> str:
-    """Add an apostrophe, also to a cell that only looks guarded, so that this can be undone."""
+    """Prefix ' to a formula-like cell, even one that has it already, so this can be undone."""
     return f"'{cell}" if _LIKE_A_FORMULA.match(cell) else cell
 
 
@@ -205,9 +199,9 @@ def _row_at(start: int, lines: list[str], header: Header) -> tuple[list[str] | N
 
 
 def _are_separate_rows(lines: list[str], header: Header) -> bool:
-    """Whether lines that two stray quotes join into one valid row are each a row of their own.
+    """Whether a multi-line row is really several rows that two stray quotes have joined.
 
-    The sign is that every line has all the columns, with a number in the same one.
+    This is detected only if every line has all the columns, with a number in the same column.
     """
     rows = [line.split(header.separator) for line in lines]
     return all(len(row) == len(header.names) for row in rows) and any(

@@ -29,16 +29,13 @@ from ratoon.formats.scores import reaching
 T = TypeVar("T")
 
 _GZIP_MAGIC = b"\x1f\x8b"
-
 _SQLITE_MAGIC = b"SQLite format 3\0"
 
 Columns = Mapping[str, str] | None
-"""From Ratoon's name for a part to the file's column, or to "" if no column has that part."""
+"""Maps a role, such as ``prompt``, to the file's column for it, or to "" for no column."""
 
 _REFUSALS_SHOWN = 3
-
 _PROMPT_COLUMNS = tuple(name for role in PROMPT_ROLES for name in NAMES[role])
-
 _MEDIA = ("image", "images", "video", "videos", "audio", "audios")
 
 
@@ -55,7 +52,7 @@ def file_records(
     Raises:
         DataError: The file, or the rest of it, cannot be read.
     """
-    with _explaining(path), path.open("rb") as file:
+    with _as_data_errors(path), path.open("rb") as file:
         start = file.peek()
         if start.startswith(_SQLITE_MAGIC):
             raise DataError(f"is a database; give it as --database-url sqlite:///{path}", str(path))
@@ -89,7 +86,7 @@ def _require_utf8(text: str, path: Path) -> None:
 
 
 @contextmanager
-def _explaining(path: Path) -> Iterator[None]:
+def _as_data_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except FileNotFoundError:
@@ -144,7 +141,7 @@ def read_preferences(path: Path, *, columns: Columns = None) -> Reading[Preferen
 
 
 def _only_text(record: Record) -> Record:
-    """An answer about a picture that the model never sees would teach it to make things up."""
+    """Refuse a record with media: training on answers about unseen images teaches hallucination."""
     for name in _MEDIA if record.columns.keys().isdisjoint(PROMPT_ROLES) else ():
         if not is_blank(record.fields.get(name)):
             raise DataError(

@@ -10,28 +10,21 @@ from ratoon.core.errors import DataError
 from ratoon.formats.json_text import MAX_RECORD_CHARS, TOO_LONG, Snippet, describe_fault
 
 _CHUNK = 1 << 16
-
 _LONGEST_TOKEN = len("\\ud83d\\ude00")
-
-_NOT_GAP = re.compile(r"[^\s,]")
-
+_NOT_SEPARATOR = re.compile(r"[^\s,]")
 _KEY = re.compile(r'("(?:[^"\\\n]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*+")\s*:')
-
 _DECODER = json.JSONDecoder()
 
 T = TypeVar("T")
 
 JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
-
 _JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*[\[\]{])')
-
-_GLANCE = 4096
-
-_SMALL_FILE = 1 << 20
+_PEEK_CHARS = 4096
+_SMALL_FILE_CHARS = 1 << 20
 
 
 class Scanner:
-    """A place in a file. Its methods raise ``DataError`` where they cannot find what follows."""
+    """A buffered cursor in a JSON file. Its methods raise ``DataError`` on malformed input."""
 
     def __init__(self, file: TextIO, path: Path, line: int = 1) -> None:
         self.path = path
@@ -59,7 +52,7 @@ class Scanner:
     def next_char(self) -> str:
         """Move past white space and commas, and give what follows, or "" at the end."""
         line = self.line
-        while not (found := _NOT_GAP.search(self._buffer, self._at)):
+        while not (found := _NOT_SEPARATOR.search(self._buffer, self._at)):
             self.advance(len(self._buffer) - self._at)
             if not self._read_more():
                 self.line = line
@@ -92,7 +85,7 @@ class Scanner:
         """The next JSON value, or None, without moving, if it is too long."""
         self.next_char()
         if len(self._buffer) - self._at < _CHUNK:
-            self.ahead(8 * _CHUNK)  # A value that the buffer cuts short is parsed in vain.
+            self.ahead(8 * _CHUNK)  # Read ahead, to avoid parsing a value twice.
         may_grow = True
         while (end := self._end_of_value(may_grow)) is None:
             if len(self._buffer) - self._at > MAX_RECORD_CHARS + _LONGEST_TOKEN:
@@ -156,11 +149,13 @@ class Scanner:
 def is_json(scanner: Scanner) -> bool:
     """Whether a file starts like JSON or, in case its start is damaged, is named like it."""
     name = scanner.path.name.lower().removesuffix(".gz")
-    return name.endswith(tuple(JSON_SUFFIXES)) or bool(_JSON_START.match(scanner.ahead(_GLANCE)))
+    return name.endswith(tuple(JSON_SUFFIXES)) or bool(
+        _JSON_START.match(scanner.ahead(_PEEK_CHARS))
+    )
 
 
 def too_long(scanner: Scanner) -> NoReturn:
-    """Refuse the record that the scanner stands before."""
+    """Raise the error for an oversized record at the scanner's position."""
     raise DataError(TOO_LONG, scanner.origin)
 
 
@@ -180,8 +175,12 @@ def json_snippets(
     if _is_one_record_to_a_line(scanner, opening):
         yield from _lines(scanner, split)
         return
-    text = scanner.ahead(_SMALL_FILE)
-    if opening == "{" and len(text) < _SMALL_FILE and text.find("\n}") == len(text.rstrip()) - 2:
+    text = scanner.ahead(_SMALL_FILE_CHARS)
+    if (
+        opening == "{"
+        and len(text) < _SMALL_FILE_CHARS
+        and text.find("\n}") == len(text.rstrip()) - 2
+    ):
         yield Snippet(text, scanner.path, scanner.line)  # One object, whose end needs no search.
         return
     while opening := scanner.next_char():
@@ -194,7 +193,7 @@ def _is_one_record_to_a_line(scanner: Scanner, opening: str) -> bool:
     length = scanner.line_length()
     if length is None:
         return opening != "["
-    first, _, rest = scanner.ahead(length + _GLANCE).partition("\n")
+    first, _, rest = scanner.ahead(length + _PEEK_CHARS).partition("\n")
     first = first.rstrip(" \t,")
     if opening == "[":
         return first.endswith("]") and bool(rest.strip())

@@ -13,18 +13,14 @@ import jiter
 from ratoon.core.errors import DataError
 
 MAX_RECORD_CHARS = 10_000_000
-
 MAX_CSV_CHARS = 250_000_000
 
 MAX_DEPTH = 200
-"""As deep as jiter parses, so that a record which it accepts needs no further look."""
+"""The depth limit of jiter, so that a record which jiter parses needs no separate check."""
 
 TOO_LONG = f"the record is longer than {MAX_RECORD_CHARS:,} characters"
-
 TOO_DEEP = f"the JSON is nested more than {MAX_DEPTH} levels deep"
-
 NOT_UTF8 = "is not UTF-8 text; save it as UTF-8"
-
 SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -49,7 +45,8 @@ class Snippet:
     path: Path
     line: int
     as_held: str = ""
-    """The text that a Parquet file holds, where its values had to be restored."""
+    """For a Parquet row that `restored` changed, its JSON text before that. Ids are hashed from
+    it."""
 
     @property
     def origin(self) -> str:
@@ -79,7 +76,7 @@ def parse_json(text: str, *, mend: bool = False) -> Any:
     except UnicodeEncodeError:
         raise DataError(NOT_UTF8) from None
     except ValueError:
-        pass  # The standard parser is slower, but takes half a pair and explains faults better.
+        pass  # The standard parser is slower, but accepts lone surrogates and has better errors.
     try:
         value = json.loads(text, object_pairs_hook=_without_repeats)
     except DataError:

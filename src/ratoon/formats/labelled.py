@@ -37,7 +37,7 @@ _USUAL = tuple(name for tiers in _NAMES.values() for tier in tiers for name in t
 _WHOLE_NUMBER = re.compile(r"(-?\d+)(\.0)?")
 
 _Cells = Mapping[str, Sequence[str]]
-"""What each column holds as text, less its empty cells."""
+"""Each column's non-empty cells, as text."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def read_labelled(path: Path, *, columns: Mapping[str, str]) -> Reading[Labelled
 
 
 def label_key(label: str) -> str:
-    """The same for labels that differ only in letter case or spacing."""
+    """A key that is equal for labels that differ only in letter case or spacing."""
     return " ".join(label.casefold().split())
 
 
@@ -90,7 +90,9 @@ def find_columns(path: Path, given: Mapping[str, str]) -> tuple[dict[str, str], 
     if len(labels) > 1 and "text" not in given:  # texts may repeat as well
         longest = max(free, key=lambda name: fmean(map(len, free[name])))
         labels = [name for name in labels if name != longest]
-    label = given.get("label") or _in_words(_one("label", labels, cells, path), free)
+    label = given.get("label") or _named_label_column(
+        _only_candidate("label", labels, cells, path), free
+    )
 
     free = {name: values for name, values in free.items() if name != label}
     prose = [name for name, values in free.items() if _is_prose(values)]
@@ -98,7 +100,7 @@ def find_columns(path: Path, given: Mapping[str, str]) -> tuple[dict[str, str], 
     texts = texts or [name for name in free if not plain(name).endswith("id")]
     filled = {name: values for name, values in free.items() if 2 * len(values) > len(records)}
     usual = _usually_named("text", filled)
-    text = given.get("text") or _one("text", usual or texts, cells, path)
+    text = given.get("text") or _only_candidate("text", usual or texts, cells, path)
 
     if label not in _USUAL and plain(label) in map(plain, set(cells.get(label, ()))):
         problem = f"has no header: its first row is a text with the label {label!r}"
@@ -129,7 +131,7 @@ def _as_label(value: Any) -> str:
 
 
 def _is_prose(values: Sequence[str]) -> bool:
-    """Unlike ids, dates and addresses, it is mostly letters, in several words or another script."""
+    """Whether values are mostly letters, with spaces or non-ASCII text, unlike ids and dates."""
     text = "".join(values[:: len(values) // 200 + 1])
     return 2 * sum(map(str.isalpha, text)) > len(text) and (" " in text or not text.isascii())
 
@@ -139,8 +141,8 @@ def _usually_named(part: str, cells: _Cells) -> list[str]:
     return next(filter(None, tiers), [])
 
 
-def _in_words(label: str, cells: _Cells) -> str:
-    """In place of a column of numbers, one that has a name for each. A model knows words."""
+def _named_label_column(label: str, cells: _Cells) -> str:
+    """Prefer a column of label names to its matching column of numbers, as a model knows words."""
     numbers = cells[label]
     if all(map(_WHOLE_NUMBER.fullmatch, numbers)) and not is_free_text(numbers):
         for name, words in cells.items():
@@ -151,7 +153,7 @@ def _in_words(label: str, cells: _Cells) -> str:
     return label
 
 
-def _one(part: str, candidates: Sequence[str], cells: _Cells, path: Path) -> str:
+def _only_candidate(part: str, candidates: Sequence[str], cells: _Cells, path: Path) -> str:
     if len(candidates) == 1:
         return candidates[0]
     if candidates:

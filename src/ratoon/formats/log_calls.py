@@ -75,7 +75,7 @@ _RECORDS = TypeAdapter(list[dict[str, Any]])
 
 @dataclass(frozen=True)
 class PlacedCall:
-    """A call in the layout of an episode's, and its place there."""
+    """A call in the layout of a step's ``llmCalls``, with its position in its trajectory."""
 
     place: _Place
     call: Mapping[str, Any]
@@ -113,7 +113,11 @@ def check_call(record: Mapping[str, Any]) -> PlacedCall:
 
 
 def calls_episode(records: Any) -> dict[str, Any]:
-    """The episode that the calls of one trajectory make up."""
+    """Build an episode from the calls of one trajectory.
+
+    Without a ``trajectoryScore``, a passed scenario earns its ``judgeScore`` or else 1, and a
+    failed one earns 0. The answers of a failed or skipped scenario are never imitated.
+    """
     calls = [check_call(record) for record in validate(_RECORDS, records, "calls")]
     if not calls:
         raise DataError("is empty", field="calls")
@@ -121,13 +125,13 @@ def calls_episode(records: Any) -> dict[str, Any]:
     for call in sorted(calls, key=lambda call: (call.step, call.place.get("callIndex") or 0)):
         steps[call.step].append(call)
     times = [time for call in calls if (time := call.place.get("timestamp"))]
-    status, judged = _said(calls, "scenarioStatus"), _said(calls, "judgeScore")
-    score = _said(calls, "trajectoryScore")
+    status, judged = _first_value(calls, "scenarioStatus"), _first_value(calls, "judgeScore")
+    score = _first_value(calls, "trajectoryScore")
     by_status = {"passed": 1.0 if judged is None else judged, "failed": 0.0}.get(status)
     return {
-        "trajectoryId": _said(calls, "trajectoryId") or content_id(records),
-        "agentId": _said(calls, "agentId"),
-        "scenarioId": _said(calls, "scenarioId"),
+        "trajectoryId": _first_value(calls, "trajectoryId") or content_id(records),
+        "agentId": _first_value(calls, "agentId"),
+        "scenarioId": _first_value(calls, "scenarioId"),
         "startTime": min(times, default=None),
         "endTime": max(times, default=None),
         "totalReward": by_status if score is None else score,
@@ -138,23 +142,25 @@ def calls_episode(records: Any) -> dict[str, Any]:
 
 
 def _step(number: int, calls: list[PlacedCall]) -> dict[str, Any]:
-    action = {"actionType": _said(calls, "actionType"), "success": _said(calls, "actionSuccess")}
+    action = {
+        "actionType": _first_value(calls, "actionType"),
+        "success": _first_value(calls, "actionSuccess"),
+    }
     return {
         "stepNumber": number,
-        "timestamp": _said(calls, "timestamp"),
+        "timestamp": _first_value(calls, "timestamp"),
         "llmCalls": [call.call for call in calls],
         "action": action if action["actionType"] else None,
-        "reward": _said(calls, "stepReward"),
+        "reward": _first_value(calls, "stepReward"),
     }
 
 
-def _said(calls: list[PlacedCall], field: str) -> Any:
-    """The first value that any of the calls gives."""
+def _first_value(calls: list[PlacedCall], field: str) -> Any:
     return next((value for call in calls if (value := call.place.get(field)) is not None), None)
 
 
 class Gatherer:
-    """Collects a file's calls on disk, since those of one trajectory may lie anywhere in it."""
+    """Groups calls by trajectory within one file, on disk, since they may come in any order."""
 
     def __init__(self, path: Path) -> None:
         self._path = path

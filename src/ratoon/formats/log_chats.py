@@ -17,9 +17,7 @@ from ratoon.formats.rows import Record
 from ratoon.formats.scores import to_score
 
 _NUMBER: TypeAdapter[float | None] = TypeAdapter(Amount)
-
 _OBJECT: TypeAdapter[dict[str, Any] | None] = TypeAdapter(Object)
-
 _MADE_UP_ANSWER = re.compile(r"I will (.*)\.\n(?:Reasoning: [\s\S]*\n)?Parameters: \{.*\}")
 
 
@@ -29,7 +27,7 @@ def is_art_row(record: Mapping[str, Any]) -> bool:
 
 
 def art_episode(record: Mapping[str, Any]) -> dict[str, Any]:
-    """The exporter strings separate calls together, so each pair is a call of its own again."""
+    """One step per assistant turn, since the exporter joins independent calls into one chat."""
     validate(CALL, {"messages": record["messages"]})
     metadata = record["metadata"]
     messages = logged_prompt(None, None, record["messages"])
@@ -63,7 +61,7 @@ def art_episode(record: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def chat_episode(record: Mapping[str, Any]) -> dict[str, Any]:
-    """A step for each assistant turn. Chats that open alike are one scenario.
+    """One step per assistant turn. Chats with the same first prompt share a scenario.
 
     A turn that is marked as context only is a step without a call, so that nothing learns from it.
     """
@@ -88,7 +86,7 @@ def chat_episode(record: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def with_scored_answer(record: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Give a scored task's last step the call that it stands for. Leave other episodes alone."""
+    """Add a call to a scored task's last step, from its task and answer. Leave others unchanged."""
     match record:
         case {
             "metadata": {"task": str(task)},

@@ -1,7 +1,4 @@
-"""Checking an episode in the layout that the loggers share, and building its steps.
-
-A log is a record of what happened, so nothing here refuses: an odd value becomes text.
-"""
+"""Validating an episode in the layout that the loggers share, and building its `Trajectory`."""
 
 import hashlib
 import json
@@ -34,14 +31,10 @@ from ratoon.formats.log_schema import (
 )
 
 _ROLES = {"developer": "system", "human": "user", "model": "assistant"}
-
-_STEP = babylon_names(LoggedStep.__annotations__)
-
-_CALL = babylon_names(LoggedCall.__annotations__)
-
-_ACTION = babylon_names(LoggedAction.__annotations__)
-
-_STATE = babylon_names(
+_STEP_NAMES = babylon_names(LoggedStep.__annotations__)
+_CALL_NAMES = babylon_names(LoggedCall.__annotations__)
+_ACTION_NAMES = babylon_names(LoggedAction.__annotations__)
+_STATE_NAMES = babylon_names(
     (
         *("agentBalance", "agentPnL", "agentPoints", "openPositions", "activeMarkets"),
         *("portfolioValue", "unreadMessages", "recentEngagement", "reputationDelta"),
@@ -53,12 +46,9 @@ UNDATED = "undated"
 """The window of a trajectory that records neither a window nor a time."""
 
 STEPS_FIELDS = spellings("steps")
-
 _NAME: TypeAdapter[str | None] = TypeAdapter(Name)
-
-_EPISODE = babylon_names([*LoggedEpisode.__annotations__, "steps"])
-
-_METRICS = babylon_names(
+_EPISODE_NAMES = babylon_names([*LoggedEpisode.__annotations__, "steps"])
+_METRIC_NAMES = babylon_names(
     (
         *("episodeLength", "finalStatus", "finalBalance", "finalPnL", "tradesExecuted"),
         *("postsCreated", "messagesHandled", "successRate", "errorCount"),
@@ -69,7 +59,10 @@ _METRICS = babylon_names(
 def logged_prompt(
     system: str | None, user: str | None, messages: Sequence[Mapping[str, Any]] | None
 ) -> tuple[Message, ...]:
-    """The recorded messages if they go beyond a system message, or else the two prompts."""
+    """The logged messages, with the system and user prompts added where the messages lack them.
+
+    Logs record what happened, so odd content is converted to text and never refused.
+    """
     prompt = [turn for message in messages or () for turn in _turns(message)]
     if user and all(turn["role"] == "system" for turn in prompt):
         prompt.append({"role": "user", "content": user})
@@ -79,15 +72,15 @@ def logged_prompt(
 
 
 def logged_tools(tools: Sequence[Tool] | Mapping[str, Any] | None) -> tuple[Tool, ...]:
-    """Tools that are listed, or given by name."""
+    """Normalise tools that are given as a list, or as a mapping from their names."""
     if isinstance(tools, Mapping):
-        tools = [{"name": name} | _object(tool) for name, tool in tools.items()]
+        tools = [{"name": name} | _dict_or_empty(tool) for name, tool in tools.items()]
     return tuple(map(_tool, tools or ()))
 
 
 def logged_tool_call(call: Mapping[str, Any]) -> dict[str, Any]:
     """A tool call with its arguments parsed."""
-    inner = _object(call.get("function")) or call
+    inner = _dict_or_empty(call.get("function")) or call
     name = first(inner, "name", "toolName")
     arguments = first(inner, "arguments", "input", "args")
     try:
@@ -114,7 +107,7 @@ def _turns(message: Mapping[str, Any]) -> Iterator[Message]:
     role = message["role"].strip().lower()
     content = message.get("content", "")
     listed = first(message, "tool_calls", "toolCalls")
-    calls = [_object(call) for call in listed] if isinstance(listed, list) else []
+    calls = [_dict_or_empty(call) for call in listed] if isinstance(listed, list) else []
     texts, has_results = [], False
     for part in content if isinstance(content, list) else [content]:
         match part:
@@ -154,7 +147,9 @@ def _tool_result(part: Mapping[str, Any]) -> Message:
 
 
 def _tool(tool: Tool) -> Tool:
-    function = _object(tool.get("function")) or {k: v for k, v in tool.items() if k != "type"}
+    function = _dict_or_empty(tool.get("function")) or {
+        k: v for k, v in tool.items() if k != "type"
+    }
     function = {("parameters" if k == "inputSchema" else k): v for k, v in function.items()}
     return {"type": "function", "function": function}
 
@@ -163,15 +158,15 @@ def _without_blanks(*, role: str, content: str, **optional: Any) -> Message:
     return {"role": role, "content": content} | {k: v for k, v in optional.items() if v}
 
 
-def _object(value: Any) -> dict[str, Any]:
+def _dict_or_empty(value: Any) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
 def to_step(index: int, step: LoggedStep, record: Mapping[str, Any]) -> Step:
     """Build the step at ``index``, which cannot fail once it has been checked."""
-    known, extra = split_fields(record, _STEP)
+    known, extra = split_fields(record, _STEP_NAMES)
     number, action = step.get("stepNumber"), step.get("action")
-    state = renamed(known.get("environmentState"), _STATE)
+    state = renamed(known.get("environmentState"), _STATE_NAMES)
     checked = (step.get("environmentState") or {}).items()
     return Step(
         number=index if number is None else number,
@@ -203,7 +198,7 @@ def renamed(record: Mapping[str, Any] | None, names: Mapping[str, str]) -> dict[
 
 
 def _call(call: LoggedCall, record: Mapping[str, Any]) -> Call:
-    known, extra = split_fields(record, _CALL)
+    known, extra = split_fields(record, _CALL_NAMES)
     return Call(
         messages=logged_prompt(
             call.get("systemPrompt"), call.get("userPrompt"), known.get("messages")
@@ -228,27 +223,27 @@ def _action(action: LoggedAction, record: Mapping[str, Any]) -> Action:
         result=as_object(action.get("result")),
         error=as_text(action.get("error")) or None,
         reasoning=action.get("reasoning"),
-        extra=split_fields(record, _ACTION)[1],
+        extra=split_fields(record, _ACTION_NAMES)[1],
     )
 
 
 @dataclass(frozen=True)
 class Checked:
-    """An episode that is known to be sound. Its steps, which cost most, are built on demand."""
+    """A validated episode. Building its steps is the slow part, so that waits for `build`."""
 
     outline: Trajectory
-    """Without steps, and with its metrics and the whole record, as ``extra``, as logged."""
+    """The trajectory without steps. ``metrics`` is as logged, and ``extra`` is the whole record."""
     components: dict[str, Any]
     steps: list[LoggedStep]
     step_records: list[dict[str, Any]]
 
     def build(self) -> Trajectory:
         steps = map(to_step, range(len(self.steps)), self.steps, self.step_records)
-        _, extra = split_fields(self.outline.extra, _EPISODE)
+        _, extra = split_fields(self.outline.extra, _EPISODE_NAMES)
         return replace(
             self.outline,
             steps=tuple(steps),
-            metrics=renamed(self.outline.metrics, _METRICS),
+            metrics=renamed(self.outline.metrics, _METRIC_NAMES),
             extra=extra | {"rewardComponents": self.components} if self.components else extra,
         )
 
@@ -273,7 +268,7 @@ def check_episode(record: Mapping[str, Any]) -> Checked:
     identity = (
         episode.get("trajectoryId")
         or validate(_NAME, record.get("id"), "id")
-        or content_id({**split_fields(record, _EPISODE)[1], **episode, "steps": step_records})
+        or content_id({**split_fields(record, _EPISODE_NAMES)[1], **episode, "steps": step_records})
     )
     start = episode.get("startTime") or in_utc(steps[0].get("timestamp") if steps else None)
     outline = Trajectory(
@@ -318,13 +313,13 @@ def _checked_steps(record: Mapping[str, Any]) -> tuple[list[LoggedStep], list[di
 
 def _archetypes(episode: LoggedEpisode, steps: list[LoggedStep]) -> Iterator[str]:
     """The archetypes that the episode names, the most authoritative first."""
-    for holder in _holders(episode, steps):
+    for holder in _archetype_sources(episode, steps):
         name = holder.get("archetype") if isinstance(holder, dict) else None
         if isinstance(name, str) and name.strip():
             yield archetype_name(name).replace("\0", "\ufffd")
 
 
-def _holders(episode: LoggedEpisode, steps: list[LoggedStep]) -> Iterator[Any]:
+def _archetype_sources(episode: LoggedEpisode, steps: list[LoggedStep]) -> Iterator[Any]:
     yield episode
     for part in ("parameters", "result"):
         yield from (action.get(part) for step in steps if (action := step.get("action")))

@@ -25,10 +25,10 @@ from typing_extensions import TypedDict
 from ratoon.formats.json_text import parse_json
 from ratoon.formats.scores import with_decimal_point
 
-_HOURS_AHEAD = re.compile(r":[\d.]+[+-]\d\d$")
+_HOUR_ONLY_OFFSET = re.compile(r":[\d.]+[+-]\d\d$")
 _SLASHED_DATE = re.compile(r"^(\d{4})/(\d\d)/")
 _SERIAL_DATE = re.compile(r"\s*[2-7]\d{4}([.,]\d+)?\s*")
-"""A spreadsheet's count of days, from 1954 to 2119. As Unix time it is in the first day of 1970."""
+"""A spreadsheet's day count, 1954 to 2119. As Unix time it would be an unlikely 1 January 1970."""
 _SERIAL_EPOCH = datetime(1899, 12, 30, tzinfo=UTC)
 _OTHER_NAMES = {
     "steps": ("stepsJson", "steps_json"),
@@ -52,7 +52,7 @@ def babylon_names(names: Iterable[str]) -> dict[str, str]:
 
 
 def in_utc(time: datetime | None) -> datetime | None:
-    """A logged time, which is in UTC already if it names no zone."""
+    """Convert a time to UTC. A time without a zone is taken to be UTC."""
     return time and (time.astimezone(UTC) if time.tzinfo else time.replace(tzinfo=UTC))
 
 
@@ -63,14 +63,14 @@ def _name(value: Any) -> str | None:
 
 
 def _time(value: Any) -> Any:
-    """Respell for pydantic a serial date, 2026/01/31, and PostgreSQL's +01 for +01:00."""
+    """Convert what pydantic cannot parse: serial dates, 2026/01/31, and PostgreSQL's offset +01."""
     if isinstance(value, str | float) and _SERIAL_DATE.fullmatch(str(value)):
         days = float(str(value).replace(",", "."))
         return _SERIAL_EPOCH + timedelta(seconds=round(days * 86_400))
     if not isinstance(value, str):
         return value
     text = _SLASHED_DATE.sub(r"\1-\2-", value)
-    return f"{text}:00" if _HOURS_AHEAD.search(text) else text
+    return f"{text}:00" if _HOUR_ONLY_OFFSET.search(text) else text
 
 
 def unpacked(value: Any) -> Any:
@@ -87,7 +87,6 @@ Number = FiniteFloat | None
 Amount = Annotated[Number, BeforeValidator(with_decimal_point)]
 """A number that may come from a spreadsheet's cell."""
 Object = dict[str, Any] | None
-
 any_spelling = with_config(
     ConfigDict(
         alias_generator=AliasGenerator(validation_alias=lambda name: AliasChoices(*spellings(name)))
@@ -153,7 +152,7 @@ class Outcome(TypedDict, total=False):
 
 @any_spelling
 class Marks(TypedDict, total=False):
-    """What a trajectory may be used for. The trajectory logger has room for it only in metadata."""
+    """What a trajectory may be used for. The trajectory logger puts these in ``metadata``."""
 
     isTrainingData: bool | None
     isEvaluation: bool | None

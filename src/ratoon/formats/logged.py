@@ -22,14 +22,14 @@ from ratoon.formats.log_chats import (
 from ratoon.formats.log_episodes import STEPS_FIELDS, Checked, check_episode
 
 GIVEN_ID = "ratoon_id"
-"""A field that Ratoon adds to a record whose digest will not do as its id."""
+"""The field in which Ratoon stores a record's id when that differs from its content hash."""
 
-_NOT_KNOWN_BEFOREHAND = {
+_HINDSIGHT_FIELDS = {
     *("trueProbabilities", "actualOutcomes", "futureOutcomes", "gameKnowledge", "hiddenVariables"),
     *("finalPnL", "finalBalance"),
 }
 
-_NOT_CHOSEN = {"archetype", "state", "pnlChange", "initialPnL", "finalPnL"}
+_RECORDER_PARAMETERS = {"archetype", "state", "pnlChange", "initialPnL", "finalPnL"}
 """Parameters that a recorder adds to the agent's own."""
 
 REDACTED = "[redacted]"
@@ -38,7 +38,7 @@ REDACTED = "[redacted]"
 
 @dataclass(frozen=True, kw_only=True)
 class Logged:
-    """A checked record, with the fields of its `Trajectory` that are worth an index."""
+    """A validated record, with the fields of its `Trajectory` that are used to select it."""
 
     text: str = field(repr=False)
     """The record as it was logged, on one line of JSON: keep or export this to lose nothing.
@@ -85,7 +85,7 @@ def to_trajectory(record: Mapping[str, Any], origin: str = "") -> Trajectory:
 
 
 def to_logged(text: str, record: Mapping[str, Any], origin: str) -> Logged:
-    """Check the ``record`` that ``text`` spells, or raise a ``DataError`` that names the field."""
+    """Validate ``record``, the parsed form of ``text``, or raise a ``DataError`` with the field."""
     checked = _check(record)
     outline = checked.outline
     return Logged(
@@ -107,7 +107,7 @@ def to_logged(text: str, record: Mapping[str, Any], origin: str) -> Logged:
 
 
 def with_id(logged: Logged, identity: str) -> Logged:
-    """The record under this id, which it then holds as a field if it is not its own."""
+    """The record with this id, which is stored in `GIVEN_ID` unless it is the record's own."""
     if identity == logged.id:
         return logged
     text = f'{logged.text[:-1]},"{GIVEN_ID}":{to_json(identity)}}}'
@@ -122,7 +122,7 @@ def _check(record: Mapping[str, Any]) -> Checked:
 
 
 def _as_episode(record: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Recognise the shape of a record, and give it that of an episode."""
+    """Recognise a record's format, and convert it to the episode layout."""
     if isinstance(inner := record.get("trajectory"), dict):
         # The calls beside the trajectory repeat those in its steps.
         repeated = ("trajectory", "llmCalls", "llm_calls")
@@ -208,11 +208,11 @@ def _rendered(step: Step) -> Call | None:
     state = {
         name: value
         for name, value in step.state.items()
-        if name not in _NOT_KNOWN_BEFOREHAND and name != "timestamp"
+        if name not in _HINDSIGHT_FIELDS and name != "timestamp"
     }
     if step.action is None or step.action.type == "pending" or not state:
         return None
-    chosen = {k: v for k, v in step.action.parameters.items() if k not in _NOT_CHOSEN}
+    chosen = {k: v for k, v in step.action.parameters.items() if k not in _RECORDER_PARAMETERS}
     prompt = f"Your state: {to_json(state)}\nChoose your next action, and answer in JSON."
     return Call(
         messages=({"role": "user", "content": prompt},),

@@ -24,21 +24,18 @@ from ratoon.formats.scores import require_one_reading
 
 logger = logging.getLogger(__name__)
 
-_OF_ONE_RECORD = babylon_names(
+_SINGLE_RECORD_KEYS = babylon_names(
     ("trajectory", "trajectoryId", "steps", "llmCalls", "messages", "prompt", "request", "calls")
 )
-
 _LIST_OF_OBJECTS = re.compile(r"\[\s*\{")
-
 _SUFFIXES = (*sorted(JSON_SUFFIXES), ".csv", ".tsv", ".parquet", ".gz")
-
 _CSV_NAMES = {name.lower(): name for name in COLUMNS}
-
 _CSV_COLUMNS = ("prompt", "messages", "stepsjson", "steps_json", "user_prompt")
+_NUMERIC_COLUMNS = {*map(plain, NAMES["score"]), "finalpnl", "finalbalance", "aijudgereward"} - {
+    "weight"
+}
 
-_AMOUNTS = {*map(plain, NAMES["score"]), "finalpnl", "finalbalance", "aijudgereward"} - {"weight"}
-
-_TOO_EARLY = re.compile(r"(?![2-7]\d{4}\b)[1-9]\d{0,7}([.,]\d+)?")
+_AMBIGUOUS_TIME = re.compile(r"(?![2-7]\d{4}\b)[1-9]\d{0,7}([.,]\d+)?")
 """A number that is no serial date, and as Unix time lies before 1974."""
 
 _DIGEST = re.compile(r"[0-9a-f]{24}")
@@ -54,7 +51,7 @@ class Member:
 
 def is_bundle(record: Mapping[str, Any]) -> bool:
     """Whether an object holds records, and is not one itself."""
-    if not any(record.values()) or not _OF_ONE_RECORD.keys().isdisjoint(record):
+    if not any(record.values()) or not _SINGLE_RECORD_KEYS.keys().isdisjoint(record):
         return False
     return (
         isinstance(record.get("trajectories"), list)
@@ -64,13 +61,13 @@ def is_bundle(record: Mapping[str, Any]) -> bool:
 
 
 def members(scanner: Scanner, *, by_scenario: bool = True) -> Iterator[Member]:
-    """Take the bundle that the scanner stands before, one record at a time."""
+    """Stream the records of the bundle at the scanner's position."""
     if scanner.next_char() != "{":
         too_long(scanner)
     scenario, found_any = None, False
     for key in scanner.keys():  # noqa: SIM118
         opening = scanner.next_char()
-        if key in _OF_ONE_RECORD:
+        if key in _SINGLE_RECORD_KEYS:
             too_long(scanner)
         if key == "samples" and opening == "{":
             found_any = True
@@ -195,9 +192,9 @@ def _has_no_id(logged: Logged, record: dict[str, Any]) -> bool:
 
 
 def _numbered(logged: Logged, snippet: Snippet, counts: Counter[str]) -> Logged:
-    """Equal records without ids are events of their own. Numbering them keeps imports repeatable.
+    """Give identical records without ids the ids HASH, HASH-2 and so on, as each is its own event.
 
-    The digest is that of the record as its file holds it, however that is read.
+    The hash is of the record as the file stores it, so importing a file again gives the same ids.
     """
     digest = logged.id
     if snippet.as_held:
@@ -211,9 +208,9 @@ def _check_cells(row: Record) -> None:
     """Refuse the numbers and times that a spreadsheet has left ambiguous."""
     for key, cell in row.fields.items():
         name = _CSV_NAMES.get(key, key)
-        if plain(key) in _AMOUNTS:
+        if plain(key) in _NUMERIC_COLUMNS:
             require_one_reading(cell.strip(), name, decimal_comma=key in row.comma_columns)
-        elif plain(key) in ("starttime", "endtime") and _TOO_EARLY.fullmatch(cell.strip()):
+        elif plain(key) in ("starttime", "endtime") and _AMBIGUOUS_TIME.fullmatch(cell.strip()):
             problem = f"{cell!r} is ambiguous; write a time like 2026-01-31T09:05:00Z"
             raise DataError(problem, field=name)
 

@@ -18,29 +18,26 @@ from ratoon.formats.json_text import parse_json
 from ratoon.formats.scores import is_off
 
 _KEYS = {"from": "role", "value": "content"}
-
 _ROLES = {
     "developer": "system",
     "human": "user",
     **dict.fromkeys(("gpt", "chatgpt", "model", "bot", "ai", "function_call"), "assistant"),
     **dict.fromkeys(("observation", "function", "function_response", "ipython"), "tool"),
 }
-
 _REASONING = ("thinking", "reasoning")
-
-_FLAGS = ("weight", "loss_weight", "loss", "train", "training")
-
-_SPANS = ("content", "reasoning_content", "train_detail", "training_detail")
+_TRAINING_FLAGS = ("weight", "loss_weight", "loss", "train", "training")
+_SPAN_KEYS = ("content", "reasoning_content", "train_detail", "training_detail")
 
 _Text = Annotated[str, AfterValidator(encodable)]
-
 _Name = Annotated[str, Field(min_length=1)]
-
 _Object = Annotated[dict[str, Any], AfterValidator(encodable)]
 
 
 def unpadded(chat: Chat) -> Chat:
-    """A parameter of null, which no schema allows, is another tool's and so the sign of padding."""
+    """Drop the nulls that a table adds to give all tools and calls the same keys.
+
+    No JSON schema has a null property, so such a property shows that the chat was padded.
+    """
     for tool in chat.tools:
         match tool["function"]:
             case {"parameters": {"properties": dict(properties)}} if None in properties.values():
@@ -55,7 +52,7 @@ def _without_nulls(value: Any) -> Any:
 
 
 def in_openai_terms(message: Any) -> Any:
-    """Rename what can be renamed. What is broken is left for validation to name."""
+    """Convert a message's keys and roles to OpenAI's. Anything invalid is left for validation."""
     if not isinstance(message, dict):
         return message
     turn = {_KEYS.get(key.lower(), key.lower()): value for key, value in message.items()}
@@ -66,7 +63,7 @@ def in_openai_terms(message: Any) -> Any:
     if turn.get("role") != "assistant":
         return turn | {"weight": None}
 
-    turn["weight"] = 0 if _is_marked(turn) else None
+    turn["weight"] = 0 if _is_excluded(turn) else None
     if role == "function_call":
         turn["function_call"] = turn.pop("content", None)
     thoughts = [turn[key] for key in _REASONING if isinstance(turn.get(key), str)][:1]
@@ -89,11 +86,11 @@ def in_openai_terms(message: Any) -> Any:
     return turn
 
 
-def _is_marked(turn: dict[str, Any]) -> bool:
-    """Whether a turn, or any span of it, is not to be learned. Turns are trained whole."""
-    spans = [span for key in _SPANS if isinstance(turn.get(key), list) for span in turn[key]]
+def _is_excluded(turn: dict[str, Any]) -> bool:
+    """Whether a turn or any of its spans is excluded from training. Turns are trained whole."""
+    spans = [span for key in _SPAN_KEYS if isinstance(turn.get(key), list) for span in turn[key]]
     holders = [holder for holder in (turn, *spans) if isinstance(holder, dict)]
-    return any(is_off(holder.get(flag)) for holder in holders for flag in _FLAGS)
+    return any(is_off(holder.get(flag)) for holder in holders for flag in _TRAINING_FLAGS)
 
 
 def _calls(value: Any) -> list[Any]:
@@ -216,7 +213,7 @@ def to_turns(value: Any, field: str, role: str) -> list[Message]:
 
 
 def are_messages(value: Any) -> bool:
-    """Whether a value is meant as a list of messages, sound or not."""
+    """Whether a value looks like a list of messages, valid or not."""
     match value:
         case [{"role": _} | {"from": _}, *_]:
             return True

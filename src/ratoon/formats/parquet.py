@@ -17,25 +17,25 @@ WHOLE_RECORD = "record_json"
 """A column that holds the whole record, of which the other columns are a summary."""
 
 _VERSION_KEY, _VERSION = b"ratoon.version", b"1"
-
 _JSON_MARK = {b"ratoon.encoding": b"json"}
-
 _ROWS_READ_AT_ONCE = 16
-
 _ROW_GROUP_CHARS = 8_000_000
-
 _SCALARS: dict[type, Column] = {str: "text", float: "number", int: "integer", bool: "boolean"}
 
 
 def features_of(metadata: dict[bytes, bytes]) -> Any:
-    """What Hugging Face's datasets noted of each column, if it wrote the file."""
+    """The column features that Hugging Face ``datasets`` stored, if it wrote the file."""
     with suppress(KeyError, TypeError, ValueError):
         return json.loads(metadata[b"huggingface"])["info"]["features"]
     return None
 
 
 def restored(value: Any, kind: Any, feature: Any) -> Any:
-    """A value of the Arrow type ``kind`` as it was in JSON, or as its class's name."""
+    """Convert a value of Arrow type ``kind`` back to its JSON form, and a ClassLabel to its name.
+
+    A null looks like an absent key and is dropped. To keep a null tool argument, store
+    ``arguments`` as JSON text.
+    """
     import pyarrow as pa
 
     match value, feature:
@@ -57,7 +57,7 @@ def restored(value: Any, kind: Any, feature: Any) -> Any:
             with suppress(UnicodeDecodeError):
                 return value.decode()
         case float(), _ if pa.types.is_float32(kind):
-            return float(f"{value:.7g}")  # Widened, 0.7 is 0.69999999, and below a minimum of 0.7.
+            return float(f"{value:.7g}")  # Else 0.7 becomes 0.69999999 and fails a minimum of 0.7.
     return value
 
 

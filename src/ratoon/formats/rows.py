@@ -35,7 +35,7 @@ NAMES = {
         *("reward", "total_reward", "rating", "stars", "overall_score"),
     ),
 }
-"""For each part, the columns that hold it in the formats in use. The first with a value counts."""
+"""The usual column names for each role (part of a chat). The first with a value is used."""
 
 COLUMN_ROLES = tuple(NAMES)
 """The names that ``columns`` may give to a column of chats or of preferences."""
@@ -48,7 +48,7 @@ class Record:
     fields: dict[str, Any]
     origin: str
     columns: Mapping[str, str] = field(default_factory=dict, compare=False)
-    """For each part that the user named a column for, its key here, or "" if there is none."""
+    """For each role that the user named a column for, its key in ``fields``, or "" if absent."""
     comma_columns: frozenset[str] = field(default=frozenset(), compare=False)
     """The columns of its CSV file that have numbers with a decimal comma."""
 
@@ -93,7 +93,7 @@ class Reading(Generic[T]):
 
 @lru_cache(maxsize=1024)
 def plain(name: str) -> str:
-    """The same for ``System Prompt``, ``system_prompt`` and ``systemPrompt``."""
+    """Normalise a name, so that ``System Prompt``, ``system_prompt`` and ``systemPrompt`` match."""
     return re.sub(r"[\s_-]", "", name.lower())
 
 
@@ -142,7 +142,7 @@ class Parts:
         return [key for name in NAMES[role] for key in self._spellings.get(plain(name), ())]
 
     def filled(self, role: str) -> list[str]:
-        """Those of `keys` that hold something."""
+        """The fields for a role that are not blank."""
         return [key for key in self.keys(role) if not is_blank(self.fields[key])]
 
     def has_decimal_commas(self, key: str) -> bool:
@@ -150,5 +150,5 @@ class Parts:
         return self.named.get(key, key) in self._comma_columns
 
     def value(self, role: str) -> Any:
-        """What the first of these holds, or None."""
+        """The value of the first field for a role that is not blank, or None."""
         return next((self.fields[key] for key in self.filled(role)), None)

@@ -19,43 +19,32 @@ from ratoon.formats.rows import ChatRow, Parts, is_blank, plain
 logger = logging.getLogger(__name__)
 
 _NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?")
-
 _THOUSANDS_OR_DECIMALS = re.compile(r"[+-]?[1-9]\d{0,2}([.,])\d{3}")
-
 _SHARE = re.compile(r"([\d.,]+) ?(?:%|(?:/|of|out of) ?([1-9]\d{0,2}))")
-
 _OFF = re.compile(r"0([.,]0+)?|-[\d.,]+|false|no")
-
-_SWITCHES = ("weight", "train")
-
-_OF_A_TURN = {"rating", "feedback", "thumbs"}
-
-_TRUTHS = {"true": 1.0, "false": 0.0}
-
+_ON_OFF_COLUMNS = ("weight", "train")
+_TURN_RATING_KEYS = {"rating", "feedback", "thumbs"}
+_BOOLEANS = {"true": 1.0, "false": 0.0}
 _VERDICTS = {
     **dict.fromkeys(("true", "yes", "up", "thumbsup", "good", "like", "positive", "👍"), 1.0),
     **dict.fromkeys(("pass", "passed", "approved", "accepted", "correct"), 1.0),
     **dict.fromkeys(("fail", "failed", "rejected", "incorrect", "wrong"), 0.0),
     **dict.fromkeys(("false", "no", "down", "thumbsdown", "bad", "dislike", "negative", "👎"), 0.0),
 }
-
 _SCALES = (5, 10, 100)
-
 _LIKE_A_SCORE = re.compile(
     r"(.*(score|rating|reward|stars|quality|satisfaction|verdict)|thumbs.*|grade|csat|vote"
     r"|(is|was)?(approved|accepted|liked|(correct|helpful)(ness)?))([(\[].*)?"
 )
-
 _LIKE_A_VERDICT = ("label", "status", "result", "outcome")
-
 _BAD = ("bad", "fail", "failed", "rejected", "incorrect", "wrong")
 
 
 def find_score(parts: Parts, messages: Sequence[Message]) -> tuple[str, float | None]:
-    """The field that says how good a chat is, and what it says."""
+    """The name of the field that holds a chat's score, and the score."""
     replies = [message["content"] for message in messages if message["role"] == "assistant"]
     for key in parts.keys("score") if replies else ():
-        if plain(key) in _SWITCHES and is_off(parts.fields[key]):
+        if plain(key) in _ON_OFF_COLUMNS and is_off(parts.fields[key]):
             return key, 0.0
     for key in parts.keys("score"):
         value, name = parts.fields[key], plain(key)
@@ -64,10 +53,10 @@ def find_score(parts: Parts, messages: Sequence[Message]) -> tuple[str, float | 
             read = _to_rating if "score" in parts.named else to_score
             score = read(value, key, decimal_comma=parts.has_decimal_commas(key))
         elif name == "label":
-            # Beside a reply such as "No", true or false is that same answer and no verdict on it.
+            # If the reply is itself "No" or the like, the label is the answer and not its rating.
             if replies and plain(replies[-1]).rstrip(".") not in _VERDICTS:
-                score = _TRUTHS.get(plain(str(value)))
-        elif name not in _SWITCHES and (replies or name == "score"):
+                score = _BOOLEANS.get(plain(str(value)))
+        elif name not in _ON_OFF_COLUMNS and (replies or name == "score"):
             with suppress(DataError):  # It may be another kind of rating, such as a film's.
                 score = _to_rating(value, key, decimal_comma=parts.has_decimal_commas(key))
         if score is not None:
@@ -76,10 +65,10 @@ def find_score(parts: Parts, messages: Sequence[Message]) -> tuple[str, float | 
 
 
 def _worst_turn(messages: Any) -> tuple[str, float | None]:
-    """The lowest rating that a turn has of its own, as chat apps export them."""
+    """The key and value of the lowest per-turn rating, which chat apps export."""
     rated: list[tuple[float, str]] = []
     for turn in messages if isinstance(messages, list) else ():
-        for key in _OF_A_TURN & turn.keys():
+        for key in _TURN_RATING_KEYS & turn.keys():
             with suppress(DataError):
                 if (score := _to_rating(turn[key], key, decimal_comma=False)) is not None:
                     rated.append((score, key))
@@ -109,7 +98,7 @@ def with_decimal_point(value: Any) -> Any:
 
 
 def require_one_reading(text: str, field: str, *, decimal_comma: bool) -> None:
-    """Refuse 1,250, and 1.250 too where other numbers have a decimal comma."""
+    """Refuse an ambiguous number: 1,250 always, and 1.250 if its column has decimal commas."""
     if (found := _THOUSANDS_OR_DECIMALS.fullmatch(text)) and (decimal_comma or found[1] == ","):
         whole, rest = text.split(found[1])
         decimal = f"{whole}.{rest}" if found[1] == "," and not decimal_comma else f"{whole},{rest}0"
@@ -133,7 +122,7 @@ def _to_rating(value: Any, field: str, *, decimal_comma: bool) -> float | None:
 
 
 def reaching(rows: Sequence[ChatRow], min_score: float, path: Path, named: bool) -> list[ChatRow]:
-    """The rows with no score or a good enough one. Below 1, ``min_score`` is a share of a scale.
+    """The rows with no score or at least ``min_score``, which below 1 is a fraction of the scale.
 
     Raises:
         DataError: A scale is unknown, or a column that is not ``named`` may be a score.
@@ -148,7 +137,9 @@ def reaching(rows: Sequence[ChatRow], min_score: float, path: Path, named: bool)
     tops = dict.fromkeys(scores, 1)
     # A score beside a reward is one that a program computed, as in Ratoon's own dumps.
     if not any(row.scored_by == "score" and "reward" in row.fields for row in rows):
-        tops = {name: _top(name, found, min_score, path) for name, found in scores.items()}
+        tops = {
+            name: _scale_maximum(name, found, min_score, path) for name, found in scores.items()
+        }
     for name, found in scores.items():
         if plain(name) != "score" and min(found) / tops[name] < min_score:
             notice = "%s: %r is read as each answer's score; `--columns score=` turns that off."
@@ -157,11 +148,11 @@ def reaching(rows: Sequence[ChatRow], min_score: float, path: Path, named: bool)
 
 
 def _refuse_unread_scores(rows: Sequence[ChatRow]) -> None:
-    """A row that counts as having no score is imitated, whatever such a column says of it."""
+    """Refuse a row with no score but a column like one, as a bad answer might then be imitated."""
     for row in rows:
         if row.score is not None or not _has_an_answer(row):
             continue
-        for field, value, remedy in _marks(row.fields):
+        for field, value, remedy in _possible_scores(row.fields):
             raise DataError(
                 f"{reprlib.repr(value)} may mark a bad answer. If it rates answers, {remedy}, "
                 "and if nothing does, give --columns score=",
@@ -170,8 +161,8 @@ def _refuse_unread_scores(rows: Sequence[ChatRow]) -> None:
             )
 
 
-def _marks(fields: Mapping[str, object]) -> Iterator[tuple[str, object, str]]:
-    """Each field or nested key that may rate an answer, its value, and how to have it read."""
+def _possible_scores(fields: Mapping[str, object]) -> Iterator[tuple[str, object, str]]:
+    """Yield each field that may rate an answer, its value, and advice on using it as the score."""
     for name, value in fields.items():
         if isinstance(value, dict):
             for key, inner in value.items():
@@ -191,7 +182,7 @@ def _has_an_answer(row: ChatRow) -> bool:
     return bool(row.answer) or row.chat.messages[-1]["role"] == "assistant"
 
 
-def _top(name: str, scores: list[float], min_score: float, path: Path) -> int:
+def _scale_maximum(name: str, scores: list[float], min_score: float, path: Path) -> int:
     """The top of a column's scale, or 1 where its scores are compared as they are."""
     low, high = min(scores), max(scores)
     if high <= 1 or not 0 < min_score < 1:

@@ -101,7 +101,7 @@ def call_row(sample: Sample) -> Row:
 
 
 def csv_row(sample: Sample) -> Row:
-    """Three cells of text or, for a chat that these would change, the messages as JSON."""
+    """System, prompt and response cells, or JSON ``messages`` if those would lose something."""
     chat, row = sample.chat, dict.fromkeys(("system", "prompt", "response"))
     texts = [message["content"] for message in chat.messages]
     roles = ("system", "user", "assistant")[-len(texts) :]
@@ -149,7 +149,7 @@ def _mean_reward(samples: list[Sample]) -> float:
 
 
 def _gist(answer: Message) -> str:
-    """What makes an answer distinct: not its padding, nor the ids of its tool calls."""
+    """A hash of an answer that ignores surrounding white space and the ids of tool calls."""
     calls = [call["function"] for call in answer.get("tool_calls", ())]
     return content_id([answer["content"].strip(), calls])
 

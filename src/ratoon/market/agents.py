@@ -17,9 +17,8 @@ Agent = Callable[[Observation, random.Random], Decision]
 STAKES = (0.1, 0.25, 0.5, 1.0)
 """The shares of the stake limit that `at_random` bets."""
 LEVERAGES = (1.0, 2.0, 5.0)
-
 _WAIT = Decision("wait")
-_SOCIABILITY = 0.3
+_CHAT_PROBABILITY = 0.3
 _REMARKS = ("Hello!", "Any news?", "Nice trade.", "Prices look high.", "Prices look low.")
 _USUAL_VOLATILITY = 0.04
 
@@ -30,8 +29,8 @@ def wait(seen: Observation, luck: random.Random) -> Decision:
 
 
 def at_random(seen: Observation, luck: random.Random) -> Decision:
-    """Evenly one of each side of each market, closing a position, and waiting. Sometimes chats."""
-    if seen.contacts and luck.random() < _SOCIABILITY:
+    """Picks uniformly among each side of each market, closing and waiting. Sometimes chats."""
+    if seen.contacts and luck.random() < _CHAT_PROBABILITY:
         return _chat(seen, luck)
     stake, leverage = round(luck.choice(STAKES) * seen.stake_limit, 2), luck.choice(LEVERAGES)
     choices = [_WAIT]
@@ -59,15 +58,19 @@ def momentum(seen: Observation, luck: random.Random) -> Decision:
 
 
 def informed(seen: Observation, luck: random.Random) -> Decision:
-    """Weighs each line by its source's record, and places the order that it expects most from."""
+    """Weighs news by its source's reliability, and places the order of highest expected profit.
+
+    It understands only the simulator's phrases, and takes each price as the probability before the
+    news, even if other agents have moved it.
+    """
     if (most := min(seen.balance, seen.stake_limit)) < CENT:
         return _WAIT
     return max([(0.0, _WAIT), *_orders(seen, most)], key=lambda order: order[0])[1]
 
 
 def _orders(seen: Observation, most: float) -> Iterator[tuple[float, Decision]]:
-    """The best order on each side of each market, after its expected profit."""
-    evidence = _read(seen)
+    """Yield the expected profit and the best order for each market."""
+    evidence = _news_evidence(seen)
     for quote in seen.predictions:
         if evidence[quote.id] and 0 < quote.yes_price < 1:
             side, sign = ("yes", 1) if evidence[quote.id] > 0 else ("no", -1)
@@ -87,7 +90,7 @@ def _orders(seen: Observation, most: float) -> Iterator[tuple[float, Decision]]:
         yield pricing.perp_gain(abs(move), seen.stake_limit, most), order
 
 
-def _read(seen: Observation) -> Mapping[str, float]:
+def _news_evidence(seen: Observation) -> Mapping[str, float]:
     """For each market, what the lines that name its subject add to its log-odds."""
     names = {quote.id: f" {quote.question} yes on {quote.id} " for quote in seen.predictions}
     evidence: dict[str, float] = defaultdict(float)

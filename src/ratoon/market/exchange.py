@@ -1,4 +1,4 @@
-"""Who has what, and carrying out orders against the house. Checks come before any change."""
+"""The agents' cash and positions, and order execution. A refused order changes nothing."""
 
 import math
 import reprlib
@@ -12,21 +12,15 @@ from ratoon.market import pricing
 from ratoon.market.pricing import MAINTENANCE, Frame
 
 Details = dict[str, Any]
-"""What an action that passes them reports."""
+"""The result of a successful action."""
 
 CENT = 0.01
-
-_LISTED = 8
-
+_MAX_NAMES_LISTED = 8
 _LONGEST_TEXT = 280
-
 _HIGHEST_PRICE = 0.99
-
-_FURTHEST_PUSH = 0.2
-
-_SMALL_TRADE = 0.1
-
-_LINGERING = 0.5
+_MAX_PERP_PUSH = 0.2
+_DEFAULT_STAKE_SHARE = 0.1
+_PUSH_DECAY = 0.5
 
 
 class RefusalError(Exception):
@@ -34,15 +28,15 @@ class RefusalError(Exception):
 
 
 def one_of(name: str | None, names: Collection[str], what: str) -> str:
-    """A name that is exactly one of these."""
+    """Return ``name`` if it is among ``names``, and otherwise raise `RefusalError`."""
     if name is None or name not in names:
-        hint = f"choose {' or '.join(names)}" if 0 < len(names) <= _LISTED else ""
+        hint = f"choose {' or '.join(names)}" if 0 < len(names) <= _MAX_NAMES_LISTED else ""
         raise RefusalError(f"there is no {what} {reprlib.repr(name)}{hint and '; '}{hint}")
     return name
 
 
 def money(amount: object, most: float, limit: str) -> float:
-    """A sum from a cent up to a limit, which the refusal names."""
+    """Check that an amount is between a cent and ``most``. A refusal calls that bound ``limit``."""
     if (number := as_number(amount)) is None or number < CENT:
         raise RefusalError(f"the amount must be a number, and at least {CENT}")
     if number > most:
@@ -79,7 +73,7 @@ class Position:
         return self.side in ("long", "short")
 
     def value(self, frame: Frame) -> float:
-        """At the tick's opening price, which the agent's own orders cannot have pushed."""
+        """The value at the tick's opening price, so that orders in this tick cannot inflate it."""
         if self.is_perp:
             return self.cash + self.units * frame.perps[self.market].quote.price
         return self.payout(frame.predictions[self.market].yes_price)
@@ -95,10 +89,10 @@ class Position:
 
 
 class Ledger:
-    """Every sum that an agent gains or loses is the house's loss or gain.
+    """The agents' cash and positions. The house is the counterparty, so the total is constant.
 
     Attributes:
-        luck: How much of each agent's profit it could not expect from what it knew.
+        luck: Each agent's profit minus the profit it could expect from what it knew.
     """
 
     def __init__(self, agents: Iterable[str], balance: float) -> None:
@@ -108,7 +102,6 @@ class Ledger:
         self.positions: dict[str, dict[str, Position]] = {agent: {} for agent in self.cash}
 
     def copy(self) -> "Ledger":
-        """One that shares nothing that can change."""
         twin = Ledger((), 0.0)
         twin.cash, twin.house, twin.luck = dict(self.cash), self.house, dict(self.luck)
         twin.positions = {agent: dict(held) for agent, held in self.positions.items()}
@@ -120,7 +113,7 @@ class Ledger:
         self.house -= amount
 
     def resolve(self, agent: str, position: Position, outcome: bool, chance: float) -> None:
-        """Pay for the shares of a question to which the agent could give this chance."""
+        """Pay out a resolved question. ``chance`` is the chance of YES given the agent's news."""
         del self.positions[agent][position.id]
         self.pay(agent, position.payout(outcome))
         self.luck[agent] += position.payout(outcome) - position.payout(chance)
@@ -153,11 +146,11 @@ class Exchange:
     ledger: Ledger
     max_stake: float
     pushes: dict[str, float]
-    """How far agents have moved each market: a question's log-odds, or a perp's log price."""
+    """Price impact: how far orders have moved a question's log-odds, or a perp's log price."""
 
     def at(self, frame: Frame) -> "Exchange":
-        """At the next tick, when half of each push has faded."""
-        pushes = {market: _LINGERING * push for market, push in self.pushes.items()}
+        """The exchange at the next tick, with each price impact halved."""
+        pushes = {market: _PUSH_DECAY * push for market, push in self.pushes.items()}
         return replace(self, frame=frame, pushes=pushes)
 
     def predictions(self) -> tuple[PredictionQuote, ...]:
@@ -170,7 +163,7 @@ class Exchange:
         )
 
     def perps(self) -> tuple[PerpQuote, ...]:
-        """The perps, likewise."""
+        """The perps, at the prices that the next order would start from."""
         return tuple(replace(p.quote, price=self._price(t)) for t, p in self.frame.perps.items())
 
     def buy(self, agent: str, order: Decision) -> Details:
@@ -194,7 +187,7 @@ class Exchange:
             raise RefusalError(f"the leverage must be from 1 to {pricing.MAX_LEVERAGE:g}")
         units = stake * leverage / self._price(ticker) * (1 if side == "long" else -1)
         cost, push = self._perp_trade(ticker, units)
-        if push * math.copysign(1, units) > _FURTHEST_PUSH:
+        if push * math.copysign(1, units) > _MAX_PERP_PUSH:
             raise RefusalError(f"nobody takes the other side of a {side} on {ticker} any more")
         fee = abs(cost) * pricing.PERP_FEE
         self.pushes[ticker] = push
@@ -202,7 +195,7 @@ class Exchange:
 
     def trade(self, agent: str, order: Decision) -> Details:
         """Buy or open, with a small stake on yes or long unless the order says otherwise."""
-        amount = _SMALL_TRADE * self.max_stake if order.amount is None else order.amount
+        amount = _DEFAULT_STAKE_SHARE * self.max_stake if order.amount is None else order.amount
         if order.target in self.frame.perps:
             return self.open_perp(agent, replace(order, amount=amount, side=order.side or "long"))
         return self.buy(agent, replace(order, amount=amount))

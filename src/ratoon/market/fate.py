@@ -1,6 +1,6 @@
-"""Drawing a world's course: first what is true, and then news that is right more often than not.
+"""Generating a world's course: first the true outcomes, then noisy news about them.
 
-Nothing here depends on what agents do, so all who play one scenario and seed meet the same course.
+Nothing here depends on what agents do, so one scenario and seed always give the same course.
 """
 
 import random
@@ -36,13 +36,13 @@ def evidence_of(source: str, good: bool) -> float:
 
 
 def draw_course(scenario: Scenario, seed: int) -> Course:
-    """The same for the same scenario and seed. Shuffling the news leaves outcomes and prices."""
-    fate = _Fate(scenario, seed)
+    """Generate a course from a seed. Shuffling the news changes neither outcomes nor prices."""
+    fate = _CourseGenerator(scenario, seed)
     outcomes = {topic.id: fate.truth[topic.id] for topic in scenario.questions}
     return Course(tuple(fate.frames()), outcomes, fate.private_report)
 
 
-class _Fate:
+class _CourseGenerator:
     def __init__(self, scenario: Scenario, seed: int) -> None:
         self.scenario, self.seed = scenario, derive_seed(scenario.id, seed)
         self.level, self.regime = LEVELS[scenario.difficulty], REGIMES[scenario.regime]
@@ -83,7 +83,7 @@ class _Fate:
         yield Frame({}, self._perps(quotes))
 
     def private_report(self, tick: int, source: str, market: str | None) -> Report:
-        """Drawn apart from all else, so that asking for it changes nothing that follows."""
+        """A report with its own seed, so that asking for it does not change later events."""
         if market is None:
             market = [*self.topics][derive_seed(self.seed, tick, source) % len(self.topics)]
         luck = random.Random(derive_seed(self.seed, tick, source, market))
@@ -100,7 +100,7 @@ class _Fate:
         ]
 
     def _report(self, source: str, topic: Topic, luck: random.Random) -> tuple[Report, float]:
-        """What agents read, and the evidence of what they would read if it were not shuffled."""
+        """The report that agents read, and the log-odds evidence of the unshuffled report."""
         good = self.truth[topic.id] == (luck.random() < RELIABILITY[source])
         decoy = self.decoy[topic.id] == (luck.random() < RELIABILITY[source])
         evidence = evidence_of(source, good)

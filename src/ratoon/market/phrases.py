@@ -20,18 +20,17 @@ _IS_GOOD = {
     for event in kind[tone]
 }
 _EVENT = re.compile(f" ({'|'.join(map(re.escape, _IS_GOOD))})[,.]")
-
 QUESTION_KINDS = tuple(name for name, kind in _KINDS.items() if "questions" in kind)
 
 
 def subjects(kind: str, split: Split) -> list[str]:
-    """No two splits share one."""
+    """The subjects of one kind in a split. No two splits share a subject."""
     named = enumerate(_KINDS[kind]["subjects"])
     return [subject for i, subject in named if _SPLITS[i % len(_SPLITS)] == split]
 
 
 def write_question(kind: str, subject: str, luck: random.Random) -> str:
-    """A question to which good news for the subject says yes."""
+    """A question whose answer is more likely YES after good news about the subject."""
     return str(luck.choice(_KINDS[kind]["questions"]).format(subject))
 
 
@@ -45,7 +44,7 @@ def write_news(kind: str, subject: str, tone: Tone, luck: random.Random) -> str:
 
 
 def read_news(line: str) -> tuple[str, bool] | None:
-    """A line's subject in lower case and whether it is good for it, if it is good or bad news."""
+    """A line's subject in lower case and whether the news is good, or None if it is neutral."""
     if not (event := _EVENT.search(line)):
         return None
     return line[: event.start()].rpartition(" after ")[2].lower(), _IS_GOOD[event[1]]

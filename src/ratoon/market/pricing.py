@@ -1,8 +1,8 @@
-"""What orders cost and how far they move a price, and the course that no agent can change.
+"""Order costs and price impact, and the records of a world's predetermined course.
 
-A prediction market is made by the logarithmic market scoring rule, and a perp's log price moves in
-step with the units traded. In both, the cost of a position does not depend on the orders that built
-it, so trading back and forth can only lose. Depth grows with the scenario's stake limit.
+Prediction markets use the logarithmic market scoring rule, and the log price of a perp (perpetual
+future) is linear in the units traded. In both, a position's cost does not depend on the orders that
+built it, so trading back and forth only loses. Depth scales with the stake limit.
 """
 
 import math
@@ -12,30 +12,26 @@ from dataclasses import dataclass, field
 from ratoon.core.observations import Notice, PerpQuote, PredictionQuote
 
 FEE = 0.02
-"""Of the money that goes into or comes out of a prediction market."""
+"""A fraction of the money that goes into or comes out of a prediction market."""
 
 PERP_FEE = 0.001
-"""Of the notional value."""
+"""A fraction of the notional value."""
 
 MAINTENANCE = 0.05
 """A perp is liquidated when its margin falls below this share of its notional value."""
 
 MAX_LEVERAGE = 10.0
-
 USUAL_LEVERAGE = 5.0
-
-_LIQUIDITY = 10
-
-_PERP_DEPTH = 2000
+_LIQUIDITY = 10  # at a stake limit of 100, a full stake moves a price from 0.50 to 0.55
+_PERP_DEPTH = 2000  # at that limit, a notional of 1,000 moves a perp by 0.5 %
 
 
 def logit(chance: float) -> float:
-    """The log-odds of a chance."""
     return math.log(chance / (1 - chance))
 
 
 def sigmoid(log_odds: float) -> float:
-    """The chance at these log-odds, which may be infinite."""
+    """The inverse of `logit`, which also takes infinite log-odds."""
     return (1 + math.tanh(log_odds / 2)) / 2
 
 
@@ -57,7 +53,7 @@ def share_proceeds(shares: float, log_odds: float, max_stake: float) -> float:
 
 
 def perp_trade(units: float, index: float, push: float, max_stake: float) -> tuple[float, float]:
-    """The cost of buying units, negative for a sale, and the log of price over index after it."""
+    """The cost of buying units (negative for a sale), and log(price / index) after the trade."""
     depth = _PERP_DEPTH * max_stake
     moved = units * index / depth
     return depth * math.exp(push) * math.expm1(moved), push + moved
@@ -84,7 +80,7 @@ def _softplus(x: float) -> float:
 
 @dataclass(frozen=True)
 class Perp:
-    """A perp's index price at one tick, and what lies behind it."""
+    """A perp's index price at one tick, with its funding rate and drift."""
 
     quote: PerpQuote
     funding: float
@@ -109,11 +105,11 @@ class Frame:
         return sigmoid(self.beliefs[market] + evidence)
 
     def expected_move(self, ticker: str, evidence: float = 0.0) -> float:
-        """The mean of a perp's next return, likewise."""
+        """The mean of a perp's next return, given this much private evidence."""
         return self.perps[ticker].drift * (2 * self.chance(ticker, evidence) - 1)
 
     def best_order(self, limit: float, ticks: int) -> float:
-        """The most that one opening order can expect, if a perp is held for so many ticks."""
+        """The highest expected profit of one opening order, with a perp held for ``ticks``."""
         gains = [0.0]
         for id, quote in self.predictions.items():
             price, chance = quote.yes_price, self.chance(id)
@@ -127,7 +123,7 @@ class Frame:
 
 @dataclass(frozen=True)
 class Report:
-    """A line about one market."""
+    """A line of news about one market."""
 
     notice: Notice
     market: str
@@ -137,10 +133,10 @@ class Report:
 
 @dataclass(frozen=True)
 class Course:
-    """All that will happen."""
+    """Everything in a world that agents cannot affect: prices, news and outcomes."""
 
     frames: tuple[Frame, ...]
     """One for each tick, and a last one with the perps' closing prices."""
     outcomes: Mapping[str, bool]
     report: Callable[[int, str, str | None], Report] | None = None
-    """What a source would say in private at a tick, on a market or on one of its own choice."""
+    """Maps a tick, a source and a market (None lets the source choose) to a private report."""

@@ -73,7 +73,6 @@ REGIMES = {
     "volatile": Regime(prices=(40, 60), optimism=0.5, volatility=0.05, funding=0.0005),
 }
 DIFFICULTIES = tuple(LEVELS)
-
 _SIZES: dict[Split, int] = {"train": 10_000, "validation": 1000, "test": 1000}
 _ID = re.compile(rf"({'|'.join(LEVELS)})-({'|'.join(_SIZES)})-([0-9]{{4}})")
 
@@ -102,7 +101,8 @@ class Scenario:
     balance: float = 1000.0
     max_stake: float = 100.0
     shuffled_news: bool = False
-    """A control: the news looks the same, but has nothing to do with the outcomes."""
+    """A control: the news is unrelated to the outcomes. A perp's past moves still show its
+    trend."""
     caveats: tuple[str, ...] = ()
     """What the log or snapshot behind it could not supply, to be passed on to the user."""
     questions: tuple[Topic, ...] = ()
@@ -118,7 +118,7 @@ class Scenario:
 
 
 def scenario_ids(difficulty: str, split: Split) -> list[str]:
-    """Ids such as ``easy-test-0007``. Neighbours differ in regime, and splits in their subjects."""
+    """Ids such as ``easy-test-0007``. Regimes rotate by number, and splits share no subjects."""
     level_of(difficulty)
     if split not in _SIZES:
         raise ConfigError(f"The split must be one of {', '.join(_SIZES)}, not {split!r}.")
@@ -159,7 +159,7 @@ def scenario(id: str, *, shuffled_news: bool = False) -> Scenario:
 
 
 def level_of(difficulty: str) -> Level:
-    """Refuses a name that is not one of `DIFFICULTIES`."""
+    """The settings of a difficulty, or a `ConfigError` if it is unknown."""
     if difficulty not in LEVELS:
         raise ConfigError(f"The difficulty must be one of {', '.join(LEVELS)}, not {difficulty!r}.")
     return LEVELS[difficulty]

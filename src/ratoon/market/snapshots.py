@@ -1,8 +1,4 @@
-"""Scenarios from a recorded game, or from the markets that a trajectory records.
-
-Logs do not say how far their news could be trusted or what a market's true chances were, and often
-not how it ended. So only the setting is taken from them, and the scenario's caveats say so.
-"""
+"""Scenarios from a snapshot of a recorded game, or from the markets in a logged trajectory."""
 
 import math
 from collections import Counter
@@ -23,19 +19,15 @@ from ratoon.market.fate import PRICE_LIMITS
 from ratoon.market.pricing import Course, Frame, Perp
 from ratoon.market.scenarios import Scenario, Topic, level_of
 
-_LARGEST_FILE = 100_000_000
-
+_MAX_SNAPSHOT_BYTES = 100_000_000
 _POSTS_SHOWN = 5
-
-_CAVEAT = "A snapshot holds no true chances, so its expected profit is the realised one."
+_SNAPSHOT_CAVEAT = "A snapshot holds no true chances, so its expected profit is the realised one."
 
 _Name = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]
-
 Fields = Mapping[str, Any]
 
-_SIMULATED = "News, outcomes and later prices are simulated, and are not those of the log."
-
-_UNKNOWN_PRICES = {"logged": 0.5, "perp": 100.0}
+_LOG_CAVEAT = "News, outcomes and later prices are simulated, and are not those of the log."
+_DEFAULT_PRICES = {"logged": 0.5, "perp": 100.0}
 
 
 class _Record(BaseModel):
@@ -99,7 +91,7 @@ class _Snapshot(_Record):
 
 
 def read_snapshot(path: str | Path) -> Scenario:
-    """Agents act on the initial state and on each tick's but the last, which closes the perps.
+    """Load a recorded game. Agents act on every state but the last, which only closes the perps.
 
     Raises:
         DataError: With the file and the field at fault.
@@ -114,15 +106,15 @@ def read_snapshot(path: str | Path) -> Scenario:
         difficulty="recorded",
         regime="recorded",
         ticks=len(snapshot.ticks),
-        caveats=(_CAVEAT,),
+        caveats=(_SNAPSHOT_CAVEAT,),
         recording=Course(frames, snapshot.ground_truth.market_outcomes),
     )
 
 
 def _load(path: Path) -> _Snapshot:
     try:
-        if path.stat().st_size > _LARGEST_FILE:
-            raise DataError(f"the file is larger than {_LARGEST_FILE:,} bytes", str(path))
+        if path.stat().st_size > _MAX_SNAPSHOT_BYTES:
+            raise DataError(f"the file is larger than {_MAX_SNAPSHOT_BYTES:,} bytes", str(path))
         return _Snapshot.model_validate_json(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise DataError(f"cannot be read ({error.strerror})", str(path)) from None
@@ -133,7 +125,7 @@ def _load(path: Path) -> _Snapshot:
 
 
 def _frames(snapshot: _Snapshot) -> Iterator[Frame]:
-    """Beliefs and drifts are those of hindsight, which leaves no luck to take out of a profit."""
+    """Beliefs and drifts are set from hindsight, so expected profit equals realised profit."""
     outcomes = snapshot.ground_truth.market_outcomes
     ticks = [_Tick(state=snapshot.initial_state), *snapshot.ticks]
     quoted = [market for tick in ticks for market in tick.state.prediction_markets]
@@ -178,9 +170,9 @@ def _questions(state: _State, highest: float) -> dict[str, PredictionQuote]:
 
 
 def yes_price(yes: float, other: float) -> float:
-    """From a recorded price, within the range that the simulator trades.
+    """Convert a recorded price to a probability within the simulator's price limits.
 
-    It runs to 100 if it or another price on the same scale is above 1, and else to 1.
+    The recorded scale is 0 to 100 if ``yes`` or ``other``, a price on the same scale, is above 1.
     """
     low, high = PRICE_LIMITS
     return min(high, max(low, yes / 100 if max(yes, other) > 1 else yes))
@@ -207,10 +199,10 @@ def _posts(tick: _Tick) -> list[Notice]:
 
 
 def scenario_like(trajectory: Trajectory, difficulty: str = "easy") -> Scenario:
-    """The log's first balance and first markets, as many as the difficulty has room for.
+    """A simulated scenario with a log's first balance and as many markets as the difficulty has.
 
-    Markets are found in the steps' state, observations, provider data and actions, and not in the
-    text of prompts.
+    Logs hold no true probabilities, so news and outcomes are simulated. Markets are found in the
+    steps' state, observations, provider data and actions, and not in the text of prompts.
 
     Raises:
         DataError: If it records no balance, or no market that the difficulty can use.
@@ -224,12 +216,12 @@ def scenario_like(trajectory: Trajectory, difficulty: str = "easy") -> Scenario:
     kept += [topic for topic in found if topic.kind == "perp"][: level.perps]
     if not kept:
         raise DataError(f"no step records a market that suits {difficulty} scenarios", origin)
-    caveats = [_SIMULATED]
+    caveats = [_LOG_CAVEAT]
     if unpriced := [topic.id for topic in kept if not topic.price]:
         caveats.append(f"The log has no price for {', '.join(unpriced)}, so one is assumed.")
     if len(found) > len(kept):
         caveats.append(f"Only {len(kept)} of the log's {len(found)} markets are used.")
-    kept = [replace(topic, price=topic.price or _UNKNOWN_PRICES[topic.kind]) for topic in kept]
+    kept = [replace(topic, price=topic.price or _DEFAULT_PRICES[topic.kind]) for topic in kept]
     return Scenario(
         id=f"{difficulty}-log-{trajectory.id}",
         difficulty=difficulty,
@@ -244,7 +236,7 @@ def scenario_like(trajectory: Trajectory, difficulty: str = "easy") -> Scenario:
 
 
 def _markets(trajectory: Trajectory) -> list[Topic]:
-    """Each as it was first quoted, and then those that were only named, with a price of 0."""
+    """Each market at its first quoted price, then those without a quote at a price of 0."""
     sources = [[s.state, s.extra, s.action and s.action.parameters] for s in trajectory.steps]
     topics = [topic for fields in _objects(sources) if (topic := _topic(fields))]
     first: dict[str, Topic] = {}

@@ -1,7 +1,7 @@
 """The social world, and the actions that are not orders: talking, tipping and forecasting.
 
-Messages, posts and reports arrive at the next tick. The contacts do not read what is written to
-them: they answer the gesture, and think less of one who repeats it.
+Messages, posts and reports arrive at the next tick. Simulated contacts ignore a message's text and
+react only to the action and its target (a "gesture"). Repeating a gesture costs reputation.
 """
 
 from collections.abc import Mapping, Sequence
@@ -15,18 +15,14 @@ from ratoon.market.fate import ANALYST
 from ratoon.market.pricing import Course, Report
 
 _MESSAGES_SHOWN = 3
-
 _POSTS_SHOWN = 2
-
 _AGENTS_SHOWN = 3
-
 _ANSWERED = ("request_info", "share_info", "tip")
-
 _LEAST_TIP = 1.0
 
 
 class Standing(NamedTuple):
-    """What an agent has earned among others, or what one action adds to that."""
+    """An agent's social totals, or what one action adds to them."""
 
     reputation: int = 0
     followers: int = 0
@@ -36,19 +32,19 @@ class Standing(NamedTuple):
 
 
 class Letter(NamedTuple):
-    """Something on its way to one agent."""
+    """A message or report addressed to one agent."""
 
     notice: Notice
     report: Report | None = None
     sent: int = 0
-    """The tick of its report, which is evidence only once however often it is heard."""
+    """The tick of the report, which identifies it so that a repeat adds no evidence."""
     personal: bool = False
     """Whether somebody wrote it to this agent alone, and so might be answered."""
 
 
 @dataclass(frozen=True)
 class Member:
-    """One agent's place in society."""
+    """One agent's social state."""
 
     standing: Standing = field(default_factory=Standing)
     groups: tuple[str, ...] = ()
@@ -77,7 +73,6 @@ class Society:
     """What agents have posted during this tick."""
 
     def copy(self) -> "Society":
-        """One that shares nothing that can change."""
         return replace(self, members=dict(self.members))
 
     def contacts_of(self, agent: str) -> tuple[str, ...]:
@@ -89,7 +84,7 @@ class Society:
         return (*self.contacts, *(names[place + 1 :] + names[:place])[:_AGENTS_SHOWN])
 
     def send(self, recipient: str, letter: Letter) -> None:
-        """Post a letter. A simulated contact has nowhere to keep it."""
+        """Queue a letter for an agent. A letter to a simulated contact is dropped."""
         if member := self.members.get(recipient):
             self.members[recipient] = replace(member, coming=(*member.coming, letter))
 
@@ -111,7 +106,7 @@ class Society:
         return gesture in member.gestures or gesture in member.last_gestures
 
     def deliver(self) -> None:
-        """Begin a tick. What does not fit in an observation waits, and is not yet evidence."""
+        """Deliver letters for a new tick. Any that do not fit wait, and add no evidence yet."""
         for agent, member in self.members.items():
             inbox, waiting = member.coming[:_MESSAGES_SHOWN], member.coming[_MESSAGES_SHOWN:]
             heard = {
@@ -146,7 +141,7 @@ _REPEATED = Standing(reputation=-1)
 
 @dataclass(frozen=True)
 class Social:
-    """Society during one tick."""
+    """Carries out social actions during one tick."""
 
     society: Society
     ledger: Ledger
@@ -184,7 +179,7 @@ class Social:
         return {"groupId": group}
 
     def group_message(self, agent: str, decision: Decision) -> Details:
-        """Write to a group's members. One need not be among them."""
+        """Write to a group's members. The sender need not be a member."""
         group = one_of(decision.target, self.society.groups, "group")
         if not (text := short_text(decision.content)):
             raise RefusalError("a group message needs content")
@@ -234,6 +229,6 @@ class Social:
 
 
 def recorded(standing: Standing) -> Details:
-    """Under the names that logs give these figures."""
+    """A standing as a dictionary with the keys that logs use."""
     names = ("reputationDelta", "followersGained", "positiveReactions", "informationSpread")
     return dict(zip(names, standing, strict=True))

@@ -61,12 +61,16 @@ class World:
 
     @property
     def house(self) -> float:
-        """What the house has taken in. With the agents' balances, it always makes the same sum."""
+        """The house's net gain. This plus the agents' balances is constant."""
         return self._ledger.house
 
     @property
     def best_expected_profit(self) -> float:
-        """What the best opening order of each tick can expect from public news, added up."""
+        """The sum over ticks of the best opening order's expected profit, given public news.
+
+        With perps or private reports it is a yardstick and not a bound: it holds a perp to the end
+        at the usual leverage and ignores private reports, so `informed` can exceed it.
+        """
         frames, limit = self._course.frames[:-1], self.scenario.max_stake
         return sum(
             frame.best_order(limit, ticks=1 if self.scenario.recording else len(frames) - tick)
@@ -127,7 +131,7 @@ class World:
         self._society.deliver()
 
     def fork(self) -> "World":
-        """A world that goes on from here by itself, to the same news and outcomes."""
+        """An independent copy of this world, with the same future news and outcomes."""
         twin = copy.copy(self)
         twin._ledger, twin._society = self._ledger.copy(), self._society.copy()
         pushes = dict(self._exchange.pushes)
@@ -135,12 +139,12 @@ class World:
         return twin
 
     def profit(self, agent: str) -> float:
-        """Its gain so far, with open positions at this tick's opening prices."""
+        """An agent's gain so far, with open positions at this tick's opening prices."""
         held = sum(p.value(self._exchange.frame) for p in self._ledger.positions[agent].values())
         return self._ledger.cash[agent] + held - self.scenario.balance
 
     def expected_profit(self, agent: str) -> float:
-        """Its profit without the luck of outcomes and of perps' moves. The two agree on average.
+        """An agent's profit minus its luck. It has the same mean as `profit`, with less variance.
 
         Shares count at their true chance, given the news and private reports that it has seen.
         """

@@ -25,8 +25,7 @@ from ratoon.services.bridge_messages import (
 from ratoon.services.json_server import Answer, JsonServer, StatusError
 
 TIMEOUT_SECONDS = 30.0
-
-_MEDDLED = "holds another world or tick than it should, as if a second client were using it"
+_OUT_OF_SYNC = "holds another world or tick than it should, as if a second client were using it"
 
 
 @dataclass
@@ -41,10 +40,11 @@ class _World:
 
 
 class BridgeClient:
-    """Plays in a bridge's one world, in Ratoon's units. The token is SIMULATION_BRIDGE_TOKEN.
+    """Plays in a bridge server's single world, converting to and from Ratoon's units.
 
-    A server that hangs, restarts or answers nonsense raises `ServiceError`. No order and no tick
-    is ever sent twice.
+    A server that hangs, restarts or answers nonsense raises `ServiceError`. No order or tick is
+    ever sent twice. The token is read from SIMULATION_BRIDGE_TOKEN. Babylon's earlier server is in
+    its ``packages/engine`` and the later in ``packages/sim``; the tests use stand-ins for both.
 
     Args:
         url: By default SIMULATION_BRIDGE_URL, or else port 3001 of this machine.
@@ -65,7 +65,7 @@ class BridgeClient:
     async def start(self, npcs: int, seed: int, archetypes: Sequence[str] = ()) -> dict[str, str]:
         """Replace the server's world, and give each NPC's archetype by its id.
 
-        The archetypes are dealt round and round. Without any, the server chooses.
+        The archetypes are assigned in rotation. Without any, the server chooses.
         """
         health = await self._health()
         roles = list(islice(cycle(archetypes), npcs))
@@ -110,7 +110,7 @@ class BridgeClient:
         world.ticks += 1
         if answer.tick_number != world.ticks:
             await self._health()
-            raise self._lost(_MEDDLED)
+            raise self._lost(_OUT_OF_SYNC)
 
     async def verify(self) -> None:
         """Raise unless the server is up, and still holds the world that `start` made."""
@@ -119,7 +119,7 @@ class BridgeClient:
             (health.tick_number, health.npc_count) != (world.ticks, world.npcs)
             or health.seed not in (None, world.seed)
         ):
-            raise self._lost(_MEDDLED)
+            raise self._lost(_OUT_OF_SYNC)
 
     async def _health(self) -> Health:
         health = await self._server.ask(Health, "/health")

@@ -16,7 +16,6 @@ from ratoon.core.task import Split
 from ratoon.core.validation import first_fault
 
 DEFAULT_PORT = 3001
-
 TOKEN_VARIABLE = "SIMULATION_BRIDGE_TOKEN"
 
 SEEDS: dict[Split, range] = {
@@ -27,15 +26,10 @@ SEEDS: dict[Split, range] = {
 """The seeds of each split's worlds. Babylon's servers keep only 31 bits of a seed."""
 
 Number = Annotated[float, Field(ge=-1e15, le=1e15)]
-
 Size = Annotated[Number, Field(ge=0)]
-
 Price = Annotated[float, Field(ge=0, le=100)]
-
 Name = Annotated[str, Field(min_length=1, max_length=200)]
-
 Short = Annotated[str, Field(max_length=500)]
-
 Id = Annotated[str, Field(max_length=200, strict=False, coerce_numbers_to_str=True)]
 
 MESSAGE_TYPES = {
@@ -49,7 +43,7 @@ _CENT = 0.01
 
 
 class Wire(BaseModel):
-    """Text is never taken for a number, and unknown fields are passed over."""
+    """A protocol message. Text is never coerced to a number, and unknown fields are ignored."""
 
     model_config = ConfigDict(
         alias_generator=to_camel, validate_by_name=True, strict=True, allow_inf_nan=False
@@ -67,7 +61,7 @@ class Health(Wire):
     server_epoch: str | int | None = None
     engine: str | None = None
     seed: int | None = None
-    """These two are Ratoon's."""
+    """Only ``ratoon bridge`` sends ``engine`` and ``seed``."""
 
 
 class Initialized(Wire):
@@ -120,7 +114,7 @@ class Social(Wire):
     recent_messages: list[News | str] = []
     recent_posts: list[News] = []
     reputation: Number | None = None
-    """These two are Ratoon's."""
+    """Only ``ratoon bridge`` sends ``recent_posts`` and ``reputation``."""
 
 
 class View(Wire):
@@ -134,7 +128,7 @@ class View(Wire):
     social_context: Social = Social()
     ticks_left: Annotated[int, Field(ge=1)] | None = None
     max_stake: Size | None = None
-    """These two are Ratoon's."""
+    """Only ``ratoon bridge`` sends ``ticks_left`` and ``max_stake``."""
 
 
 class Order(Wire):
@@ -146,11 +140,11 @@ class Order(Wire):
     position_id: Id | None = None
     amount: Number | None = None
     side: Short | None = None
-    """Or the recipient of a message."""
+    """The side of a trade, or the recipient of a message."""
     target: Short | None = None
     leverage: Number | None = None
     content: Short | None = None
-    """These three are Ratoon's."""
+    """Only ``ratoon bridge`` defines ``target``, ``leverage`` and ``content``."""
 
 
 class Executed(Wire):
@@ -216,7 +210,7 @@ def as_order(decision: Decision, seen: Observation, to_ratoon: bool) -> Order:
 
 
 def _quote(market: Prediction) -> PredictionQuote:
-    """The earlier server's made-up markets have prices that add up to 1, and not to 100."""
+    """Detect the price scale: placeholder markets of Babylon's earlier server sum to 1, not 100."""
     whole = 1 if abs(market.yes_price + market.no_price - 1) < 0.5 else 100
     return PredictionQuote(market.id, market.question, min(market.yes_price / whole, 1.0))
 

@@ -1,4 +1,4 @@
-"""Asking a server for JSON, within bounds of time and size, and trying again."""
+"""An HTTP client for JSON servers, with retries and limits on time and response size."""
 
 import asyncio
 import json
@@ -21,24 +21,21 @@ from ratoon.core.servers import quote, redact, token_advice, token_for
 from ratoon.core.validation import first_fault
 
 P = ParamSpec("P")
-
 R = TypeVar("R")
 
 ATTEMPTS = 3
-
 PAUSE_SECONDS = 0.5
 
 Answer = TypeVar("Answer", bound=BaseModel)
 
 MAX_ANSWER_BYTES = 4_000_000
-
-_NEVER_ARRIVED = (httpx.ConnectError, httpx.ConnectTimeout)
+_CONNECT_ERRORS = (httpx.ConnectError, httpx.ConnectTimeout)
 
 _tls = cache(httpx.create_ssl_context)
 
 
 def patiently(passing: tuple[type[Exception], ...]) -> Callable[[Callable[P, R]], Callable[P, R]]:
-    """Have a function retry these errors, after pauses that double and differ between clients."""
+    """A decorator that retries the ``passing`` errors, with exponential backoff and jitter."""
     return retry(
         retry=retry_if_exception_type(passing),
         stop=stop_after_attempt(ATTEMPTS),
@@ -56,15 +53,14 @@ class UnreachableError(ServiceError):
 
 
 class _BusyError(StatusError):
-    """It may do better later."""
+    """A status of 429 or 5xx, which a retry may get past."""
 
 
 class JsonServer:
-    """A server, whose every failure is a `ServiceError`.
+    """A client of one server, which raises `ServiceError` for every failure.
 
-    A POST that changes something is sent again only if no connection was made. Each request
-    therefore opens its own: on one that was kept, a server that had closed it would look like one
-    that died at work.
+    A POST with side effects is retried only if no connection was made. So each request opens a new
+    connection: a reused one that the server had closed would look like a crash during the request.
 
     Args:
         name: What messages call it.
@@ -103,25 +99,25 @@ class JsonServer:
     async def tell(self, path: str, body: Any = None, *, repeatable: bool = False) -> bytes:
         """Like `ask`, for a route whose answer need not be JSON."""
         route = f"{_method(body)} {path}"
-        passing = (httpx.TransportError,) if body is None else _NEVER_ARRIVED
+        passing = (httpx.TransportError,) if body is None else _CONNECT_ERRORS
         send = patiently((httpx.TransportError, _BusyError) if repeatable else passing)(self._send)
         try:
             async with asyncio.timeout(self._timeout):
                 return await send(path, body)
         except TimeoutError:
             raise self.error(f"did not answer {route} within {self._timeout:g} s") from None
-        except _NEVER_ARRIVED as error:
+        except _CONNECT_ERRORS as error:
             problem = f"cannot be reached: {self._quote(error)}"
             raise UnreachableError(*self.error(problem).args) from None
         except httpx.TransportError as error:
             raise self.error(f"broke off {route}: {self._quote(error)}") from None
 
     def error(self, problem: str) -> ServiceError:
-        """Name this server as the cause of a problem."""
+        """An error that names this server."""
         return ServiceError(f"{self._name} at {self._url} {problem}.")
 
     def redact(self, text: str) -> str:
-        """The server's own words, which may repeat the token."""
+        """Mask the token in a response, which may echo it."""
         return redact(text, self._token)
 
     def _quote(self, said: object) -> str:

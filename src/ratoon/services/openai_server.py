@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 TIMEOUT = openai.Timeout(300, connect=10)
 RETRIES = 2
-"""The client's own, with backoff: after a lost connection, a rate limit or a server's error."""
+"""How often OpenAI's client retries a lost connection, a rate limit or a server error."""
 PATIENCE_SECONDS = 900
 """The longest that one request waits for a rate limit to pass."""
 
@@ -28,7 +28,7 @@ _backoff = wait_random_exponential(max=60)
 
 
 class OpenAiServer:
-    """A server that gets ``key``, and nothing that the environment holds for another."""
+    """A server that is sent ``key``, but no credentials that the environment holds for another."""
 
     def __init__(self, url: str, key: str) -> None:
         self.url = url
@@ -39,7 +39,7 @@ class OpenAiServer:
         key = self._key or "none"
         headers: dict[str, Any] = {}
         if not is_meant_for("OPENAI_API_KEY", self.url):
-            headers = dict.fromkeys(_headers_of_the_account(), openai.omit)
+            headers = dict.fromkeys(_account_headers(), openai.omit)
             headers["Authorization"] = f"Bearer {key}"
         return openai.AsyncOpenAI(
             base_url=self.url,
@@ -54,7 +54,7 @@ class OpenAiServer:
     async def send(self, request: Callable[[], Awaitable[Any]]) -> bytes:
         """The body of a raw response, once any brief rate limit has passed."""
         attempts = AsyncRetrying(
-            retry=retry_if_exception(_may_pass),
+            retry=retry_if_exception(_is_rate_limit),
             wait=_pause,
             stop=stop_before_delay(PATIENCE_SECONDS),
             before_sleep=self._announce_wait,
@@ -66,7 +66,7 @@ class OpenAiServer:
         return bytes(response.content)
 
     def refusal(self, error: openai.APIStatusError) -> str:
-        """An error in the server's own words, less the key."""
+        """The server's error message, with the key masked."""
         said = error.body.get("message") if isinstance(error.body, dict) else error.body
         return f"{self.url} answered {error.status_code}: {quote(said, self._key)!r}"
 
@@ -80,14 +80,14 @@ class OpenAiServer:
 
 
 def status_of(error: openai.APIStatusError) -> int:
-    """OpenAI says 429 also for a spent quota and for a request that no wait would let through."""
+    """The HTTP status, with a 429 that waiting cannot fix mapped to 402 (quota) or 413 (size)."""
     if "insufficient_quota" in (error.code, error.type):
         return 402
     is_too_large = error.status_code == 429 and "Request too large" in error.message
     return 413 if is_too_large else error.status_code
 
 
-def _may_pass(error: BaseException) -> bool:
+def _is_rate_limit(error: BaseException) -> bool:
     return isinstance(error, openai.APIStatusError) and status_of(error) == 429
 
 
@@ -100,8 +100,8 @@ def _pause(state: RetryCallState) -> float:
         return _backoff(state)
 
 
-def _headers_of_the_account() -> list[str]:
-    """Those that the client fills from the environment, whatever its address."""
+def _account_headers() -> list[str]:
+    """The headers that OpenAI's client fills from the environment, whatever server it calls."""
     custom = os.environ.get("OPENAI_CUSTOM_HEADERS", "").splitlines()
     names = [line.partition(":")[0].strip() for line in custom]
     return ["OpenAI-Organization", "OpenAI-Project", *names]

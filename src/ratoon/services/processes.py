@@ -1,4 +1,4 @@
-"""Programs that run for as long as a run needs them, and no longer."""
+"""Starting helper programs for a run, and stopping them when it ends."""
 
 import os
 import signal
@@ -19,7 +19,7 @@ GRACE_SECONDS = 10
 POLL_SECONDS = 0.2
 TAIL_BYTES = 2000
 
-# Its input ends when this process does, even by SIGKILL, which no handler of ours would see.
+# Kills the program when its stdin closes, which happens even if this process dies by SIGKILL.
 _WATCHDOG = "import os, sys; sys.stdin.read(); os.killpg(int(sys.argv[1]), 9)"
 
 
@@ -36,12 +36,12 @@ class Service:
     log: Path
 
     def check(self) -> None:
-        """Raise if it has ended, with its last words."""
+        """Raise `ExitedError`, with the end of the log, if the program has ended."""
         if (code := self.process.poll()) is not None:
             raise ExitedError(f"{self.name} ended with code {code}. {self._tail()}")
 
     def wait_for(self, port: int, answers: Callable[[], bool], timeout: float) -> None:
-        """Wait until it listens on a port itself, and ``answers`` there as it should."""
+        """Wait until the program or one of its children listens on ``port``, and ``answers()``."""
         deadline = time.monotonic() + timeout
         while not (self._listens_on(port) and answers()):
             self.check()
@@ -104,7 +104,7 @@ def running(
 
 
 def check_free(name: str, host: str, port: int) -> None:
-    """Refuse a port that another program has, which would be taken for the service."""
+    """Refuse a port that is in use, since its owner would be mistaken for the service."""
     try:
         socket.create_server((host, port)).close()
     except OSError as error:
@@ -117,7 +117,7 @@ def check_free(name: str, host: str, port: int) -> None:
 def _stop(process: subprocess.Popen[bytes]) -> None:
     try:
         _signal_group(process, signal.SIGTERM)
-    finally:  # for whatever it left behind, or if Ctrl-C cut its grace short
+    finally:  # for leftover children, or if Ctrl-C interrupted the wait
         _signal_group(process, signal.SIGKILL)
 
 

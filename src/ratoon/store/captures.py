@@ -1,4 +1,4 @@
-"""The calls that a model answered, the rewards that follow, and the trajectories they make."""
+"""Storing served calls and their later rewards, and assembling them into trajectories."""
 
 import logging
 import math
@@ -31,22 +31,22 @@ Arm = Literal["live", "canary"]
 WINDOW_SECONDS = 3600.0
 
 MAX_REWARD = 1e12
-"""Far beyond any real one, and far below where a sum of squares overflows."""
+"""Far above any real reward, and far below where a sum of squares overflows."""
 
 _LABELS = ("id", "name", "user", "episode", "scenario", "window", "archetype")
 
 
 def holders(connection: sql.Connection, label: str, user: str | None) -> Sequence[sql.Row[Any]]:
-    """The trajectories of the first two users who chose an episode's label, and of this one."""
-    query = episodes.select().where(episodes.c.episode.in_(_keys(label, user)))
+    """Lock and return the episodes with this label: its first two users', and ``user``'s."""
+    query = episodes.select().where(episodes.c.episode.in_(_episode_keys(label, user)))
     return connection.execute(query.order_by(episodes.c.id).with_for_update()).all()
 
 
-def _keys(label: str, user: str | None) -> list[str]:
-    """What the unique column ``episode`` holds for a label's first user, its second, and others.
+def _episode_keys(label: str, user: str | None) -> list[str]:
+    """The values of the unique column ``episode`` for a label's first, second and later users.
 
-    The second's key is known without its user, so one look-up tells whether a label is shared.
-    The padding makes a key longer than any label.
+    Several users may choose the same label. The second key does not depend on the user, so one
+    look-up shows whether a label is shared. Padding keeps a key from colliding with any label.
     """
     padded = label.ljust(MAX_ID_CHARS)
     return [label, padded + fingerprint([label]), padded + fingerprint([label, user])]
@@ -57,7 +57,7 @@ def _label(key: str | None) -> str | None:
 
 
 def join(connection: sql.Connection, new: dict[str, Any], size: int) -> dict[str, Any]:
-    """Find a call its trajectory and its step, and begin the trajectory if need be."""
+    """Return the trajectory id and step of a new call, and create the trajectory if needed."""
     label, user = new["episode"], new["user_id"]
     found = holders(connection, label, user) if label else ()
     row = next((row for row in found if row.user_id == user), None)
@@ -70,10 +70,10 @@ def join(connection: sql.Connection, new: dict[str, Any], size: int) -> dict[str
             connection.execute(update.values(arm=row.arm if is_same else None, **grown))
             return {"trajectory_id": row.id, "step": row.step_count}
         logger.warning("The episode %r is full, so %s is kept alone.", label, new["id"])
-    if row:  # without a user, its arm was the episode's draw, which must count only once
+    if row:  # without a user, the arm was drawn per episode, and must count only once
         new = new | {"episode": None, "arm": new["arm"] if user else None}
     elif label:
-        new = new | {"episode": _keys(label, user)[len(found)]}
+        new = new | {"episode": _episode_keys(label, user)[len(found)]}
     connection.execute(episodes.insert(), new)
     return {"trajectory_id": new["id"], "step": 0}
 
@@ -106,7 +106,7 @@ def captured_entries(tables: Tables) -> Iterator[Entry]:
 
 
 def captured_ids(tables: Tables, ids: list[str]) -> set[str]:
-    """Those of the ids that captured trajectories have."""
+    """The subset of ``ids`` that belong to captured trajectories."""
     pages = (ids[start : start + _IDS_PER_QUERY] for start in range(0, len(ids), _IDS_PER_QUERY))
     query = sql.select(episodes.c.id)
     return {row.id for page in pages for row in tables.rows(query.where(episodes.c.id.in_(page)))}
@@ -139,10 +139,11 @@ class Capture:
     version: int = 0
     """0 is the base model, or one that the registry does not know."""
     arm: Arm | None = "live"
-    """``None`` if no server chose who answers, which keeps it out of a canary's test."""
+    """``None`` if no server chose the version. Such a call is left out of a canary's test."""
     user: str | None = None
     episode: str | None = None
-    """One user's calls that share it are one trajectory, whose labels are those of the first."""
+    """A user's calls with the same label form one trajectory, with the first call's other
+    labels."""
     scenario: str | None = None
     window: str | None = None
     """By default, the stretch of time that the call falls in."""
@@ -162,7 +163,7 @@ class Rewarded(NamedTuple):
 
 
 class Captures:
-    """What `add` or `reward` has returned from is committed, and survives a crash."""
+    """Captured calls and rewards. Both are committed by the time `add` or `reward` returns."""
 
     def __init__(self, tables: Tables) -> None:
         self._tables = tables
@@ -199,7 +200,7 @@ class Captures:
     ) -> bool:
         """Give a trajectory its one reward, by any of its calls' ids or by its episode.
 
-        With ``user``, it must be that user's. An episode whose label several chose needs one.
+        ``user`` restricts the search, and is required if several users share the episode's label.
 
         Returns:
             False if it had this very reward already.
@@ -245,10 +246,10 @@ class Captures:
         *,
         drawn: bool = True,
     ) -> list[Rewarded]:
-        """In the order of their arrival, the rewards of a model's trajectories.
+        """The rewards of a model's trajectories, in order of arrival.
 
-        Not among them are those that began before ``since`` or were rewarded before ``arrived``.
-        With ``drawn``, they must have been answered by one arm of a trial.
+        Trajectories that began before ``since`` or were rewarded before ``arrived`` are left out.
+        With ``drawn``, so are those that were not answered entirely by one arm, live or canary.
         """
         c = episodes.c
         query = sql.select(c.id, c.arm, c.version, c.user_id, c.reward).order_by(c.rewarded, c.id)
@@ -274,7 +275,7 @@ def _checked_reward(value: object) -> float:
 
 
 def _checked(capture: Capture, window_seconds: float) -> tuple[dict[str, Any], str]:
-    """The row and the step of a trajectory of just this call, which is sure to read back."""
+    """Validate a call by parsing it back, and return its ``episodes`` row and its step's JSON."""
     for name in _LABELS:
         check_label(name, getattr(capture, name))
     if not capture.messages:

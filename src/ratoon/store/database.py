@@ -1,4 +1,4 @@
-"""Reaching SQLite or PostgreSQL, and saying what went wrong without the password."""
+"""Connecting to SQLite or PostgreSQL, with errors that never show the password."""
 
 import logging
 import os
@@ -45,7 +45,7 @@ class StoreError(RatoonError):
 
 
 class ConflictError(StoreError):
-    """The store holds something else already, which stays as it is."""
+    """The write conflicts with what is stored, which is left unchanged."""
 
 
 class NotFoundError(StoreError):
@@ -130,7 +130,10 @@ class Database:
 
 
 def parse_url(text: str) -> sql.URL:
-    """A URL as SQLAlchemy, libpq or Prisma spell it. Errors never quote it."""
+    """Parse a URL in the form of SQLAlchemy, libpq or Prisma. Errors never quote it.
+
+    It may carry libpq's parameters and Prisma's ``schema``. libpq also reads ``PGPASSWORD``.
+    """
     try:
         url = sql.make_url(text.strip())
     except (ArgumentError, ValueError):
@@ -152,5 +155,5 @@ def parse_url(text: str) -> sql.URL:
 
 
 def reason(error: DBAPIError) -> str:
-    """The driver's message, less the further lines that may quote a whole row."""
+    """The first line of the driver's message. Later lines may quote a whole row."""
     return str(error.orig).strip().partition("\n")[0]

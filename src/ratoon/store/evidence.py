@@ -15,7 +15,7 @@ from ratoon.store.tables import evidence
 
 Kind = Literal["suite", "evaluation", "comparison"]
 
-_TOPIC = "evidence"
+_LOCK_TOPIC = "evidence"
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Saved:
     id: int
     kind: Kind
     suite: str | None
-    """The name of the suite that it is, or was measured on."""
+    """The suite's own name, or the name of the suite that was measured on."""
     policy: str | None
     """What was evaluated."""
     is_baseline: bool
@@ -34,13 +34,13 @@ class Saved:
 
 
 class Evidence:
-    """The content is any JSON object. Lists come oldest first."""
+    """Stores suites, evaluations and comparisons as JSON objects, and lists them oldest first."""
 
     def __init__(self, tables: Tables) -> None:
         self._tables = tables
 
     def add_suite(self, name: str, content: Mapping[str, Any]) -> Saved:
-        """Keep a suite. The same again changes nothing, and another raises `ConflictError`."""
+        """Save a suite. A repeat does nothing, and other content raises `ConflictError`."""
 
         def write(connection: sql.Connection) -> Saved:
             row = connection.execute(_select("suite", name)).first()
@@ -53,20 +53,24 @@ class Evidence:
                 )
             return Saved(**row._asdict())
 
-        return self._tables.write(_TOPIC, write)
+        return self._tables.write(_LOCK_TOPIC, write)
 
     def add_evaluation(
         self, suite: str, policy: str, content: Mapping[str, Any], *, baseline: bool = False
     ) -> Saved:
         """Keep how a policy did on a suite, perhaps as the suite's baseline from now on."""
         labels = {"suite": suite, "policy": policy, "is_baseline": baseline}
-        return self._tables.write(_TOPIC, lambda c: _insert(c, "evaluation", content, **labels))
+        return self._tables.write(
+            _LOCK_TOPIC, lambda c: _insert(c, "evaluation", content, **labels)
+        )
 
     def add_comparison(self, content: Mapping[str, Any], suite: str | None = None) -> Saved:
-        return self._tables.write(_TOPIC, lambda c: _insert(c, "comparison", content, suite=suite))
+        return self._tables.write(
+            _LOCK_TOPIC, lambda c: _insert(c, "comparison", content, suite=suite)
+        )
 
     def ids(self, kind: Kind, suite: str | None = None) -> list[int]:
-        """Reads no content, so that a long list can be paged."""
+        """List ids without loading any content, for paging through a long list."""
         query = _select(kind, suite).with_only_columns(evidence.c.id)
         return [row.id for row in self._tables.rows(query)]
 

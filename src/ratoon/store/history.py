@@ -10,7 +10,7 @@ BASE = 0
 
 Action = Literal["promote", "canary", "decline", "rollback"]
 
-_AFTER: dict[Action, str] = {
+_STATUS_AFTER: dict[Action, str] = {
     "promote": "replaced",
     "canary": "replaced",
     "decline": "declined",
@@ -43,7 +43,7 @@ class Change:
     version: int
     """The one that was promoted, made the canary, declined or rolled back."""
     live: int
-    """This, the canary and its share are as the change left them."""
+    """``live``, ``canary`` and ``share`` are the state after the change."""
     canary: int | None
     share: float
     forced: bool
@@ -53,12 +53,12 @@ class Change:
 
 @dataclass(frozen=True)
 class State:
-    """Which versions answer under a name. Two are equal unless something changed for a server."""
+    """Which versions serve a name. Servers compare states to tell whether anything changed."""
 
     live: int = BASE
     canary: int | None = None
     share: float = 0.0
-    """Of the users, whom the canary answers."""
+    """The fraction of users that the canary serves."""
     since: datetime | None = None
     """When the canary began. Only later trajectories count for or against it."""
 
@@ -96,7 +96,7 @@ class Model:
 
     @property
     def base(self) -> str:
-        """That of the versions that were put to work, or until one is, that of the latest."""
+        """The base model of the versions that have been served, or else of the latest version."""
         served = {change.version for change in self.history if change.action != "decline"}
         return next((v for v in self.versions if v.number in served), self.versions[-1]).base
 
@@ -105,7 +105,7 @@ class Model:
         if number in (self.state.live, self.state.canary):
             return "live" if number == self.state.live else "canary"
         actions = [change.action for change in self.history if change.version == number]
-        return _AFTER[actions[-1]] if actions else "registered"
+        return _STATUS_AFTER[actions[-1]] if actions else "registered"
 
     def evidence(self, number: int) -> list[dict[str, Any]]:
         """Every comparison that a version was judged by, oldest first."""
@@ -144,7 +144,7 @@ class PromoteResult:
     live: int
     canary: int | None
     share: float
-    """Of the users, whom the canary answers."""
+    """The fraction of users that the canary serves."""
     forced: bool = False
     reasons: tuple[str, ...] = ()
     """What spoke against the version."""
@@ -165,7 +165,7 @@ class PromoteResult:
 
     @property
     def passed(self) -> bool:
-        """Whether the version is at work now, as the live one or as the canary."""
+        """Whether the version is now served, as the live one or as the canary."""
         return self.action in ("promote", "canary", "none")
 
     @property

@@ -1,4 +1,4 @@
-"""Adding batches of logs to a table, rehearsing that, or checking them against their rows."""
+"""Importing batches of logs into a table, dry runs of that, and checks against stored rows."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -11,7 +11,6 @@ from ratoon.store.records import TOLERANCE, Table
 from ratoon.store.selection import Seen, conflict
 
 _BATCH_RECORDS = 500
-
 _BATCH_CHARS = 8_000_000
 
 
@@ -72,7 +71,7 @@ def check_batch(table: Table, batch: list[Logged]) -> Mapping[str, Fate]:
 
 
 def _against_rows(table: Table, batch: list[Logged], tolerance: float = 0.0) -> dict[str, Fate]:
-    """The outcomes of those whose ids are stored."""
+    """For each record whose id is already stored: "duplicate", or the conflict."""
     given = {logged.id: logged for logged in batch}
     return {
         key: "duplicate" if field is None else conflict(given[key], "a stored row", field)

@@ -11,7 +11,7 @@ from ratoon.store.database import ConflictError
 from ratoon.store.schema import Tables
 from ratoon.store.tables import claims, rounds
 
-_TOPIC = "ledger"
+_LOCK_TOPIC = "ledger"
 
 
 @dataclass(frozen=True)
@@ -27,17 +27,17 @@ class Round:
 
 
 class Ledger:
-    """A name has at most one unfinished round, and claims each key, such as an id, only once."""
+    """Records rounds. A model has at most one open round, and no two claim the same data key."""
 
     def __init__(self, tables: Tables) -> None:
         self._tables = tables
 
     def rounds(self, name: str | None = None) -> list[Round]:
-        """Those of one name, or of all, oldest first."""
+        """The rounds of one model, or of all, oldest first."""
         return [Round(**row._asdict()) for row in self._tables.rows(_rounds(name))]
 
     def claimed(self, name: str, number: int | None = None) -> set[str]:
-        """The keys that one of a name's rounds holds, or that any does."""
+        """The keys claimed by one round of a model, or by all its rounds."""
         return {row.key for row in self._tables.rows(_keys(name, number))}
 
     def begin(
@@ -65,7 +65,7 @@ class Ledger:
                 connection.execute(claims.insert(), rows)
             return new
 
-        return self._tables.write(_TOPIC, write)
+        return self._tables.write(_LOCK_TOPIC, write)
 
     def advance(
         self,
@@ -101,7 +101,7 @@ class Ledger:
                 connection.execute(claims.delete().where(*its_claims))
             return after
 
-        return self._tables.write(_TOPIC, write)
+        return self._tables.write(_LOCK_TOPIC, write)
 
 
 def _rounds(name: str | None) -> sql.Select[Any]:

@@ -17,10 +17,10 @@ from ratoon.store.database import Database
 MAX_ID_CHARS = 256
 """PostgreSQL cannot index a much longer key."""
 
-_PAGE = 50
+_PAGE_ROWS = 50
 
 TOLERANCE = 0.001
-"""How far a number may be from its row's and pass a check."""
+"""How far a logged number may differ from the stored one when an import is checked."""
 
 
 class Entry(NamedTuple):
@@ -37,7 +37,7 @@ class Entry(NamedTuple):
     served_by: str | None = None
     """For captured calls, the name in the registry of the model that answered."""
     awaits_reward: bool = False
-    """It was captured, and nobody has said yet how good it was."""
+    """Whether this is a captured trajectory that has no reward yet."""
 
     @classmethod
     def of(cls, logged: Logged) -> Self:
@@ -53,8 +53,10 @@ def paged(
 ) -> Iterator[sql.Row[Any]]:
     """The rows with these keys, or all, a few in each transaction so that no lock is held long."""
     keys = sorted((row[0] for row in database.rows(sql.select(key))) if ids is None else ids)
-    for start in range(0, len(keys), _PAGE):
-        yield from database.rows(query.where(key.in_(keys[start : start + _PAGE])).order_by(key))
+    for start in range(0, len(keys), _PAGE_ROWS):
+        yield from database.rows(
+            query.where(key.in_(keys[start : start + _PAGE_ROWS])).order_by(key)
+        )
 
 
 def restore(text: str, origin: str) -> Logged | DataError:
@@ -97,7 +99,7 @@ def _close(ours: Any, theirs: Any, tolerance: float) -> bool:
 
 
 class Table(Protocol):
-    """A table of trajectories: another program's, or that of `Store`, which has the docs."""
+    """A table of trajectories, Ratoon's or another program's. `Store` documents the methods."""
 
     name: str
 

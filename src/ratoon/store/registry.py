@@ -1,4 +1,4 @@
-"""Models by name: their versions with their weights, and which of them answer."""
+"""The model registry: each name's versions, their weights, and which are live or canary."""
 
 import hashlib
 import json
@@ -21,20 +21,18 @@ from ratoon.store.tables import adapters, changes, versions
 REQUIRED = ("adapter_config.json", "adapter_model.safetensors")
 
 FILES = (*REQUIRED, "ratoon-rendering.json", "trained_on.json", "tinker.json")
-"""A run adds the chat template that it trained with, and a record of its problems."""
+"""The files kept of an adapter. A run adds its chat template and a record of its problems."""
 
 OF_ANOTHER_TOOL = (
     *("chat_template.jinja", "additional_chat_templates/tool_use.jinja", "generation_config.json"),
     *("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt"),
     *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
 )
-"""Kept too, unless they are only a run's copy of the base's tokenizer."""
+"""Tokenizer files, which are kept too unless they are a run's copy of the base model's."""
 
 MAX_BYTES = 2 * 2**30
-
 _PART_BYTES = 4 * 2**20
-
-_TOPIC = "registry"
+_LOCK_TOPIC = "registry"
 
 
 def read_adapter(folder: Path) -> dict[str, bytes]:
@@ -61,7 +59,7 @@ def checksum(files: dict[str, bytes]) -> str:
 
 
 def keep(connection: sql.Connection, key: str, files: dict[str, bytes]) -> None:
-    """Write an adapter under its checksum, in place of any copy, which may be damaged."""
+    """Store an adapter under its checksum, replacing any earlier copy in case that is damaged."""
     connection.execute(adapters.delete().where(adapters.c.checksum == key))
     for name, content in files.items():
         for part, start in enumerate(range(0, len(content), _PART_BYTES)):
@@ -71,7 +69,10 @@ def keep(connection: sql.Connection, key: str, files: dict[str, bytes]) -> None:
 
 
 def unpack(database: Database, key: str) -> Path:
-    """A folder with the adapter's files, which are written anew unless their checksum holds."""
+    """Return a folder with the adapter's files, writing them out unless their checksum matches.
+
+    The folder is only a cache, and may be deleted while nothing is running.
+    """
     home = Path(f"{database.file}.adapters" if database.file else ".ratoon/adapters")
     folder = (home / key[:16]).absolute()
     with suppress(ModelError):
@@ -111,7 +112,7 @@ def _has_own_tokenizer(folder: Path) -> bool:
 
 
 class Registry:
-    """Each change is one transaction. It records decisions, and `ratoon.promote` makes them."""
+    """Records the decisions that `ratoon.promote` makes, each in one transaction."""
 
     def __init__(self, tables: Tables) -> None:
         self._tables = tables
@@ -121,7 +122,7 @@ class Registry:
 
     def versions(self, name: str) -> list[Version]:
         """Oldest first."""
-        return [Version(**row._asdict()) for row in self._tables.rows(_of(versions, name))]
+        return [Version(**row._asdict()) for row in self._tables.rows(_rows_of(versions, name))]
 
     def version(self, name: str, number: int) -> Version:
         """One version, or a `NotFoundError`."""
@@ -134,14 +135,14 @@ class Registry:
 
     def history(self, name: str) -> list[Change]:
         """Oldest first."""
-        return [Change(**row._asdict()) for row in self._tables.rows(_of(changes, name))]
+        return [Change(**row._asdict()) for row in self._tables.rows(_rows_of(changes, name))]
 
     def state(self, name: str) -> State:
-        """What a server polls."""
+        """The live version and the canary, which servers poll."""
         return state_after(self.history(name))
 
     def base(self, name: str) -> str | None:
-        """The model that a name's adapters adapt, which the first to be put to work settles."""
+        """The base model of a name, which is fixed by the first version that was served."""
         served = (change.version for change in self.history(name) if change.action != "decline")
         number = next(served, None)
         return self.version(name, number).base if number else None
@@ -155,13 +156,15 @@ class Registry:
     def register(
         self, name: str, adapter: Path, base: str, details: Mapping[str, Any] | None = None
     ) -> Version:
-        """Copy an adapter in as the next version. The same files again are the same version."""
+        """Store an adapter as the next version, or return the version that has the same files."""
         files = read_adapter(adapter)
         key = checksum(files)
 
         def write(connection: sql.Connection) -> Version:
             keep(connection, key, files)
-            known = [Version(**row._asdict()) for row in connection.execute(_of(versions, name))]
+            known = [
+                Version(**row._asdict()) for row in connection.execute(_rows_of(versions, name))
+            ]
             if same := [v for v in known if (v.checksum, v.base) == (key, base)]:
                 return same[0]
             now = datetime.now(UTC)
@@ -169,7 +172,7 @@ class Registry:
             connection.execute(versions.insert(), asdict(version))
             return version
 
-        return self._tables.write(_TOPIC, write)
+        return self._tables.write(_LOCK_TOPIC, write)
 
     def promote(
         self,
@@ -185,11 +188,11 @@ class Registry:
 
         Raises:
             ConflictError: The live version is no longer ``against``, which it was judged against.
-                Or it won as the canary of the state ``ends``, and that is over.
+                Or ``ends``, the state in which it won as the canary, is no longer current.
         """
 
         def decide(history: list[Change]) -> tuple[int, State]:
-            live = _still(state_after(history), ends).live
+            live = _require_state(state_after(history), ends).live
             if live != against:
                 raise ConflictError(
                     f"Version {version.number} was judged against version {against}, but version "
@@ -203,14 +206,14 @@ class Registry:
     def decline(
         self, version: Version, details: Mapping[str, Any], *, ends: State | None = None
     ) -> Change:
-        """Record that a version did not pass. If it lost as a state's canary, that ``ends``.
+        """Record that a version did not pass. For a canary, ``ends`` is the state to end.
 
         Raises:
-            ConflictError: That state is over already.
+            ConflictError: ``ends`` is no longer the current state.
         """
 
         def decide(history: list[Change]) -> tuple[int, State]:
-            state = _still(state_after(history), ends)
+            state = _require_state(state_after(history), ends)
             return version.number, State(state.live) if ends else state
 
         return self._change(version.name, "decline", decide, details)
@@ -221,11 +224,11 @@ class Registry:
         """End the canary if there is one, and otherwise go back to the previous live version.
 
         Raises:
-            ConflictError: Only the base model is left, or the state that it ``ends`` is over.
+            ConflictError: Only the base model is left, or ``ends`` is no longer the current state.
         """
 
         def decide(history: list[Change]) -> tuple[int, State]:
-            state = _still(state_after(history), ends)
+            state = _require_state(state_after(history), ends)
             if state.canary:
                 return state.canary, State(state.live)
             if state.live == BASE:
@@ -246,7 +249,9 @@ class Registry:
         attempted: list[Change] = []
 
         def write(connection: sql.Connection) -> Change:
-            history = [Change(**row._asdict()) for row in connection.execute(_of(changes, name))]
+            history = [
+                Change(**row._asdict()) for row in connection.execute(_rows_of(changes, name))
+            ]
             # A commit whose answer was lost is tried again, and must not roll back twice.
             written = {(change.number, change.time) for change in history}
             if done := [change for change in attempted if (change.number, change.time) in written]:
@@ -260,14 +265,14 @@ class Registry:
             attempted.append(change)
             return change
 
-        return self._tables.write(_TOPIC, write)
+        return self._tables.write(_LOCK_TOPIC, write)
 
 
-def _still(state: State, expected: State | None) -> State:
+def _require_state(state: State, expected: State | None) -> State:
     if expected and state != expected:
         raise ConflictError(f"Version {expected.canary or expected.live} is no longer on trial.")
     return state
 
 
-def _of(table: sql.Table, name: str) -> sql.Select[Any]:
+def _rows_of(table: sql.Table, name: str) -> sql.Select[Any]:
     return table.select().where(table.c.name == name).order_by(table.c.number)

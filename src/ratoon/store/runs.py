@@ -22,7 +22,7 @@ from ratoon.store.store import open_store
 FORMAT_VERSION = 1
 
 
-_SPELLING = re.compile(r".+@([0-9]{1,9}|live|canary)", re.DOTALL)
+_VERSION_PATTERN = re.compile(r".+@([0-9]{1,9}|live|canary)", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class RunFolder:
 
     @property
     def last_checkpoint(self) -> Path | None:
-        """By its name alone. `Checkpoints.latest` also checks that it is whole."""
+        """The latest by name. `Checkpoints.latest` also checks that it is complete."""
         return max(self.checkpoints.glob("step-*"), default=None)
 
     def weights(self, *, lora: bool) -> Path:
@@ -64,7 +64,7 @@ class RunFolder:
         return self.path / "run.json"
 
     def check_unused(self) -> None:
-        """Refuse a path that holds anything of value."""
+        """Refuse a path that holds a run, or anything but the leftovers of a failed start."""
         if self.holds_run:
             raise ConfigError(
                 f"{self.path} already exists and holds a run, which is never overwritten. "
@@ -162,8 +162,8 @@ class Registered:
 
 
 def names_version(text: str | Path | None) -> bool:
-    """Whether it is spelled like a version, and is no path."""
-    return bool(_SPELLING.fullmatch(str(text))) and not Path(str(text)).exists()
+    """Whether the text has the form ``NAME@VERSION`` and is not an existing path."""
+    return bool(_VERSION_PATTERN.fullmatch(str(text))) and not Path(str(text)).exists()
 
 
 def find_registered(text: str, config: StoreConfig) -> Registered | None:
@@ -196,7 +196,7 @@ def find_numbered(given: str | Path | int, config: RegistryConfig) -> Registered
 
 
 def locate_model(model: str) -> str:
-    """The absolute path of a folder, or of the whole model in a run's. A hub name as it is."""
+    """Resolve a model folder or a run to an absolute path. A hub name is returned unchanged."""
     path = weights_in(model)
     if is_adapter(path) or names_version(model):
         raise ModelError(f"{model} is an adapter. Pass it as --adapter.")

@@ -1,4 +1,4 @@
-"""Which version a store's tables have, bringing them up to date, and the way in to them."""
+"""The schema's version, migrations, and locked access to Ratoon's tables."""
 
 import threading
 import zlib
@@ -19,7 +19,6 @@ LATEST = 1
 
 MIGRATIONS = Path(__file__).with_name("migrations")
 VERSION_TABLE = "ratoon_schema"
-
 _LOCK = int.from_bytes(b"ratoon")
 _ALEMBIC = threading.Lock()
 """Alembic keeps the migration in progress in a global."""
@@ -31,7 +30,7 @@ class Tables:
     def __init__(self, database: Database) -> None:
         self.database = database
         self.version = version(database)
-        # SQLite's own lock is waited for by sleeping, which lets a thread starve.
+        # SQLite polls for its lock, which can starve a thread, so threads queue here first.
         self._turn = threading.Lock() if database.file else nullcontext()
         self._is_prepared = False
 
@@ -46,8 +45,9 @@ class Tables:
         if self.version < LATEST:
             upgrade(self.database)
             self.version = LATEST
+        # Another program's SQLite file keeps its journal mode.
         if self.database.file and not _foreign_tables(self.database):
-            _log_ahead(self.database)
+            _enable_wal(self.database)
         self._is_prepared = True
 
     def prepare_to_write(self) -> None:
@@ -72,7 +72,7 @@ class Tables:
 
 
 def version(database: Database) -> int:
-    """The version of the tables, unless a newer release wrote them."""
+    """The schema's version, or 0 without tables. Raises `StoreError` if it is a newer release's."""
     if not database.columns(VERSION_TABLE):
         return 0
     query = sql.select(sql.column("version_num", sql.Text)).select_from(sql.table(VERSION_TABLE))
@@ -123,8 +123,8 @@ def _foreign_tables(database: Database) -> list[str]:
     wait=wait_random(0, 0.1),
     reraise=True,
 )
-def _log_ahead(database: Database) -> None:
-    """Let SQLite's readers and writer work at once. For this lock it does not wait by itself."""
+def _enable_wal(database: Database) -> None:
+    """Let readers and the writer run at once. Retried, as SQLite does not wait for this lock."""
     database.transact(lambda link: link.exec_driver_sql("PRAGMA journal_mode = WAL").all())
 
 

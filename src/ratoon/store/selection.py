@@ -27,7 +27,7 @@ T = TypeVar("T")
 
 
 class Seen:
-    """Tells a repeat from a conflict without a store, by a digest of each id's first content."""
+    """Detects duplicates and conflicts without a store, by hashing each id's first record."""
 
     def __init__(self) -> None:
         self._firsts: dict[str, tuple[bytes, str]] = {}
@@ -46,7 +46,7 @@ class Seen:
 
 
 def conflict(logged: Logged, other: str, field: str = "") -> DataError:
-    """The refusal of a record whose id stands for something else."""
+    """The error for a record whose id is already used by different content."""
     problem = f"conflict: {other} has the id {logged.id!r} and other content"
     return DataError(problem, logged.origin, field)
 
@@ -59,7 +59,7 @@ def existing(path: Path) -> Path:
 
 
 class LogFiles:
-    """A file or folder in the place of a store. Each use reads it anew, to hold little."""
+    """Log files read like a store. Each use reads them again, to save memory."""
 
     def __init__(self, path: Path) -> None:
         self.name = str(path)
@@ -94,7 +94,7 @@ def _plain(value: object) -> object:
 
 @dataclass
 class Window:
-    """What became of the trajectories of one window and scenario."""
+    """The trajectories of one window and scenario, split into ready, evaluation and left out."""
 
     window_id: str
     scenario_id: str | None
@@ -107,11 +107,12 @@ class Window:
     left_out: Counter[str] = field(default_factory=Counter)
     """How many of the rest each reason accounts for."""
     captured: bool = False
-    """It holds captured calls. They need no peers here, as training groups them anew."""
+    """Whether it holds captured calls. Training regroups these, so ``min_agents`` does not
+    apply."""
 
 
 def earliest_start(config: LogsConfig) -> datetime | None:
-    """Where the look-back ends."""
+    """The earliest start time that ``lookback_hours`` allows."""
     if config.lookback_hours is None:
         return None
     now = datetime.now(UTC)
@@ -145,7 +146,7 @@ def _window(entries: list[Entry], config: LogsConfig, since: datetime | None) ->
     captured = entries[0].served_by is not None
     window = Window(entries[0].window_id, entries[0].scenario_id, start, captured=captured)
     for entry in sorted(entries, key=lambda entry: (captured and entry.start, entry.id)):
-        if reason := _objection(entry, config, since):
+        if reason := _exclusion_reason(entry, config, since):
             window.left_out[reason] += 1
         else:
             (window.evaluation if entry.is_evaluation else window.ready).append(entry.id)
@@ -155,7 +156,7 @@ def _window(entries: list[Entry], config: LogsConfig, since: datetime | None) ->
     return window
 
 
-def _objection(entry: Entry, config: LogsConfig, since: datetime | None) -> str | None:
+def _exclusion_reason(entry: Entry, config: LogsConfig, since: datetime | None) -> str | None:
     if not (entry.is_training_data or entry.is_evaluation):
         return "marked as not training data"
     if config.served_by is not None and entry.served_by != config.served_by:
@@ -175,7 +176,7 @@ def _objection(entry: Entry, config: LogsConfig, since: datetime | None) -> str 
 
 
 def _by_time(windows: list[Window]) -> list[Window]:
-    """Keep a window's scenarios together. An id says nothing of time, and only breaks ties."""
+    """Sort windows by start time, keeping a window's scenarios together. Ids only break ties."""
     began: dict[str, datetime] = {}
     for window in windows:
         if window.start:
@@ -193,7 +194,7 @@ def _by_time(windows: list[Window]) -> list[Window]:
 
 
 def _keep_latest(groups: list[tuple[Window, list[str]]], config: LogsConfig) -> None:
-    """Take groups from the latest backwards, until one does not fit. Only calls may be cut."""
+    """Keep the latest groups within ``max_trajectories``. Only captured groups may be split."""
     total, reason = 0, f"beyond --max-trajectories {config.max_trajectories}"
     for window, ids in reversed(groups):
         total += len(ids)
@@ -211,7 +212,7 @@ Source = LogFiles | Table
 
 @dataclass(frozen=True)
 class LoadedLogs:
-    """The chosen trajectories. A cohort's are in the order of their ids, or if captured, times."""
+    """The selected trajectories. Each cohort is ordered by id, or by time if it was captured."""
 
     cohorts: tuple[Cohort, ...]
     """Ready to train on, oldest first."""
@@ -232,11 +233,11 @@ def load_cohorts(
     only: Collection[str] = (),
     to_test: bool = False,
 ) -> LoadedLogs:
-    """Load what the settings choose, and hold no other trajectory in memory.
+    """Load the trajectories that the settings select, holding no others in memory.
 
-    With ``min_agents=1``, a trajectory that has no peer is a cohort of its own. Given ``only``,
-    all other ids are passed over, and these may be of any age. With ``to_test``, those marked for
-    evaluation are enough.
+    With ``min_agents=1``, a lone trajectory is a cohort of its own. ``only`` restricts the ids, and
+    lifts the limit on age. With ``to_test``, ``min_trajectories`` is waived if any trajectory is
+    marked for evaluation.
 
     Raises:
         DataError: Fewer than ``min_trajectories`` are ready.
@@ -292,7 +293,7 @@ def survey(
 def _entries(
     source: Source, since: datetime | None, only: Collection[str]
 ) -> Iterator[Entry | DataError]:
-    if only and not isinstance(source, LogFiles | Store):  # which has no index of its rows' steps
+    if only and not isinstance(source, LogFiles | Store):  # other tables have no cheap index
         return (row if isinstance(row, DataError) else Entry.of(row) for row in source.read(only))
     return source.entries(since)
 

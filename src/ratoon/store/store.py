@@ -55,7 +55,7 @@ class Store:
     """Trajectories, models and the evidence on them, in SQLite or PostgreSQL.
 
     The tables, and a SQLite file, are created by the first write. Until then the store is empty.
-    Threads may share one, and processes its database.
+    Threads may share a `Store`, and processes may share its database.
 
     Args:
         database: A URL. By default ``DATABASE_URL``, or else a file in ``./.ratoon``.
@@ -98,7 +98,7 @@ class Store:
 
     @property
     def version(self) -> int:
-        """That of the tables, or 0 without any."""
+        """The schema's version, or 0 if there are no tables yet."""
         return self._tables.version
 
     @property
@@ -129,7 +129,7 @@ class Store:
         return dict.fromkeys(added) | refused
 
     def refusals(self, batch: Sequence[Logged]) -> dict[str, DataError]:
-        """By id, why those that do not fit the table would be refused."""
+        """The error, by id, for each record that does not fit the table."""
         too_long = f"is longer than {MAX_ID_CHARS} characters"
         return {
             logged.id: DataError(too_long, logged.origin, "trajectoryId")
@@ -143,7 +143,7 @@ class Store:
         return {key: _difference(given[key], text, tolerance) for key, text in self._texts(given)}
 
     def entries(self, since: datetime | None = None) -> Iterator[Entry]:
-        """A line on each trajectory, however old, since they cost next to nothing."""
+        """An entry for every trajectory. ``since`` is ignored, as the index is cheap to read."""
         query = sql.select(*(trajectories.c[name] for name in LOGGED_FIELDS))
         yield from (Entry(**row._asdict()) for row in self._tables.rows(query))
         yield from captured_entries(self._tables)
@@ -180,10 +180,10 @@ def owner_of(database: Database) -> str | None:
 
 
 def open_database(config: StoreConfig, *, must_exist: bool = False) -> Table:
-    """The store that the settings name, or a known program's table there. The caller closes it.
+    """Open the store that the settings name, or a known program's table. The caller closes it.
 
-    A store reads as empty until it is first written to. So for a command that only reads,
-    ``must_exist`` tells a mistyped file from the local one, which nobody has to name.
+    A missing SQLite file reads as an empty store. So commands that only read pass ``must_exist``,
+    which refuses a missing file that the user named, as it is probably a typo.
     """
     database = Database(config.database_url)
     with ExitStack() as on_failure:
@@ -202,7 +202,7 @@ def open_database(config: StoreConfig, *, must_exist: bool = False) -> Table:
 
 
 def open_store(config: StoreConfig, *, must_exist: bool = False) -> Store:
-    """A store that may be written to: the local one, if the settings lead to another program's.
+    """Open a writable store. If the settings name another program's database, use the local one.
 
     Example:
         >>> with open_store(config) as store:

@@ -60,7 +60,6 @@ class Document(sql.TypeDecorator[dict[str, Any]]):
 
 
 metadata = sql.MetaData()
-
 trajectories = sql.Table(
     "ratoon_trajectories",
     metadata,
@@ -75,18 +74,16 @@ trajectories = sql.Table(
     # Last, so that SQLite reads the columns above without walking through it.
     sql.Column("record", sql.Text, nullable=False),
 )
-
 verdicts = sql.Table(
     "ratoon_verdicts",
     metadata,
     sql.Column("key", AnyText, primary_key=True),
     sql.Column("value", AnyText, nullable=False),
 )
-
 episodes = sql.Table(
     "ratoon_episodes",
     metadata,
-    sql.Column("id", AnyText, primary_key=True),  # that of its first call
+    sql.Column("id", AnyText, primary_key=True),  # the id of its first call
     sql.Column("episode", AnyText, unique=True),
     sql.Column("name", AnyText, nullable=False),
     sql.Column("version", sql.Integer, nullable=False),
@@ -102,7 +99,6 @@ episodes = sql.Table(
     sql.Column("rewarded", UtcTime),
     sql.Index("ratoon_episodes_by_reward", "name", "rewarded"),
 )
-
 calls = sql.Table(
     "ratoon_calls",
     metadata,
@@ -112,7 +108,6 @@ calls = sql.Table(
     sql.Column("record", sql.Text, nullable=False),
     sql.Index("ratoon_calls_by_trajectory", "trajectory_id", "step"),
 )
-
 versions = sql.Table(
     "ratoon_versions",
     metadata,
@@ -123,7 +118,6 @@ versions = sql.Table(
     sql.Column("time", UtcTime, nullable=False),
     sql.Column("details", Document, nullable=False),
 )
-
 adapters = sql.Table(
     "ratoon_adapters",
     metadata,
@@ -132,7 +126,6 @@ adapters = sql.Table(
     sql.Column("part", sql.Integer, primary_key=True),
     sql.Column("content", sql.LargeBinary, nullable=False),
 )
-
 changes = sql.Table(
     "ratoon_changes",
     metadata,
@@ -147,7 +140,6 @@ changes = sql.Table(
     sql.Column("forced", sql.Boolean, nullable=False),
     sql.Column("details", Document, nullable=False),
 )
-
 evidence = sql.Table(
     "ratoon_evidence",
     metadata,
@@ -159,7 +151,6 @@ evidence = sql.Table(
     sql.Column("time", UtcTime, nullable=False),
     sql.Column("content", Document, nullable=False),
 )
-
 rounds = sql.Table(
     "ratoon_rounds",
     metadata,
@@ -170,7 +161,6 @@ rounds = sql.Table(
     sql.Column("finished", UtcTime),
     sql.Column("details", Document, nullable=False),
 )
-
 claims = sql.Table(
     "ratoon_claims",
     metadata,
