@@ -128,8 +128,8 @@ def test_a_schema_is_compiled_once_and_only_the_latest_are_kept(tokenizer, monke
     monkeypatch.setattr(
         constraints.Schemas, "_compile", lambda *a: compiled.append(a) or compile_(*a)
     )
-    monkeypatch.setattr(constraints, "MATCHERS", 2)
-    monkeypatch.setattr(constraints, "PLACES", 2)
+    monkeypatch.setattr(constraints, "CACHED_SCHEMAS", 2)
+    monkeypatch.setattr(constraints, "CACHED_PREFIXES", 2)
     constraint = Renderer(tokenizer).schemas.constraint
 
     for value in [1, 1, 2, 1, 3, 4, 1]:

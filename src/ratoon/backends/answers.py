@@ -1,4 +1,4 @@
-"""One answer while it is drawn: what it holds, and when it ends."""
+"""The state of an answer during sampling: its tokens so far, and its stop conditions."""
 
 import random
 from collections.abc import Callable, Sequence
@@ -11,7 +11,7 @@ class Answer:
     """The tokens that a request has drawn so far.
 
     Attributes:
-        allowed: Under a constraint, what each token was drawn from, and then what the next may be.
+        allowed: Under a constraint, the allowed tokens at each position, including the next one.
         limit: The most tokens that it may have.
     """
 
@@ -36,7 +36,7 @@ class Answer:
         self._stopped = False
 
     def reach_choice(self) -> bool:
-        """Add what is forced, and say whether the answer goes on to a choice."""
+        """Append the tokens that the constraint forces. Return False if that ends the answer."""
         constraint = self.request.constraint
         while constraint and len(self.allowed) == len(self.tokens):
             self.allowed.append(allowed := constraint(tuple(self.tokens)))
@@ -62,7 +62,7 @@ class Answer:
         return Completion(tuple(self.tokens), tuple(self._logprobs), not self._stopped, allowed)
 
     def replay(self, tokens: Sequence[int], logprobs: Sequence[float]) -> Completion:
-        """What a server drew, up to where the answer ends by the rules of any other."""
+        """Append a remote server's tokens, up to where the local stop conditions end the answer."""
         for token, logprob in zip(tokens, logprobs, strict=True):
             if not self.extend(token, logprob):
                 break
@@ -76,7 +76,7 @@ def begin_answers(
     decode: Callable[[list[int]], str],
     on_token: Callable[[int, int], None] | None,
 ) -> list[Answer]:
-    """An empty answer to each request. ``on_token`` hears the request's index and the token."""
+    """An empty answer for each request. ``on_token`` gets the request's index and a token."""
     return [
         Answer(request, sampling, context, decode, partial(on_token, index) if on_token else None)
         for index, request in enumerate(requests)

@@ -1,4 +1,4 @@
-"""What Ratoon asks of a backend before it loads a model, and torch's answers."""
+"""The interface that checks and loads a model on a backend, and its PyTorch implementation."""
 
 from abc import ABC, abstractmethod
 from typing import ClassVar, Literal, cast
@@ -25,7 +25,7 @@ class BackendBuilder(ABC):
     """
 
     limits: ClassVar[Limits | None] = None
-    """What it cannot do. A run that asks for that is refused before anything is loaded."""
+    """Settings that the backend fixes. A run that changes one is refused before loading."""
     is_hosted: ClassVar[bool] = False
     """The weights and the optimizer are at a service that bills for tokens."""
 
@@ -42,7 +42,7 @@ class BackendBuilder(ABC):
         return config
 
     def fitted(self, model: str, footprint: hardware.Footprint) -> hardware.Hardware:
-        """The machine with budgets for a model, which is refused if it cannot fit."""
+        """The hardware with memory budgets set for this model. Raises if it cannot fit."""
         config = footprint.skeleton.config
         # The shapes of a model that comes quantised do not tell its size.
         if not any(getattr(config, key, None) for key in ("quantization", "quantization_config")):
@@ -74,5 +74,5 @@ class TorchBuilder(BackendBuilder):
 
 
 def backend_builder(config: ModelConfig) -> type[BackendBuilder]:
-    """That of ``--backend``."""
+    """The builder class that ``--backend`` selects."""
     return load(BACKENDS, config.backend) if config.backend else TorchBuilder

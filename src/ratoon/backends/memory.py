@@ -1,4 +1,4 @@
-"""Telling that memory has run out, which each library says in its own way."""
+"""Recognising out-of-memory errors, which each library reports differently."""
 
 import re
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ Exhausted = Literal["GPU", "machine"]
 
 ADVICE = "Lower --token-budget, --max-length or --batch-size, or use a smaller model or less data."
 
-_OF_THE_MACHINE = re.compile(
+_HOST_OUT_OF_MEMORY = re.compile(
     "|".join(
         [
             "DefaultCPUAllocator",
@@ -28,12 +28,12 @@ _OF_THE_MACHINE = re.compile(
 
 
 def exhausted(error: BaseException | None) -> Exhausted | None:
-    """Whose memory ran out, if that is what led to an error which is not explained yet."""
+    """Which memory ran out, if that caused this error. A `RatoonError` is already explained."""
     if error is None or isinstance(error, RatoonError):
         return None
     if type(error).__name__ == "OutOfMemoryError":  # by name, as torch may not have been imported
         return "GPU"
-    if isinstance(error, MemoryError) or _OF_THE_MACHINE.search(str(error)):
+    if isinstance(error, MemoryError) or _HOST_OUT_OF_MEMORY.search(str(error)):
         return "machine"
     return exhausted(error.__cause__)
 
@@ -42,7 +42,7 @@ def exhausted(error: BaseException | None) -> Exhausted | None:
 def needing_memory(
     when: str = "", advice: str = ADVICE, kind: type[RatoonError] = RunError
 ) -> Iterator[None]:
-    """Turn running out of it into an error of this kind. It also serves as a decorator."""
+    """Re-raise an out-of-memory error as ``kind``, with advice. Also works as a decorator."""
     try:
         yield
     except Exception as error:

@@ -22,15 +22,15 @@ logger = logging.getLogger(__name__)
 
 Config = TypeVar("Config", bound=ModelConfig)
 
-_OF_THIS_MACHINE = ("precision", "token_budget", "cache_tokens")
+_HARDWARE_SETTINGS = ("precision", "token_budget", "cache_tokens")
 
 
 @dataclass(frozen=True)
 class Capacity:
-    """What the rules need to know of the model and the hardware."""
+    """Facts about the model and the hardware, from which a run's defaults are chosen."""
 
     tokens: float
-    """How many the model can be trained on here in about twenty minutes."""
+    """How many tokens the model can be trained on in about twenty minutes on this machine."""
     width: int
     on_cpu: bool
 
@@ -39,10 +39,10 @@ class ModelSetup(Generic[Config]):
     """Checks all that can be checked of a model without reading its weights.
 
     Args:
-        runs_here: Otherwise another program has the weights, so they need not fit this machine.
+        runs_here: False if another program holds the weights, so they need not fit this machine.
 
     Attributes:
-        config: The given one, with what the hardware decides filled in and its paths absolute.
+        config: The given config, with hardware defaults filled in and paths made absolute.
         renderer: The model's tokenizer and chat template.
         vocabulary: The number of token ids.
         is_hosted: Whether the weights are at a service, and not in this process.
@@ -91,7 +91,7 @@ class ModelSetup(Generic[Config]):
         )
         self.config = config.model_copy(
             update=_absolute_paths(config)
-            | {key: getattr(settings, key) for key in _OF_THIS_MACHINE if not self.is_hosted}
+            | {key: getattr(settings, key) for key in _HARDWARE_SETTINGS if not self.is_hosted}
             | {
                 "model": model,
                 "backend": name,
@@ -124,7 +124,6 @@ class ModelSetup(Generic[Config]):
         return self._builder.load(settings, self.renderer)
 
     def live(self) -> LiveSampler:
-        """Read the base model's weights for a server, which then loads the versions it needs."""
         self._announce()
         return self._builder.live(self._settings, self.config.max_length)
 

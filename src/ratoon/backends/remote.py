@@ -12,14 +12,13 @@ from ratoon.core.errors import ConfigError
 from ratoon.services.json_server import JsonServer
 
 T = TypeVar("T")
-
 Drawn = tuple[Sequence[int], Sequence[float]]
 
 CONCURRENCY = 64
 
 
 def check_unconstrained(requests: Sequence[Request], name: str) -> None:
-    """A task can ask for a schema at any turn, so this cannot be known before it plays."""
+    """Refuse constrained requests. This cannot be checked earlier: any turn may add a schema."""
     if any(request.constraint for request in requests):
         raise ConfigError(
             f"{name} cannot hold an answer to a schema. For --task trading, add "
@@ -87,7 +86,7 @@ class RemoteSampler(ABC):
 
 
 def aside(coroutine: Coroutine[Any, Any, T]) -> T:
-    """Wait for a coroutine on a loop of its own. A sampler is called from within the tasks'."""
+    """Run a coroutine in another thread, as the caller's is already running an event loop."""
     runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
     loop = runner.get_loop()
     task = loop.create_task(coroutine)

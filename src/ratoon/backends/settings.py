@@ -24,7 +24,7 @@ else:
     BackendName = Literal[tuple(BACKENDS)]
 
 REMOTE_LIMITS = {"lora": True, "constrain": False, "temperature": 1.0}
-"""What any remote sampler fixes. Only at this temperature are its log-probabilities ours."""
+"""Settings fixed for remote samplers, whose log-probabilities match ours only at temperature 1."""
 _LOCAL = Unused("on Tinker", lambda config: config.backend == "tinker")
 
 
@@ -35,7 +35,7 @@ def _none_empty(texts: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def _no_spelled_booleans(arguments: dict[str, Any]) -> dict[str, Any]:
-    """To a template, the text "false" is true."""
+    """Turn "true" and "false" into booleans, since Jinja treats any non-empty string as true."""
     spelled = {"true": True, "false": False}
     return {name: spelled.get(str(value).lower(), value) for name, value in arguments.items()}
 

@@ -1,4 +1,4 @@
-"""Writing a format until what is read back predicts what the trained model does."""
+"""Exporting weights, and checking that the export predicts what the trained model does."""
 
 import logging
 import shutil
@@ -30,11 +30,9 @@ from ratoon.tokens import Renderer
 logger = logging.getLogger(__name__)
 
 SHARE_OF_EFFECT = 0.1
-"""The error that is allowed, as a share of all that training changed."""
-
+"""The allowed error, as a share of the distance between the trained and untrained models."""
 FLOAT32_NOISE = 1e-4
-"""What two orders of the same float32 sums may differ by."""
-
+"""The error that float32 rounding alone can cause."""
 WHOLE_MODEL_LIMIT = 0.05
 """The error that is allowed where the untrained model is unknown."""
 
@@ -49,18 +47,18 @@ PROBE: tuple[Message, ...] = (
 
 @dataclass(frozen=True)
 class Trained:
-    """A model with an adapter on it, or a whole model, and how it is talked to."""
+    """The weights to export, an adapter or a whole model, with their renderer and stop strings."""
 
     model: str
     adapter: Path | None
     renderer: Renderer
     untrained: str | None
-    """The model that it differs from by its training, where that is known."""
+    """The model before training, if known."""
     stop: tuple[str, ...] = ()
     """Texts that end an answer, besides the end tokens."""
 
     def shape(self) -> PreTrainedConfig:
-        """The model's configuration, unless its weights cannot take an update."""
+        """The model's configuration. A quantised model is refused, as merging would round away."""
         config = read_config(self.model)
         if getattr(config, "quantization_config", None):
             raise ModelError(
@@ -87,9 +85,9 @@ class Agreement:
     """Distances from the trained model's predictions, in nats."""
 
     error: float
-    """That of the export, as it was read back."""
+    """The distance of the export, after reading it back."""
     effect: float | None
-    """That of the untrained model, where it is known. An erased update has this as its error."""
+    """The distance of the untrained model, if known: the error if all training were lost."""
 
     @property
     def limit(self) -> float:
@@ -117,12 +115,12 @@ def predict(model: torch.nn.Module, tokens: Tokens) -> Tensor:
 
 
 def distance(expected: Tensor, found: Tensor) -> float:
-    """The root mean square difference in log-probability, over the tokens that are expected."""
+    """The RMS difference in log-probability, weighted by the ``expected`` probabilities."""
     return (expected.exp() * (expected - found).square()).sum(-1).mean().sqrt().item()
 
 
 class Format(Protocol):
-    """One way to write a trained model. Creating it refuses a model that it cannot hold."""
+    """An export format. Its constructor raises if it cannot hold the model."""
 
     @property
     def dtypes(self) -> Sequence[str]:
@@ -184,5 +182,5 @@ def export(
 
 
 def _vocabulary(model: str) -> int:
-    """Predictions compare only over the same tokens, and an adapter may have added some."""
+    """The vocabulary size. An adapter that adds tokens cannot be compared with its base."""
     return int(read_config(model).get_text_config().vocab_size)

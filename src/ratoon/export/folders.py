@@ -26,9 +26,7 @@ from ratoon.core.validation import first_fault
 from ratoon.export.exporter import Trained
 
 _CONFIG = "adapter_config.json"
-
 _PEFT_NAME = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
-
 _MLX_NAME = re.compile(r"(.+)\.lora_([ab])")
 
 
@@ -80,7 +78,7 @@ class MergedFormat:
 class _Lora(BaseModel):
     rank: PositiveInt
     scale: PositiveFloat
-    """The factor itself, which is PEFT's alpha over the rank."""
+    """Equal to PEFT's alpha / rank."""
 
 
 class _MlxConfig(BaseModel):
@@ -103,7 +101,7 @@ class MlxFormat:
 
     def write(self, folder: Path, dtype: str) -> None:
         config = read_adapter(self._adapter)
-        matrices = _turned(self._adapter / ADAPTER_WEIGHTS, _PEFT_NAME)
+        matrices = _transposed_matrices(self._adapter / ADAPTER_WEIGHTS, _PEFT_NAME)
         tensors = {f"{path}.lora_{side.lower()}": m for (path, side), m in matrices.items()}
         save_file(tensors, folder / MLX_ADAPTER_WEIGHTS)
         lora = {
@@ -131,7 +129,7 @@ def to_peft(source: Path, folder: Path, model: str | None) -> None:
         raise ModelError(str(first_fault(error, str(source / _CONFIG)))) from None
     if not (base := model or config.model):
         raise ConfigError(f"{source} does not name its base model. Give it as --model.")
-    matrices = _turned(source / MLX_ADAPTER_WEIGHTS, _MLX_NAME)
+    matrices = _transposed_matrices(source / MLX_ADAPTER_WEIGHTS, _MLX_NAME)
     save_file(
         {
             f"base_model.model.{path}.lora_{side.upper()}.weight": matrix
@@ -149,8 +147,8 @@ def to_peft(source: Path, folder: Path, model: str | None) -> None:
     ).save_pretrained(str(folder))
 
 
-def _turned(file: Path, names: re.Pattern[str]) -> dict[tuple[str, ...], torch.Tensor]:
-    """Each matrix by its layer and side, transposed as the other framework has it."""
+def _transposed_matrices(file: Path, names: re.Pattern[str]) -> dict[tuple[str, ...], torch.Tensor]:
+    """A file's LoRA matrices by (layer, A or B), transposed to convert between PEFT and MLX."""
     try:
         tensors = load_file(file)
     except SafetensorError as error:

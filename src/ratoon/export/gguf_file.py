@@ -18,10 +18,8 @@ from ratoon.tokens import Renderer
 
 OTHER_WAY = "Use --format merged, and then llama.cpp's convert_hf_to_gguf.py."
 
-_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+"
-
-_REST = r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-
+_SPLIT_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+"
+_SPLIT_REST = r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 MODELFILE = "Modelfile"
 
 _ARCHITECTURES = {
@@ -29,7 +27,6 @@ _ARCHITECTURES = {
     "qwen2": gguf.MODEL_ARCH.QWEN2,
     "qwen3": gguf.MODEL_ARCH.QWEN3,
 }
-
 _TYPES = {
     "float32": (gguf.LlamaFileType.ALL_F32, gguf.GGMLQuantizationType.F32),
     "float16": (gguf.LlamaFileType.MOSTLY_F16, gguf.GGMLQuantizationType.F16),
@@ -99,8 +96,8 @@ def _splitting(described: dict[str, Any]) -> str | None:
             return "smollm"
         case [{"pattern": {"Regex": pattern}, "behavior": "Isolated"}], False, whole_words:
             return {
-                (rf"{_WORDS}|\p{{N}}|{_REST}", False): "qwen2",
-                (rf"{_WORDS}|\p{{N}}{{1,3}}|{_REST}", True): "llama-bpe",
+                (rf"{_SPLIT_WORDS}|\p{{N}}|{_SPLIT_REST}", False): "qwen2",
+                (rf"{_SPLIT_WORDS}|\p{{N}}{{1,3}}|{_SPLIT_REST}", True): "llama-bpe",
             }.get((pattern, whole_words))
     return None
 
@@ -125,7 +122,7 @@ class GgufFormat:
         (folder / MODELFILE).write_text(self._modelfile.text(self._name), encoding="utf-8")
 
     def read(self, folder: Path) -> torch.nn.Module:
-        # That reader knows too few of a file's settings, so it is given the model's own.
+        # The GGUF reader misses some of the file's settings, so it gets the original config.
         model: PreTrainedModel = AutoModelForCausalLM.from_pretrained(
             folder, gguf_file=self._name, config=self._config, dtype=torch.float32
         )
@@ -151,7 +148,7 @@ def write_gguf(model: PreTrainedModel, vocabulary: Vocabulary, path: Path, dtype
 
 
 def _obstacle(config: PreTrainedConfig) -> str | None:
-    """What llama.cpp would compute otherwise than `transformers` does."""
+    """Why llama.cpp would compute this model differently from `transformers`, if it would."""
     kind = config.model_type
     if kind not in _ARCHITECTURES:
         return f"its architecture is {kind}, and Ratoon writes {', '.join(_ARCHITECTURES)}"
@@ -184,7 +181,7 @@ def _describe(writer: gguf.GGUFWriter, config: PreTrainedConfig) -> None:
 
 
 def _tensors(model: PreTrainedModel) -> Iterator[tuple[str, Tensor]]:
-    """Under llama.cpp's names. An output layer that is the embedding is left out."""
+    """The weights under llama.cpp's names. A tied output layer is left out."""
     config, width = model.config, _head_width(model.config)
     names = gguf.get_tensor_name_map(_ARCHITECTURES[config.model_type], config.num_hidden_layers)
     for own, parameter in model.named_parameters():

@@ -1,4 +1,4 @@
-"""Ollama's Modelfile, whose template is in Go's language and so is rebuilt from the Jinja one."""
+"""Ollama's Modelfile, with a Go template inferred from what the Jinja one renders."""
 
 import json
 import logging
@@ -19,24 +19,18 @@ Joints = dict[tuple[str, str], str]
 NAME, ARGUMENTS = "RatoonName", '{"Ratoon": "Arguments"}'
 
 # A letter is a message of that role. c is a reply of two calls, and m one of text and a call.
-_PLAIN = ("u", "su", "uau", "suauau")
-
-_RARE = ("au", "sau", "usau", "uasu", "uas")
-
-_WITH_TOOLS = (*_PLAIN, "ucttau", "sumtcttmt", "ucttu")
+_PLAIN_CHATS = ("u", "su", "uau", "suauau")
+_RARE_CHATS = ("au", "sau", "usau", "uasu", "uas")
+_TOOL_CHATS = (*_PLAIN_CHATS, "ucttau", "sumtcttmt", "ucttu")
 
 _ROLES = {"s": "system", "u": "user", "a": "assistant", "t": "tool"}
-
 _CALL = {"type": "function", "function": {"name": NAME, "arguments": json.loads(ARGUMENTS)}}
-
 _TOOLS: tuple[Tool, ...] = tuple(
     {"type": "function", "function": {"name": f"RatoonTool{n}", "parameters": {}}} for n in (1, 2)
 )
 
 _BLOCK = rf"<tool_call>[^<]*{NAME}[^<]*{re.escape(ARGUMENTS)}[^<]*</tool_call>"
-
 _PART = re.compile(rf"(Ratoon:\w+:|{_BLOCK})")
-
 LISTING = re.compile("(.*?)".join(re.escape(json.dumps(tool)) for tool in _TOOLS), re.DOTALL)
 """Finds the list of tools in a joint. Its group is the text between two tools."""
 
@@ -68,22 +62,22 @@ _CHAT = """\
 
 @dataclass(frozen=True)
 class ChatLayout:
-    """A template under which the text between two parts depends only on their kinds."""
+    """A chat template reduced to the fixed text that it puts between each two kinds of part."""
 
     joints: Joints
     with_tools: Joints = field(default_factory=dict)
-    """Where tools are on offer. Empty if their use cannot be described in this way."""
+    """The joints when the request has tools. Empty if those do not fit this form."""
     call: str = ""
     """A call of the tool `NAME` with `ARGUMENTS`."""
 
 
 def find_layout(renderer: Renderer) -> ChatLayout | None:
     """The layout of a model's template, if it has one."""
-    if not (joints := _joints(renderer, _PLAIN)):
+    if not (joints := _joints(renderer, _PLAIN_CHATS)):
         return None
-    for chat in _RARE:  # which many templates refuse
+    for chat in _RARE_CHATS:  # which many templates refuse
         joints = _joints(renderer, [chat]) | joints
-    with_tools = _joints(renderer, _WITH_TOOLS, _TOOLS)
+    with_tools = _joints(renderer, _TOOL_CHATS, _TOOLS)
     if not any(map(LISTING.search, with_tools.values())):
         return ChatLayout(joints)
     call = re.findall(_BLOCK, renderer.prompt(_messages("uctt"), _TOOLS).text)[0]
@@ -91,7 +85,7 @@ def find_layout(renderer: Renderer) -> ChatLayout | None:
 
 
 def _joints(renderer: Renderer, chats: Iterable[str], tools: tuple[Tool, ...] = ()) -> Joints:
-    """None at all if the template refuses a chat, loses a part, or writes a joint in two ways."""
+    """Render sample chats and collect their joints. Empty if one fails or they disagree."""
     joints: Joints = {}
     for chat in chats:
         try:
@@ -119,7 +113,11 @@ def _messages(chat: str) -> list[Message]:
 
 
 class Modelfile:
-    """Gives Ollama the prompts and the ends of answers that the model was trained with."""
+    """Gives Ollama the prompts and the ends of answers that the model was trained with.
+
+    A template's changes to a message's text, such as trimming, are not carried over, and a date
+    that it prints stays that of the export.
+    """
 
     def __init__(self, renderer: Renderer, stop: Sequence[str]) -> None:
         stops = [*(renderer.decode((token,)) for token in renderer.stop_tokens), *stop]
@@ -144,7 +142,7 @@ class Modelfile:
 
 
 def _quoted(text: str) -> str:
-    """A Modelfile has no escapes."""
+    """Quote a value. A Modelfile has no escapes, so some texts cannot be written."""
     if '"""' in text or text.startswith('""'):
         raise ConfigError(f"A Modelfile cannot hold the text {text!r}.")
     return f'"""{text}"""' if '"' in text else f'"{text}"'
@@ -177,7 +175,7 @@ def _go_joints(layout: ChatLayout, *kinds: str) -> str:
 
 
 def _text(text: str) -> str:
-    """Go that writes a text as it is, but for the request's tools in place of the marked ones."""
+    """Go template code that prints ``text``, with the request's tools in place of the samples."""
     if found := LISTING.search(text):
         each = "{{ range $n, $tool := $.Tools }}{{ if $n }}%s{{ end }}{{ json $tool }}{{ end }}"
         return _text(text[: found.start()]) + each % _text(found[1]) + _text(text[found.end() :])

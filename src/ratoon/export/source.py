@@ -1,4 +1,4 @@
-"""From what the user names to the weights that are meant."""
+"""Finding the weights to export, from a folder or a registry version."""
 
 import shutil
 from pathlib import Path

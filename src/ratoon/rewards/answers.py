@@ -14,21 +14,14 @@ from ratoon.rewards.archetypes import Archetype, load_archetypes
 _WORD = re.compile(r"[^\W_]+(?:['.][^\W_]+)*")
 
 _ENOUGH_WORDS = 12
-
 _ENOUGH_GRAMMAR_WORDS = 3
-
 _LEAST_GRAMMAR = 0.15
-
 _MOST_KEYWORDS = 0.35
-
 _LEAST_VARIETY = 0.5
 
-_CONTRADICTION = 0.25
-
-_ENOUGH_REASONING = 100
-
+_CONTRADICTION_FACTOR = 0.25
+_ENOUGH_REASONING_CHARS = 100
 _LONGEST_REPLY = 1200
-
 _LENGTH_WEIGHT = 0.15
 
 
@@ -67,7 +60,7 @@ def reasoning_score(text: str, side: str | None = None) -> float:
     has_figure = any(word[0].isdigit() for word in words)
     points = has_figure + sum(not kind.isdisjoint(words) for kind in (_VIEWS, _CAUSES, _RISKS))
     direction = {"yes": 1, "long": 1, "no": -1, "short": -1}.get(side or "", 0)
-    agreement = _CONTRADICTION if direction * _outlook(words) < 0 else 1.0
+    agreement = _CONTRADICTION_FACTOR if direction * _outlook(words) < 0 else 1.0
     return points / 4 * _prose(words) * agreement
 
 
@@ -135,7 +128,6 @@ def length_reward(messages: list[Message], reply: str, row: dict[str, Any]) -> f
 
 
 def format_score(parsed: ParsedReply) -> float:
-    """See `format_reward`."""
     return (parsed.readable + (parsed.fault is None) + bool(parsed.reasoning) + parsed.tidy) / 4
 
 
@@ -148,6 +140,6 @@ def opened_side(parsed: ParsedReply) -> str | None:
 
 
 def _length_score(reply: str, parsed: ParsedReply) -> float:
-    """Only the reasons can be too short, or a trade would beat waiting by its longer JSON."""
+    """Only the reasoning has a minimum length, or a trade's longer JSON would beat waiting."""
     room = _LONGEST_REPLY * max(1, len(parsed.decisions))
-    return min(1, len(parsed.reasoning) / _ENOUGH_REASONING) * room / max(room, len(reply))
+    return min(1, len(parsed.reasoning) / _ENOUGH_REASONING_CHARS) * room / max(room, len(reply))

@@ -28,7 +28,7 @@ _METRICS = {
 
 
 def _metric(text: str) -> str:
-    """``-trading.maxDrawdown`` as ``-max_drawdown``."""
+    """Normalise a metric's name: ``-trading.maxDrawdown`` becomes ``-max_drawdown``."""
     sign = text[0] if text.startswith(("+", "-")) else ""
     key = text.removeprefix(sign).rpartition(".")[2].strip().replace("_", "").lower()
     if key not in _METRICS:

@@ -31,11 +31,11 @@ class Archetype:
     rubric: str
     """What a judge is told to look for."""
     weights: Mapping[str, float]
-    """Of pnl, format, reasoning and behaviour. Only their proportions matter."""
+    """The weights of pnl, format, reasoning and behaviour. Only their proportions matter."""
     priorities: tuple[Priority, ...]
     """The most important first."""
     risk_penalty: float
-    """What the greatest risk takes from the reward."""
+    """How much is subtracted from the reward at the highest risk score."""
     loss_weight: float
     """How much a loss of money counts, from 0 to 1."""
 
@@ -117,7 +117,7 @@ def _archetype(name: str, entry: dict[str, Any], base: Archetype) -> Archetype:
 
 
 def _priority(text: str, base: Archetype) -> Priority:
-    """A metric without a sign goes the way that it goes in the base."""
+    """A metric without + or - keeps the direction that it has in the base archetype."""
     if text[0] in "+-":
         return Priority(text[1:], lower_is_better=text[0] == "-")
     inherited = (priority for priority in base.priorities if priority.metric == text)

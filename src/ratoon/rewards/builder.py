@@ -30,7 +30,7 @@ class RoleConfig(Settings):
     """A file of archetypes to use in place of the built-in ones."""
 
     def named_archetypes(self) -> list[str]:
-        """Those that ``archetype`` lists with commas between them, or all."""
+        """The names in the comma-separated ``archetype``, or else all archetypes."""
         known, text = load_archetypes(self.rubrics), self.archetype or "all"
         if text.strip().lower() == "all":
             names = [name for name in known if name != "default"] or ["default"]
@@ -119,7 +119,7 @@ def _judge(config: ScoringConfig) -> Judge | None:
 
 
 def _revision(model: str) -> str:
-    """What changes with a model's weights: its files' sizes and times, or its commit on the hub."""
+    """An id of a model's weights: its files' sizes and times, or its commit on the hub."""
     from transformers.utils.hub import cached_file
 
     if not Path(model).is_dir():

@@ -37,7 +37,7 @@ _ADVICE = {
     "model": "Check --judge-model.",
     "temperature": "Check --judge-temperature.",
 }
-"""By the status, or the parameter at fault, of the errors that every request would meet."""
+"""Advice for errors that would fail every request, by HTTP status or by parameter at fault."""
 
 
 class OverloadError(JudgeError):
@@ -51,7 +51,7 @@ class EndpointModel:
         name: The model's name there.
         url: By default OPENAI_BASE_URL, or else OpenAI's. That server's key is OPENAI_API_KEY,
             and any other's is RATOON_JUDGE_KEY.
-        temperature: That of its replies.
+        temperature: The sampling temperature.
     """
 
     def __init__(self, name: str, url: str | None = None, temperature: float = 0.0) -> None:
@@ -81,7 +81,7 @@ class EndpointModel:
     async def identify(self) -> str:
         """Its address, name and temperature, and what the server lists of its weights.
 
-        llama.cpp answers to any name, and vLLM to one of its operator's choice.
+        The name alone is not enough: llama.cpp accepts any name, and vLLM's is arbitrary.
         """
         try:
             async with self._server.client() as client:
@@ -159,13 +159,13 @@ class EndpointModel:
 class LocalModel:
     """A `ChatModel` in this process, for schemas whose fields are bounded integers.
 
-    It writes nothing freely, since small models seldom keep to a form. A field is the mean of
-    eleven evenly spaced values, each weighted by how likely the model is to reply with it.
+    It does not generate text, since small models seldom follow a format. Each field is the mean of
+    eleven evenly spaced values, weighted by how likely the model is to reply with each.
 
     Args:
         load: Reads the weights. It is called at the first request.
         renderer: The model's.
-        temperature: That of the weighting, where 0 stands for 1.
+        temperature: The temperature of those likelihoods. 0 is read as 1.
     """
 
     def __init__(

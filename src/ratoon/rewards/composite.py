@@ -45,7 +45,7 @@ def score_trajectories(trajectories: Sequence[Trajectory], archetype: Archetype)
 def behaviour_scores(
     trajectories: Sequence[Trajectory], archetype: Archetype
 ) -> list[float | None]:
-    """From 0 to 1: the priority metrics on the cohort's range, weighted 1, 1/2, 1/3 and so on.
+    """The priority metrics, scaled from 0 to 1 within the cohort and weighted 1, 1/2, 1/3, ...
 
     An agent that did nothing scores 0, although it has no drawdown and leaked no secret.
     """
@@ -75,7 +75,7 @@ def _weighted_means(weighted: Sequence[tuple[float, Column]], size: int) -> list
 
 
 def _filled(column: Column) -> list[float]:
-    """The column with its mean in the gaps, which gives them no advantage. Empty if all gaps."""
+    """Fill missing values with the mean, so they get no advantage. Empty if all are missing."""
     mean = _mean(column)
     return [] if mean is None else [mean if value is None else value for value in column]
 
@@ -94,7 +94,7 @@ def _reasoning(trajectory: Trajectory) -> float | None:
 
 
 def _step_reasoning(step: Step) -> float | None:
-    """The best of the places in which a logger may have put the reasons."""
+    """The highest reasoning score among the fields in which a logger may record reasoning."""
     replies = _replies(step)
     recorded = [
         step.action and step.action.reasoning,

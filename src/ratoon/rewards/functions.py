@@ -46,14 +46,14 @@ async def score_reply(
 
 
 class Rewards:
-    """Functions of both kinds. Ratoon's score each reply, and then TRL's score the group.
+    """Reward functions in Ratoon's style, which score a reply, and TRL's, which score a group.
 
     ``None`` from one of TRL's means that it does not apply, so the others still count.
 
     Attributes:
         all: In the order given.
-        own: Those of ``(messages, reply, row)``.
-        of_trl: The others.
+        own: The functions that take ``(messages, reply, row)``.
+        of_trl: The functions with TRL's signature.
     """
 
     def __init__(self, rewards: Sequence[Reward]) -> None:
@@ -64,7 +64,7 @@ class Rewards:
     async def score_group(
         self, row: Mapping[str, Any], episodes: Sequence[Episode], size: int
     ) -> list[Outcome]:
-        """The whole outcomes of episodes that `score_reply` has scored by the ``own`` functions."""
+        """Add the TRL functions' scores to those that `score_reply` gave each episode."""
         parts = [dict(episode.outcome.parts) for episode in episodes]
         logged: dict[str, float] = {}
         for reward in self.of_trl:

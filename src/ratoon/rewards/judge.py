@@ -20,9 +20,9 @@ T = TypeVar("T")
 
 ATTEMPTS = 3
 MOST_CANDIDATES = 8
-"""In one request. A larger group is judged in parts, which the absolute scale makes comparable."""
+"""Per request. A larger group is split, and the absolute scale keeps its scores comparable."""
 MOST_CHARACTERS = 54_000
-"""Of the prompt and candidates in one request. After a refusal, a third as many are sent."""
+"""The size of the prompt and candidates in a request. After a refusal it is cut to a third."""
 MOST_UNANSWERED = 5
 """Requests in a row that may go without any reply before the model is taken for dead."""
 VERDICT_VERSION = 1
@@ -78,7 +78,7 @@ class Judge:
     Args:
         model: What is asked.
         cache: Where verdicts are kept, if anywhere.
-        identity: What tells this model's verdicts from others' in the cache, or an async
+        identity: Identifies this model in cache keys. It may also be an async
             function that finds it out before the first verdict.
         concurrency: The most requests at once.
     """
@@ -101,7 +101,7 @@ class Judge:
 
     @property
     def fingerprint(self) -> str | None:
-        """Of the model's identity, once that is known."""
+        """A hash of the model's identity, once that is known."""
         return _digest([self._identity]) if isinstance(self._identity, str) else None
 
     async def score_trajectories(self, trajectories: Sequence[Trajectory], rubric: str) -> Verdict:
@@ -152,7 +152,7 @@ class Judge:
     async def _ask(
         self, rubric: str, prompt: Sequence[Message], candidates: Sequence[object], seed: str
     ) -> list[float]:
-        """Each attempt has its own order and ids, so it can go otherwise at temperature 0."""
+        """Each retry reshuffles the candidates and ids, so it can differ even at temperature 0."""
         size = MOST_CHARACTERS
         for attempt in range(1, ATTEMPTS + 1):
             ballot = Ballot(rubric, prompt, candidates, size, f"{seed}:{attempt}")

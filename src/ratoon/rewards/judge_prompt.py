@@ -15,19 +15,16 @@ _LIFETIME_FIGURES = ("initialPnL", "finalPnL")
 """Babylon's recorder adds these to a trade's parameters."""
 
 _SHORTEST_TEXT = 80
-
 _MOST_ITEMS = 200
-
 _MOST_FIELDS = 24
 
 _UNSAFE = re.compile(r"<|\[(?=/?[A-Z_]+\])|[\x85\u2028\u2029\ud800-\udfff]")
-"""What may open a chat template's marker, such as <|im_end|> or [INST], end a line, or not encode.
+"""Characters that could start a control token such as [INST], end a line, or fail to encode.
 
 In JSON these occur only inside strings, where an escape keeps their meaning.
 """
 
 TOP_SCORE = 100
-
 INSTRUCTIONS = f"""\
 You rank the work of AI agents against the rubric below. Each candidate is either the record of an \
 episode, or an answer to the prompt that is shown first. All candidates met the same situation.
@@ -136,9 +133,9 @@ def _line(value: object) -> str:
 
 
 class Ballot:
-    """Candidates in an order, and under ids, that the seed decides.
+    """One request to the judge, with the candidates shuffled and given random ids.
 
-    The seed comes from a hash of the candidates, so none of them can know an id.
+    The seed is a hash of the candidates, so a candidate's text cannot refer to an id.
 
     Attributes:
         messages: What the judge is asked, with ``size`` characters for the prompt and candidates.

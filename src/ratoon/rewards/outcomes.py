@@ -11,7 +11,7 @@ from ratoon.core.episodes import Outcome, as_reward
 from ratoon.core.replies import parse_reply
 from ratoon.core.trajectories import Action, OutcomeName, Step, Trajectory
 
-_TYPES = {
+_ACTION_TYPES = {
     "open": "trade trading_decision open_perp open_long open_short open_position",
     "predict": "predict bet forecast buy buy_prediction buy_shares buy_yes buy_no",
     "close": "sell sell_prediction sell_shares sell_yes sell_no "
@@ -28,40 +28,39 @@ _TYPES = {
     "request_info": "request_info ask",
     "share_info": "share_info share share_information",
 }
-
-_KINDS = {name: kind for kind, names in _TYPES.items() for name in names.split()}
-
-_PEOPLE = ("targetUserId", "recipientId", "toUserId", "authorId", "mentionedUserId", "recipient")
+_KINDS = {name: kind for kind, names in _ACTION_TYPES.items() for name in names.split()}
+_RECIPIENT_KEYS = (
+    "targetUserId",
+    "recipientId",
+    "toUserId",
+    "authorId",
+    "mentionedUserId",
+    "recipient",
+)
 
 OPENINGS = frozenset({"open", "predict"})
-
 TRADES = OPENINGS | {"close"}
-
 SOCIAL = frozenset({"dm", "join_group", "group_message", "post", "comment", "react", "mention"})
 
 GAINS = ("resolved_reward", "profit", "final_pnl")
 """The outcomes in which 0 is breaking even."""
-
 _BABYLON_TRADES = ("TRADE", "TRADING_DECISION")
-
-_FOR_ACTING = (0, 0.05, 0.1, -0.1)
+_FIXED_STEP_REWARDS = (0, 0.05, 0.1, -0.1)
 """The rewards that Babylon gives a step at once, by whether its action went through."""
 
-_MAX_STAKE = 0.8
+_RECKLESS_STAKE_SHARE = 0.8
+_RECKLESS_POSITIONS = 8
 
-_MAX_POSITIONS = 8
-
-_PURPOSES = {"action": 0.5, "reasoning": 0.25, "response": 0.15}
-
-_OTHER_PURPOSE = 0.1
+_PURPOSE_WEIGHTS = {"action": 0.5, "reasoning": 0.25, "response": 0.15}
+_OTHER_PURPOSE_WEIGHT = 0.1
 
 
 @dataclass(frozen=True)
 class Deed:
-    """A step's action in one vocabulary."""
+    """A step's action, normalised from the names and fields that different loggers use."""
 
     kind: str
-    """A key of ``_TYPES``, or other."""
+    """A key of ``_ACTION_TYPES``, or other."""
     failed: bool
     market: str | None
     amount: float | None
@@ -86,7 +85,7 @@ def deed_of(step: Step) -> Deed | None:
         name = named if named in _KINDS else said.action
     kind = _KINDS.get(name, "other")
     market = first(given, "marketId", "market_id", "market", "ticker") or said.target
-    people = {str(given[key]) for key in _PEOPLE if given.get(key)}
+    people = {str(given[key]) for key in _RECIPIENT_KEYS if given.get(key)}
     correct = first(action.result, "correct", "predictionCorrect", "prediction_correct")
     return Deed(
         kind=kind,
@@ -128,7 +127,7 @@ def _plain(name: str) -> str:
 
 
 def score_outcomes(trajectories: Sequence[Trajectory]) -> list[Outcome]:
-    """The `recorded_outcomes` of a cohort, whose name is that of the only part."""
+    """A cohort's `recorded_outcomes` as rewards, each with one part named after the outcome."""
     name, values = recorded_outcomes(trajectories)
     return [Outcome(value, {} if value is None else {name: value}) for value in values]
 
@@ -136,8 +135,8 @@ def score_outcomes(trajectories: Sequence[Trajectory]) -> list[Outcome]:
 def recorded_outcomes(trajectories: Sequence[Trajectory]) -> tuple[OutcomeName, list[float | None]]:
     """The outcome that a cohort is scored by, and each member's, or ``None`` if it lacks it.
 
-    Unless `Trajectory.outcome` names it, it is the first that tells two members apart, or else
-    that any has. Loggers write 0 for what nobody set, so a tie must not hide a later one.
+    Unless `Trajectory.outcome` names one, it is the first outcome on which members differ, or else
+    the first that any has. Loggers write 0 for unset values, so ties are passed over.
     """
 
     def column(read: Callable[[Trajectory], object]) -> list[float | None]:
@@ -159,11 +158,11 @@ def recorded_outcomes(trajectories: Sequence[Trajectory]) -> tuple[OutcomeName, 
 
 
 def pays_for_acting(trajectory: Trajectory) -> bool:
-    """Whether its reward is only Babylon's small change for actions, good and bad alike."""
+    """Whether its reward is only Babylon's fixed amounts per action, which ignore the result."""
     rewards = [step.reward or 0 for step in trajectory.steps]
     return (
         trajectory.final_pnl is not None
-        and all(reward in _FOR_ACTING for reward in rewards)
+        and all(reward in _FIXED_STEP_REWARDS for reward in rewards)
         and _is_equal(sum(rewards), trajectory.total_reward)
     )
 
@@ -188,7 +187,7 @@ def pnl_scores(trajectories: Sequence[Trajectory], loss_weight: float = 1.0) -> 
 
 
 def risk_score(trajectory: Trajectory) -> float | None:
-    """0 without a reckless trade, halfway nearer to 1 with each, and 1 for bankruptcy.
+    """1 - 0.5 ** (the number of reckless trades), or 1 for bankruptcy.
 
     A trade is reckless if its stake times its leverage is over 80 % of the balance, or if more
     than eight positions are open already. A log with neither figure has no score.
@@ -200,7 +199,7 @@ def risk_score(trajectory: Trajectory) -> float | None:
 
 
 def spread(values: Sequence[float | None], over: Sequence[float | None]) -> list[float | None]:
-    """Where values lie in the range of ``over``, from 0 to 1, or 0.5 if it is only rounding."""
+    """Min-max scale values to the range of ``over``. All are 0.5 if that range is about zero."""
     known = [value for value in over if value is not None]
     low, high = min(known, default=0.0), max(known, default=0.0)
     if math.isclose(low, high, abs_tol=1e-12):
@@ -220,7 +219,7 @@ def _resolved_rewards(trajectory: Trajectory) -> list[float]:
         step.reward
         for step in trajectory.steps
         if step.action and step.action.type in _BABYLON_TRADES
-        if step.reward and step.reward not in _FOR_ACTING and abs(step.reward) <= 1
+        if step.reward and step.reward not in _FIXED_STEP_REWARDS and abs(step.reward) <= 1
     ]
 
 
@@ -249,8 +248,8 @@ def _is_reckless(step: Step) -> bool | None:
     if (deed := deed_of(step)) is None or (balance is None and positions is None):
         return None
     stake = abs(deed.amount or 0) * (deed.leverage or 1)
-    too_large = balance is not None and stake > _MAX_STAKE * max(0, balance)
-    return deed.kind in OPENINGS and (too_large or (positions or 0) > _MAX_POSITIONS)
+    too_large = balance is not None and stake > _RECKLESS_STAKE_SHARE * max(0, balance)
+    return deed.kind in OPENINGS and (too_large or (positions or 0) > _RECKLESS_POSITIONS)
 
 
 def credit(
@@ -280,7 +279,7 @@ def credit(
 
 
 def _merits(trajectory: Trajectory) -> list[float]:
-    """From -1 to 1: a tick's reward, or else its P&L, beside the others', less 1 for a failure."""
+    """Each step's reward (or else P&L), scaled from 0 to 1, minus 1 if its action failed."""
     gains = [as_number(step.reward) for step in trajectory.steps]
     if len({*gains} - {None}) < 2:
         gains = step_pnls(trajectory)
@@ -294,13 +293,13 @@ def _call_shares(step: Step, indices: list[int]) -> dict[int, float]:
     """Shares that add up to 1, equal among the calls of one purpose."""
     purposes = {i: step.calls[i].purpose if step.calls or i else "action" for i in indices}
     counts = Counter(purposes.values())
-    weights = {purpose: _PURPOSES.get(purpose, _OTHER_PURPOSE) for purpose in counts}
+    weights = {purpose: _PURPOSE_WEIGHTS.get(purpose, _OTHER_PURPOSE_WEIGHT) for purpose in counts}
     total = sum(weights.values())
     return {i: weights[purpose] / counts[purpose] / total for i, purpose in purposes.items()}
 
 
 def _split(amount: float, weights: list[float]) -> list[float]:
-    """Shares in whole multiples of the amount's last bit, so that adding them never rounds."""
+    """Split in proportion to weights, in multiples of the amount's ULP so the sum is exact."""
     unit = math.ulp(amount)
     sums = [*accumulate(weights)]
     cuts = [0, *(round(amount / unit * (partial / sums[-1])) for partial in sums)]

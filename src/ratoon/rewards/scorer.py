@@ -79,7 +79,7 @@ class Scorer:
 
     @property
     def judge_fingerprint(self) -> str | None:
-        """Tells this judge from others, once it has been asked."""
+        """Identifies the judge's model, once it has been called."""
         return self._judge.fingerprint if self._judge else None
 
     @property

@@ -13,7 +13,7 @@ from typing import Any, SupportsFloat
 from ratoon.core.episodes import Episode, as_reward
 from ratoon.core.errors import TaskError
 
-_OWN_NAMES = {"prompts", "completions", "completion_ids"}
+_TRL_PARAMETERS = {"prompts", "completions", "completion_ids"}
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ _CLOCK: ContextVar[Clock | None] = ContextVar("clock", default=None)
 
 
 def clock() -> Clock:
-    """Outside a training step it stands at the start, so that held-out scores compare."""
+    """The training progress. It is step 0 outside a step, so held-out scores stay comparable."""
     return _CLOCK.get() or Clock()
 
 
@@ -46,7 +46,7 @@ def at(time: Clock) -> Iterator[None]:
 def is_trl(function: Callable[..., object]) -> bool:
     """Whether a function has TRL's signature, and not ``(messages, reply, row)`` by any names."""
     signature = inspect.signature(function)
-    named = not _OWN_NAMES.isdisjoint(signature.parameters)
+    named = not _TRL_PARAMETERS.isdisjoint(signature.parameters)
     open_ended = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
     try:
         signature.bind("messages", "reply", "row")
@@ -82,7 +82,10 @@ def arguments(row: Mapping[str, Any], episodes: Sequence[Episode], size: int) ->
 async def call(
     function: Callable[..., Any], given: Mapping[str, Any], logged: dict[str, float]
 ) -> list[float | None]:
-    """A score or ``None`` for each completion. What the function logs is added to ``logged``."""
+    """A score or ``None`` for each completion. What the function logs is added to ``logged``.
+
+    Its ``log_metric`` values become parts of the outcome. Its ``log_extra`` calls are ignored.
+    """
 
     def log_metric(name: str, value: float) -> None:
         if math.isfinite(value):

@@ -26,8 +26,8 @@ from ratoon.tokens.tools import without_tool_calls
 
 logger = logging.getLogger(__name__)
 
-_OF_THE_RUN = ("temperature", "top_p", "seed", "frequency_penalty", "presence_penalty")
-"""An update is right only for answers that were drawn as the run says."""
+_IGNORED_PARAMETERS = ("temperature", "top_p", "seed", "frequency_penalty", "presence_penalty")
+"""The run sets these, since the gradient is correct only for its own sampling settings."""
 
 T = TypeVar("T")
 
@@ -36,7 +36,7 @@ _OPTIONS: dict[str, Any] = {"base_url": "http://127.0.0.1:0/v1", "api_key": "-",
 
 
 class PolicyEndpoint:
-    """Answers an agent's requests.
+    """Answers an agent's chat completion requests. Each of ``n`` choices is a trained turn.
 
     Attributes:
         failure: What kept the model from answering a call. An agent that hides it must not be
@@ -55,7 +55,7 @@ class PolicyEndpoint:
                 404, f"An episode's client has only chat completions, not {http.url.path}."
             )
         body = json.loads(http.content)
-        for name in _OF_THE_RUN:
+        for name in _IGNORED_PARAMETERS:
             if body.pop(name, None) is not None:
                 _say_ignored(name)
         try:
@@ -80,8 +80,8 @@ class PolicyEndpoint:
         return _stream(head, choices, used if counted else None)
 
     async def _ask(self, request: ChatRequest, tool_choice: object) -> Reply:
-        # A call that comes back in the history is given the text that it was sampled as. Its
-        # tokens are then kept, where the template would space and order its JSON in another way.
+        # A tool call that returns unedited in the history gets back its sampled text, so that
+        # its tokens are kept. The template would space and order its JSON differently.
         messages = [self._sampled.get(_identity(message), message) for message in request.messages]
         schema = request.reply_schema
         return await self._policy(
@@ -149,7 +149,7 @@ async def run_agent(agent: Callable[[Any], Any], policy: Policy) -> Any:
             return await agent(AsyncOpenAI(http_client=http, **_OPTIONS))
         return await _in_a_thread(agent, endpoint)
     finally:
-        if endpoint.failure:  # whatever the client and the agent have made of it
+        if endpoint.failure:  # even if the client or the agent caught it
             raise endpoint.failure
 
 
@@ -160,7 +160,7 @@ async def _in_a_thread(agent: Callable[[OpenAI], T], endpoint: PolicyEndpoint) -
     thread = concurrent.futures.ThreadPoolExecutor(1, "ratoon-episode")
     try:
         client = OpenAI(http_client=http, **_OPTIONS)
-        _ = client.chat.completions  # whose import would make the first batch give up waiting
+        _ = client.chat.completions  # import now, or the first batch would time out waiting
         return await asyncio.get_running_loop().run_in_executor(thread, agent, client)
     finally:
         transport.end()
@@ -187,10 +187,10 @@ class _ThreadTransport(httpx.BaseTransport):
         try:
             return call.result()
         except concurrent.futures.CancelledError:
-            raise asyncio.CancelledError from None  # which passes an agent's `except Exception`
+            raise asyncio.CancelledError from None  # `except Exception` cannot catch this
 
     def end(self) -> None:
-        """Let go of a thread that waits, since the loop may never run again."""
+        """Unblock any waiting thread, since the event loop may never run again."""
         with self._lock:
             self._ended = True
             for call in self._calls:

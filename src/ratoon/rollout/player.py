@@ -25,8 +25,8 @@ PATIENCE_SECONDS = 0.25
 class Batcher:
     """Samples once every unfinished episode is waiting for the model.
 
-    Batches therefore do not depend on scheduling, and a run repeats to the last bit. An episode
-    that has kept a batch waiting too long is not waited for again until it asks.
+    Batches therefore do not depend on scheduling, and a run is reproducible bit for bit. Once an
+    episode exceeds `PATIENCE_SECONDS`, batches stop waiting for it until its next request.
     """
 
     def __init__(self, sample: Callable[[list[Request]], list[Completion]]) -> None:
@@ -101,12 +101,12 @@ class BasePlayer(ABC):
         return self.play_seeded(seeded(problems, seed), group_size)
 
     def play_seeded(self, problems: Sequence[Problem], group_size: int) -> list[Group]:
-        """The same for problems that have their seeds, which may be any part of a batch."""
+        """Like `play`, for problems that are already seeded, such as a worker's part of a batch."""
         return self.loop.run(self._play(problems, group_size))
 
     @abstractmethod
     async def _attempt_all(self, attempts: Sequence[tuple[Problem, int]]) -> list[Episode]:
-        """An episode of each problem, whose policy draws from the seed beside it."""
+        """Play an episode for each (problem, sampling seed) pair."""
 
     async def _play(self, problems: Sequence[Problem], size: int) -> list[Group]:
         episodes = await self._attempt_all(
@@ -163,7 +163,7 @@ class Player(BasePlayer):
         temperature: float,
         loop: EventLoop,
     ) -> Self:
-        """One with a model's template and sampling settings."""
+        """A player with the model's chat template and sampling settings."""
         sampling = model.sampling(temperature)
         return cls(task, sampler, model.renderer, sampling, model.config.max_length, loop)
 

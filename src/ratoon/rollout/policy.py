@@ -14,12 +14,12 @@ from ratoon.tokens import Renderer
 from ratoon.tokens.renderer import Exchange
 from ratoon.tokens.tools import CALL_START, parse_tool_calls
 
-_Said = list[tuple[object, object]]
+_Transcript = list[tuple[object, object]]
 """The role and the content of each message."""
 
 
 class ForcedCall(dict[str, Any]):
-    """The schema of a tool call. A reply that is given it is that call, in its tags."""
+    """A schema that forces the reply to be a tool call, wrapped in ``<tool_call>`` tags."""
 
     def __init__(self, schema: Mapping[str, Any], tool_choice: object) -> None:
         super().__init__(schema)
@@ -34,7 +34,7 @@ class EpisodePolicy(Policy, Protocol):
     messages: tuple[Message, ...]
     """The conversation as of the last reply."""
     tools: tuple[Tool, ...]
-    """Those on offer for the last reply."""
+    """The tools that were available for the last reply."""
 
 
 class RecordingPolicy:
@@ -57,7 +57,7 @@ class RecordingPolicy:
         self._stop = stop
         self._max_length = max_length
         self._seeds = (derive_seed(seed, call) for call in count())
-        self._exchanges: list[tuple[_Said, Exchange]] = []
+        self._exchanges: list[tuple[_Transcript, Exchange]] = []
 
     async def __call__(
         self,
@@ -94,19 +94,19 @@ class RecordingPolicy:
             )
         )
         self.messages, self.tools = (*messages, reply.message), tuple(tools)
-        self._exchanges.append((_said(self.messages), Exchange(prompt, completion, drawn)))
+        self._exchanges.append((_transcript(self.messages), Exchange(prompt, completion, drawn)))
         return reply
 
     def _continued(self, messages: Sequence[Message]) -> Exchange | None:
         """The exchange that these messages go on from. An agent may hold several conversations."""
-        said = _said(messages)
+        said = _transcript(messages)
         begun = [(before, e) for before, e in self._exchanges if said[: len(before)] == before]
         if begun:
             return max(reversed(begun), key=lambda pair: len(pair[0]))[1]
         return self._exchanges[-1][1] if self._exchanges else None
 
     def _shortened(self, drawn: Completion, stop: Sequence[str], limit: int | None) -> Completion:
-        """What would have been drawn under these ends, which a batch's requests do not share."""
+        """Truncate to this call's stop strings and limit. A batch is sampled with shared ones."""
 
         def stopped(length: int) -> bool:
             return any(end in self._renderer.decode(drawn.tokens[:length]) for end in stop)
@@ -119,7 +119,7 @@ class RecordingPolicy:
         return Completion(drawn.tokens[:length], drawn.logprobs[:length], cut_off, allowed)
 
 
-def _said(messages: Sequence[Message]) -> _Said:
+def _transcript(messages: Sequence[Message]) -> _Transcript:
     return [(message.get("role"), message.get("content")) for message in messages]
 
 

@@ -36,7 +36,6 @@ Ask = Callable[[Mapping[str, Any]], Awaitable[Choice]]
 """Answers the body of a chat completion request, less its model."""
 
 _FATAL_STATUSES = (401, 402, 403, 404, 405, 429)
-
 _FATAL_PARAMETERS = ("model", "temperature", "top_p", "seed")
 """With these statuses, or these parameters at fault, every request would fail alike."""
 
@@ -60,7 +59,7 @@ class Endpoint:
         concurrency: Requests under way at once.
 
     Attributes:
-        seconds: How long each answer took, retries included and the wait for its turn not.
+        seconds: How long each answer took, with retries and without time in the queue.
     """
 
     def __init__(self, url: str, model: str, key: str, concurrency: int) -> None:
@@ -141,7 +140,7 @@ class Endpoint:
 
 @dataclass(frozen=True)
 class RemotePlayer(BasePlayer):
-    """Its turns hold no tokens."""
+    """Plays against an endpoint. Its turns hold no tokens, so they cannot be trained on."""
 
     task: Task
     endpoint: Endpoint
@@ -173,7 +172,7 @@ class _RemotePolicy:
         self._sampling = sampling
         self._seeds = (derive_seed(seed, call) % _SEEDS for call in count())
         self._with_calls: dict[str, Choice] = {}
-        """By their text, the replies that called tools."""
+        """The replies that called tools, keyed by their text."""
 
     async def __call__(
         self,
@@ -217,7 +216,7 @@ class _RemotePolicy:
         return reply
 
     def _as_sent(self, messages: Sequence[Message]) -> list[Message]:
-        """An endpoint takes a tool's result only after a call, and with that call's id."""
+        """The messages in OpenAI's format, where a tool result needs the id of its call."""
         sent: list[Message] = []
         ids: list[str] = []
         for message, following in zip(messages, [*messages[1:], {}], strict=True):
@@ -233,6 +232,6 @@ class _RemotePolicy:
 
 
 def _spelled(call: Mapping[str, Any]) -> str:
-    """Malformed arguments make a malformed block, which stays mere text."""
+    """A tool call as a ``<tool_call>`` block. With malformed arguments it will not parse."""
     name, arguments = to_json(call["function"]["name"]), call["function"]["arguments"] or "{}"
     return f'<tool_call>{{"name": {name}, "arguments": {arguments}}}</tool_call>'

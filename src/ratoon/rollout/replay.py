@@ -38,7 +38,7 @@ def replay(
     *,
     warn: bool = True,
 ) -> list[Group]:
-    """A group for each problem of whose recordings some did better than others.
+    """A group for each problem whose recorded episodes differ in reward.
 
     Raises:
         DataError: Nothing is left, or the chat template refuses a conversation.

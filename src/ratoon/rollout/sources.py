@@ -13,27 +13,23 @@ from ratoon.core.seeds import derive_seed
 from ratoon.rollout.player import Plays
 
 MAX_RUN = 8
-"""Problems of one family in a row: enough to share tokens, too few to make a batch one-sided."""
+"""The most problems of one family in a row. They share prefixes, but make a batch less varied."""
 
-FORMAT_VERSION = 1
-
+CURRICULUM_VERSION = 1
 MIN_CHANCE = 0.1
-"""Whatever was seen so far, since a model changes: it forgets, and it grows into hard problems."""
-
+"""The least chance that the curriculum keeps a problem, since the model changes as it trains."""
 PRIOR_GROUPS = 0.5
-"""How many groups of evidence a guess is worth."""
-
+"""The weight of the curriculum's prior, in observed groups."""
 LEVEL_GROUPS, PROBLEM_GROUPS = 20, 4
-"""About how many of its latest groups judge a level, and a problem."""
-
+"""The window of the curriculum's moving average, in groups, for a level and for a problem."""
 MAX_RECORDS = 2000
-"""Of levels, and of problems. The one that was played longest ago is forgotten."""
+"""The most levels, and problems, that the curriculum tracks. The least recent is dropped."""
 
 MAX_BATCHES_UNSCORED = 5
 
 
 class EpochSampler:
-    """Gives every problem once an epoch, shuffled, with a family in short runs.
+    """Gives every problem once an epoch, shuffled, keeping a family's problems in short runs.
 
     Attributes:
         drawn: How many were drawn so far, which is all the state that it has.
@@ -74,7 +70,7 @@ class _Record(NamedTuple):
 
 
 class Curriculum:
-    """Goes through the epochs, and keeps each problem with a chance that follows its promise.
+    """Skips problems at random, keeping those with more learning signal (`_promise`) more often.
 
     A problem that was never played has the chance of its level, and a level that was never played
     is taken to be as good as the best. No problem comes twice within an epoch.
@@ -106,13 +102,13 @@ class Curriculum:
     def state(self) -> dict[str, Any]:
         """What `restore` needs besides the place in the epoch, as JSON values."""
         return {
-            "version": FORMAT_VERSION,
+            "version": CURRICULUM_VERSION,
             "levels": {name: list(record) for name, record in self._levels.items()},
             "problems": {index: list(record) for index, record in self._problems.items()},
         }
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        if state["version"] > FORMAT_VERSION:
+        if state["version"] > CURRICULUM_VERSION:
             raise RunError("The curriculum was saved by a newer Ratoon. Upgrade to resume it.")
         self._levels = {name: _Record(*record) for name, record in state["levels"].items()}
         self._problems = {index: _Record(*record) for index, record in state["problems"].items()}
@@ -128,7 +124,7 @@ class Curriculum:
 
 
 def _promise(group: Group) -> float | None:
-    """How much a group had to teach, on any scale. One without scores says nothing either way."""
+    """A group's learning signal: p(1 - p) of its mean ``attained``, or else its reward spread."""
     scored = [episode.outcome for episode in group.episodes if episode.reward is not None]
     if attained := [outcome.attained for outcome in scored if outcome.attained is not None]:
         if wrong := [share for share in attained if not 0 <= share <= 1]:
@@ -141,7 +137,7 @@ def _promise(group: Group) -> float | None:
 
 
 def _note(records: dict[str, _Record], name: str, promise: float, span: int) -> None:
-    """A plain mean at first, which then fades. The order of the records is that of their age."""
+    """Update a mean that turns exponential after ``span`` groups. Records stay in LRU order."""
     old = records.pop(name, _Record())
     groups = min(old.groups + 1, span)
     records[name] = _Record(groups, old.promise + (promise - old.promise) / groups)
@@ -165,7 +161,7 @@ class ProblemSampler:
         return (self._curriculum or self._epochs).sample(count), seed
 
     def update(self, indices: Sequence[int], groups: Sequence[Group]) -> None:
-        """Learn how those went, and give up on a task that never scores."""
+        """Update the curriculum with the results, and raise if the task never gives a score."""
         if self._curriculum:
             self._curriculum.update(indices, groups)
         episodes = [episode for group in groups for episode in group.episodes]

@@ -30,7 +30,7 @@ MAX_DEPTH = 64
 @dataclass(frozen=True, kw_only=True)
 class ApiSettings:
     name: str
-    """The model's, in the registry and in requests."""
+    """The model's name, in the registry and in requests."""
     key: str
     max_queue: int
     capture: bool
@@ -95,7 +95,7 @@ class _Routes:
         return json_response({"name": self._settings.name} | self._service.router.status())
 
     async def _answer(self, call: Call) -> AsyncGenerator[Json, None]:
-        """Nothing that says how an answer ended leaves before the call is in the store."""
+        """Yield the response, holding back its final chunks until the call has been stored."""
         settings, router = self._settings, self._service.router
         if router.in_flight >= settings.max_queue:
             raise QueueFullError(
@@ -143,7 +143,7 @@ def _is_final(chunk: Json, after_an_end: bool) -> bool:
 
 
 async def _read(request: Request) -> Json:
-    # A page can send a form or plain text to any address, but JSON only with the server's consent.
+    # Against CSRF: a page can post forms or plain text anywhere, but JSON needs a CORS preflight.
     if request.headers.get("Content-Type", "").split(";")[0].strip().lower() != "application/json":
         raise ApiError(415, "The Content-Type must be application/json.")
     content = await read_body(request, MAX_BODY_BYTES)

@@ -1,4 +1,4 @@
-"""What a request says about itself, and what is kept of it."""
+"""Validating chat and reward requests, and turning an answered call into captures."""
 
 from collections.abc import Sequence
 from datetime import UTC, datetime
@@ -15,11 +15,11 @@ from ratoon.store.captures import Arm, Capture, check_label
 from ratoon.store.history import BASE
 
 LABELS = ("episode", "scenario", "window", "archetype")
-"""The keys of a request's ``metadata`` that place the call among the others."""
+"""The keys of a request's ``metadata`` by which captured calls are grouped."""
 
 
 class Envelope(BaseModel):
-    """As much of a request as every model needs, here or upstream."""
+    """The request fields that the server itself reads, for a local or an upstream model."""
 
     model_config = ConfigDict(allow_inf_nan=False)
 
@@ -57,9 +57,9 @@ class Call:
     def captures(
         self, head: Json, choices: Sequence[Choice], name: str, arm: Arm | None, version: int | str
     ) -> list[Capture]:
-        """One for each choice of the completion whose first fields are ``head``.
+        """A capture for each choice. ``head`` holds the completion's id and model.
 
-        They share one draw. With no user to say so, a canary's test may count only the first.
+        Without a user, only the first gets an arm: the choices are not independent canary samples.
         """
         extra: dict[str, Any] = {
             "model": str(head.get("model", name)),

@@ -93,7 +93,7 @@ async def read_body(request: Request, limit: int) -> bytes:
 
 
 def _is_from_another_site(request: HTTPConnection, is_page: bool) -> bool:
-    """Browsers set these headers, and pages cannot. A link may still lead to a page."""
+    """Detect a cross-site request by headers that pages cannot forge. Links to pages may pass."""
     headers = request.headers
     if "Origin" in headers and headers["Origin"].partition("://")[2] != headers.get("Host"):
         return True
@@ -102,7 +102,7 @@ def _is_from_another_site(request: HTTPConnection, is_page: bool) -> bool:
 
 
 def _check_host(request: HTTPConnection) -> None:
-    """A site can point its own name at 127.0.0.1, and its pages would then be at home here."""
+    """Check the Host header against DNS rebinding, where a site points its name at 127.0.0.1."""
     address, _ = request.scope.get("server") or ("", 0)
     with suppress(ValueError):
         named = urlsplit(f"//{request.headers.get('Host', '')}").hostname or ""
@@ -112,7 +112,7 @@ def _check_host(request: HTTPConnection) -> None:
 
 
 def _check_key(request: HTTPConnection, key: str, is_page: bool) -> None:
-    """A browser sends a password again unasked, so one is good only for reading pages."""
+    """Check the key. Basic auth is only for reading pages, as browsers resend it automatically."""
     scheme, _, text = request.headers.get("Authorization", "").partition(" ")
     offered = b""
     if scheme.lower() == "bearer":
@@ -149,7 +149,7 @@ class Server(uvicorn.Server):
 
 
 def listen(host: str, port: int) -> socket.socket:
-    """A socket for uvicorn, opened here so that a failure is an error and port 0 can be told."""
+    """Open uvicorn's socket here, to report a failure and to learn which port 0 stands for."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         listener = socket.create_server((host, port), family=family)

@@ -1,4 +1,4 @@
-"""Answering with weights in this process, whose adapters come and go."""
+"""Serving a model in this process, with adapters loaded and unloaded as it runs."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Iterator
@@ -55,7 +55,7 @@ class LocalModel:
     defaults: Sampling
     max_length: int
     seeds: Iterator[int]
-    """For requests that bring none."""
+    """Seeds for requests that have none."""
 
     async def complete(self, body: Json) -> Json:
         job = await asyncio.to_thread(self._prepare, body)
@@ -84,7 +84,7 @@ class LocalModel:
             yield wire.usage_chunk(head, _usage(job, tickets))
 
     def _prepare(self, body: Json) -> _Job:
-        asked = _of_classifier(body) if self.renderer.labels else read_request(body)
+        asked = _read_classifier_request(body) if self.renderer.labels else read_request(body)
         defaults, limit = self.defaults, self.max_length
         opening = CALL_START if asked.must_call else ""
         try:
@@ -120,7 +120,7 @@ class LocalModel:
 
     @contextmanager
     def _submitted(self, job: _Job) -> Iterator[list[Ticket]]:
-        """A ticket for each choice, all given up on leaving."""
+        """Submit a request for each choice. Unfinished ones are cancelled on exit."""
         seed = next(self.seeds) if job.asked.seed is None else job.asked.seed
         tickets: list[Ticket] = []
         with ExitStack() as stack:
@@ -145,8 +145,8 @@ class LocalModel:
         return wire.heading(self.name) | {"system_fingerprint": self.version}
 
 
-def _of_classifier(body: Json) -> ChatRequest:
-    """It always gives its likeliest label, whole and with ``logprobs``."""
+def _read_classifier_request(body: Json) -> ChatRequest:
+    """Read a request to a classifier, which always answers greedily and with ``logprobs``."""
     asked = read_request(body | {"logprobs": None})
     if asked.reply_schema:
         field = "tool_choice" if asked.must_call else "response_format"

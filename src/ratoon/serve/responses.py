@@ -25,10 +25,8 @@ _STATUSES = {
     StoreError: 503,
     RunError: 503,
 }
-"""Narrower kinds come before those that they extend."""
-
+"""The HTTP status of each error. Subclasses come before their bases."""
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-
 _CODES = {
     401: "invalid_api_key",
     404: "not_found",
@@ -90,14 +88,14 @@ def error_response(error: Exception) -> Response:
 def json_response(
     body: Json, status: int = 200, headers: Mapping[str, str] | None = None
 ) -> Response:
-    """Unlike Starlette's, it can repeat any text that a client or an endpoint sent."""
+    """Unlike Starlette's `JSONResponse`, this can encode any text, even lone surrogates."""
     return Response(to_json(body), status, headers, "application/json")
 
 
 class Answer(Response):
-    """The one body that a generator gives or, with ``stream``, an event for each.
+    """Sends a generator's first body as JSON or, with ``stream``, each as a server-sent event.
 
-    A failure before the first body has its own status. A later one is the last event.
+    An error before the first body sets the HTTP status. A later one is sent as the last event.
     """
 
     def __init__(self, bodies: AsyncGenerator[Json, None], *, stream: bool) -> None:

@@ -1,4 +1,4 @@
-"""Which model answers whom."""
+"""Routing each request to the live model or the canary."""
 
 import uuid
 from collections import Counter
@@ -42,7 +42,7 @@ class Lineup:
     """Names this canary's trial. Each trial draws its users anew."""
 
     def assign(self, user: str) -> tuple[Arm | None, Contender]:
-        """The same in every process, for as long as the trial lasts. Without one, no arm."""
+        """The user's arm and model, by a hash that all processes share. No canary means no arm."""
         if self.canary is None:
             return None, self.live
         if derive_seed(self.trial, user) < self.share * 2**63:
@@ -70,7 +70,7 @@ class Router:
 
     @contextmanager
     def route(self, user: str | None) -> Iterator[tuple[Arm | None, Contender]]:
-        """Who answers a request, to its end. Nobody in particular gets a draw of their own."""
+        """Choose a request's model, and count it as in flight. Without a user, choose at random."""
         arm, contender = self.lineup.assign(user or uuid.uuid4().hex)
         self._answering[contender.version] += 1
         try:

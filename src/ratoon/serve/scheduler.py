@@ -41,7 +41,7 @@ class Ticket:
         return self._outcome
 
     def cancel(self) -> None:
-        """Give up the answer's place, and end its tokens."""
+        """Free the answer's place in the queue, and end the iteration over its tokens."""
         self._release(self)
         self._post(None)
 
@@ -83,7 +83,7 @@ class Scheduler:
         self._closed = False
         self._unfinished: set[Ticket] = set()
         self._begun: set[Ticket] = set()
-        """Those that the sampler has. Only the worker touches it."""
+        """The tickets that the sampler has started. Only the worker thread touches this."""
         self._worker = threading.Thread(target=self._work, name="sampler", daemon=True)
         self._worker.start()
 

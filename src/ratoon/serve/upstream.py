@@ -123,7 +123,7 @@ class UpstreamModel:
             raise ServiceError("The upstream's stream ended before its answer did.")
 
     def _passed_on(self, body: Json) -> Json:
-        """The labels are for this server, and OpenAI refuses metadata that it is not to store."""
+        """The body without Ratoon's labels, since OpenAI refuses metadata without ``store``."""
         metadata = {k: v for k, v in (body.get("metadata") or {}).items() if k not in LABELS}
         own = {"model": self.name, "metadata": metadata}
         rest = {name: value for name, value in body.items() if name != "metadata"}

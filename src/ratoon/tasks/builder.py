@@ -1,4 +1,4 @@
-"""What Ratoon asks of a kind of task, and the settings that several tasks share."""
+"""The interface that builds a task from settings, and the settings that several tasks share."""
 
 import re
 from abc import abstractmethod
@@ -63,7 +63,7 @@ class ProblemsConfig(Settings):
 
     @property
     def signals(self) -> list[Signal]:
-        """What each of those learns from."""
+        """What each stage learns from."""
         return [load(ALGORITHMS, stage).learns_from for stage in self.stages]
 
 
@@ -124,11 +124,11 @@ class BuildContext:
     pinned: Mapping[str, float | None] = field(default_factory=dict)
     """The trajectories that a resumed run began with, and the rewards that they had then."""
     only: Collection[str] = ()
-    """Given, the ids of the trajectories that a new run is to use, whatever their age."""
+    """If not empty, the ids of the trajectories that a new run uses, whatever their age."""
     ask_judge: bool = True
-    """A dry run does not, and takes it that the judge would tell all trajectories apart."""
+    """False in a dry run, which assumes that the judge would give distinct scores."""
     held_out: Collection[str] | None = None
-    """Given, a live task tests on these scenarios, and the logs of all others are trained on."""
+    """If set, the scenarios that a live task tests on. Logs of all others are trained on."""
 
 
 @dataclass(frozen=True)
@@ -188,7 +188,7 @@ class TaskBuilder(ProblemsConfig):
 
     @property
     def replaces_task(self) -> bool:
-        """For a variant: whether the settings ask for it."""
+        """For a builder in ``TASK_VARIANTS``: whether the settings select it over ``--task``."""
         return False
 
     @staticmethod

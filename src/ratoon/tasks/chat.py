@@ -84,7 +84,7 @@ async def try_rewards(rewards: Sequence[Reward], problem: Problem) -> None:
 
 
 def family_of(prompt: Sequence[Message]) -> str:
-    """A name that chats share if they ask the same, and extend if they go on from each other."""
+    """A hash of each non-assistant message, joined by /, so a continuation extends the name."""
     return "/".join(fingerprint(message) for message in prompt if message["role"] != "assistant")
 
 
@@ -102,7 +102,7 @@ def pose_chat(row: ChatRow) -> Problem:
 
 
 def _pose_for_trl(row: ChatRow) -> Problem:
-    """Only such functions' problems say more: a run resumes only on the rows that it began with."""
+    """Adds ``is_text``. Only TRL's rewards get it, as a resumed run's rows must not change."""
     problem = pose_chat(row)
     return replace(problem, row={**problem.row, "is_text": row.is_text})
 
@@ -143,7 +143,7 @@ class PreferenceTask(Task):
     defaults = MappingProxyType({"method": "dpo"})
 
     def __init__(self, files: Files) -> None:
-        dataset = Dataset(files, read_preferences, _pose)
+        dataset = Dataset(files, read_preferences, _pose_preference)
         self._splits = dataset.splits
         self.refused = dataset.refused
 
@@ -154,7 +154,7 @@ class PreferenceTask(Task):
         await policy(problem.row["messages"], problem.row["tools"])
 
 
-def _pose(row: PreferenceRow) -> Problem:
+def _pose_preference(row: PreferenceRow) -> Problem:
     def recording(answer: Message, chosen: bool) -> Recording:
         call = RecordedCall(Chat((*row.prompt, answer), row.tools))
         return Recording((call,), Outcome(float(chosen)), imitate=chosen)

@@ -28,10 +28,10 @@ _SHOWN = 5
 class ClassifyTask(Task):
     """Learns to write each text's label, as any reply is learned.
 
-    So the weights answer with a label wherever they run. Ratoon also holds them to the labels.
+    The model thus answers with a label in any runtime. Ratoon also constrains it to the labels.
 
     Attributes:
-        labels: Those of the training rows or, where there are none, of the test's.
+        labels: The labels of the training rows or, if there are none, of the test rows.
     """
 
     metric = "accuracy"

@@ -1,7 +1,4 @@
-"""A user's rows as problems, divided into training, validation and test.
-
-Everything else reads files, and a run's config can then name the very rows that it trained on.
-"""
+"""A user's rows as problems, divided into training, validation and test."""
 
 import hashlib
 import io
@@ -30,12 +27,10 @@ logger = logging.getLogger(__name__)
 Row = TypeVar("Row")
 
 REFUSALS_SHOWN = 10
-
 HELD_OUT = "held_out"
-"""The field by which a dumped row names the held-out problem that it is a rollout of."""
+"""In a dumped rollout, the field that names the held-out problem that it came from."""
 
-FOLDER = Path(".ratoon", "data")
-
+SAVED_DATA_FOLDER = Path(".ratoon", "data")
 HUB = "hf:"
 
 
@@ -83,7 +78,9 @@ class Dataset(Generic[Row]):
         rest = self._load(files.data, read(files.data), pose) if files.data else []
         test = self._load(files.eval_data, read(files.eval_data), pose) if files.eval_data else []
         known = {problem.family for problem in rest + test}
-        rest, test = ([_adopted(problem, known) for problem in part] for part in (rest, test))
+        rest, test = (
+            [_in_root_family(problem, known) for problem in part] for part in (rest, test)
+        )
         if test:
             rest = _without(rest, test)
         else:
@@ -130,8 +127,8 @@ def named_in(fields: Mapping[str, Any], key: str) -> str | None:
     return str(value) if isinstance(value := fields.get(key), str | int) else None
 
 
-def _adopted(problem: Problem, families: set[str | None]) -> Problem:
-    """The family ``a/b`` goes on from ``a``, as a chat does from its opening, and so joins it."""
+def _in_root_family(problem: Problem, families: set[str | None]) -> Problem:
+    """Move a problem of family ``a/b`` to ``a`` if that exists, as a chat joins its opening."""
     lineage = accumulate((problem.family or "").split("/"), "{}/{}".format)
     return replace(problem, family=next((name for name in lineage if name in families), None))
 
@@ -166,7 +163,10 @@ def _without(problems: Sequence[Problem], test: Sequence[Problem]) -> list[Probl
 
 
 def with_data_files(settings: Mapping[str, Any], split: str = "train") -> dict[str, Any]:
-    """The settings with paths for their data. Of a data set with splits, ``split`` is the data."""
+    """Replace in-memory or hub data by a saved file, so that a run's config names its rows.
+
+    If a data set has several splits, ``split`` is the one used as ``data``.
+    """
     splits = {"data": split, "eval_data": "test"}
     return {
         name: _file_of(value, splits[name]) if name in splits and value is not None else value
@@ -192,9 +192,9 @@ def _file_of(data: Any, split: str) -> str | Path:
     else:
         content, suffix = _json_lines(data), "jsonl"
     stem = re.sub(r"\W+", "-", name).strip("-")[-80:]
-    path = FOLDER / f"{stem}-{hashlib.sha256(content).hexdigest()[:16]}.{suffix}"
+    path = SAVED_DATA_FOLDER / f"{stem}-{hashlib.sha256(content).hexdigest()[:16]}.{suffix}"
     if not path.exists():
-        FOLDER.mkdir(parents=True, exist_ok=True)
+        SAVED_DATA_FOLDER.mkdir(parents=True, exist_ok=True)
         with replacing(path, shared=True) as draft:
             draft.write_bytes(content)
     logger.info("The rows are kept in %s.", path)
@@ -202,7 +202,7 @@ def _file_of(data: Any, split: str) -> str | Path:
 
 
 def _from_hub(reference: str, split: str) -> Any:
-    """``NAME``, and after colons a configuration, a split or both."""
+    """Load ``NAME[:CONFIGURATION][:SPLIT]`` from the Hugging Face hub."""
     require_extra("datasets", f"{HUB}NAME")
     import datasets
 
@@ -235,7 +235,7 @@ def _json_lines(rows: Any) -> bytes:
 
 
 def _plain(value: Any) -> Any:
-    """NumPy's numbers and arrays, and dates."""
+    """Convert NumPy values and dates for JSON."""
     for method in ("tolist", "isoformat"):
         if hasattr(value, method):
             return getattr(value, method)()

@@ -24,7 +24,7 @@ from ratoon.tasks.chat import family_of
 logger = logging.getLogger(__name__)
 
 SAMPLE = 2000
-"""The records that decide. Only labelled texts are read whole, as they are often sorted."""
+"""How many records are inspected. Labelled texts are read whole, as they are often sorted."""
 
 _HEADERS = tuple(name for role in NAMES if role != "score" for name in NAMES[role])
 
@@ -139,14 +139,14 @@ def _of_chats(
 
 
 def _recognised(items: Sequence[Record | str]) -> list[_Kind]:
-    """The registered tasks that take most of these records or answers for their own."""
+    """The registered tasks that recognise most of these records or answers."""
     builders = load_all(TASKS).items()
     own = (task for task, kind in builders if _most(list(map(kind.recognises, items))))
     return [_Kind(f"{task} cases", task) for task in own]
 
 
 def _unread(chats: Sequence[ChatRow]) -> list[str]:
-    """The columns whose text is mostly in no turn."""
+    """The columns whose text mostly appears in no message, so that the model would not see it."""
     absent = defaultdict(list)
     for row in chats:
         turns = (*row.chat.messages, row.answer or {})

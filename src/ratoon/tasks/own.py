@@ -21,21 +21,17 @@ from ratoon.tasks.builder import BuildContext, RowsBuilder, SavedProblems
 from ratoon.tasks.dataset import Dataset, Files
 from ratoon.tasks.user_code import check_arguments
 
-_ENOUGH = 5
-"""Fewer distinct prompts than this are templates, if other columns tell their rows apart."""
-
-_ASKING = ("problem", "query", "task", "text")
-
-_ID = re.compile(r"(?i:(.*[\s_-])?(id|uu?id|guid|idx|index|timestamp))|.*[a-z]I[dD]")
-
-_NOT_ASKED = {
+_MIN_DISTINCT_PROMPTS = 5
+"""With fewer, the prompts may be templates, and other columns may hold the real problem."""
+_PROMPT_COLUMNS = ("problem", "query", "task", "text")
+_ID_COLUMN = re.compile(r"(?i:(.*[\s_-])?(id|uu?id|guid|idx|index|timestamp))|.*[a-z]I[dD]")
+_NON_PROMPT_COLUMNS = {
     *(plain(name) for role in ("response", "answer", "reasoning", "score") for name in NAMES[role]),
     *("solution", "target", "expected", "gold", "groundtruth", "reference", "explanation"),
     *("row", "line", "createdat", "updatedat", "source", "split", "annotator", "metadata"),
 }
 
 PlayFunction = Callable[[Problem, Policy], Awaitable[Score]]
-
 AgentFunction = Callable[[Problem, Any], Score | Awaitable[Score]]
 """Its second parameter is called ``client``, and gets an OpenAI client in place of a policy."""
 
@@ -43,7 +39,7 @@ SEEDED_PROBLEMS: dict[Split, int] = {"train": 10_000, "validation": 50, "test": 
 
 
 class Families:
-    """Names the family of each row, so that rows which ask the same stay on one side of a split."""
+    """Gives rows with the same prompt the same family, so that they stay in the same split."""
 
     def __init__(self) -> None:
         self._asked: Callable[[Record], object] | None = None
@@ -57,7 +53,7 @@ class Families:
             self._names.setdefault(asked, name)
 
     def name(self, record: Record) -> str:
-        """That of a row which has been met."""
+        """The family of a row that was passed to `meet`."""
         return self._names[self._key(record)]
 
     def _key(self, record: Record) -> str:
@@ -73,8 +69,8 @@ def _what_is_asked(records: Sequence[Record]) -> Callable[[Record], object]:
     is_plain = prompts == rows or (1 < prompts >= rests and any(map(_stated_prompt, records)))
     named = records[0].columns.get("prompt")
     if named == "":
-        return _without_ids_and_answers if rests >= _ENOUGH else _whole
-    if named or is_plain or prompts >= _ENOUGH:
+        return _without_ids_and_answers if rests >= _MIN_DISTINCT_PROMPTS else _whole
+    if named or is_plain or prompts >= _MIN_DISTINCT_PROMPTS:
         return _prompt
     raise DataError(
         f"these {len(records)} rows seem to have only {prompts} different prompts, so a test "
@@ -96,12 +92,16 @@ def _stated_prompt(record: Record) -> object:
             return [turn["content"].split() for turn in turns if turn["role"] == "user"]
         return record.fields[source]
     # One word in such a column names a kind of problem, and is not the problem.
-    return {k: v for k, v in record.fields.items() if plain(k) in _ASKING and " " in str(v)}
+    return {k: v for k, v in record.fields.items() if plain(k) in _PROMPT_COLUMNS and " " in str(v)}
 
 
 def _without_ids_and_answers(record: Record) -> dict[str, Any]:
     fields = record.fields.items()
-    return {k: v for k, v in fields if plain(k) not in _NOT_ASKED and not _ID.fullmatch(k)}
+    return {
+        k: v
+        for k, v in fields
+        if plain(k) not in _NON_PROMPT_COLUMNS and not _ID_COLUMN.fullmatch(k)
+    }
 
 
 def _whole(record: Record) -> dict[str, Any]:
@@ -111,7 +111,7 @@ def _whole(record: Record) -> dict[str, Any]:
 class FunctionTask(Task):
     """Plays the rows of a file or, without one, problems that are only a seed.
 
-    ``tests`` asks for more of those in the test than is usual.
+    Without a file, ``tests`` can raise the number of test problems above the default.
     """
 
     def __init__(self, play: PlayFunction, files: Files | None = None, tests: int = 0) -> None:

@@ -40,7 +40,7 @@ class TaskConfig(ProblemsConfig, RowsConfig, RewardConfig, LogsTaskConfig, Model
 
     @property
     def builder(self) -> TaskBuilder:
-        """That of the task, with the settings that it takes."""
+        """The task's builder, with the settings that it takes."""
         return self.part(BUILDERS[self._builder_name()])
 
     def with_task(self) -> Self:
@@ -89,8 +89,8 @@ def checked_problems(task: Task, loop: EventLoop) -> dict[Split, Sequence[Proble
         raise TaskError("A task's problems() must return ratoon.Problem objects.")
     if task.metric not in get_args(Metric):
         raise TaskError(f"A task's metric is one of {get_args(Metric)}, not {task.metric!r}.")
-    trained = {mark for problem in problems["train"] for mark in _marks(problem)}
-    if seen := next((p for p in problems["test"] if trained.intersection(_marks(p))), None):
+    trained = {mark for problem in problems["train"] for mark in _overlap_keys(problem)}
+    if seen := next((p for p in problems["test"] if trained.intersection(_overlap_keys(p))), None):
         raise TaskError(
             f"The test problem {seen.id}, or its family, is also among the training ones."
         )
@@ -99,8 +99,8 @@ def checked_problems(task: Task, loop: EventLoop) -> dict[Split, Sequence[Proble
     return problems
 
 
-def _marks(problem: Problem) -> list[str]:
-    """What shows that two problems are the same. One with no content is only its seed."""
+def _overlap_keys(problem: Problem) -> list[str]:
+    """Keys that detect a test problem in training. A problem that is only a seed has none."""
     marks = [problem.family] if problem.family else []
     if content := problem.row or problem.demonstration:
         marks.append(fingerprint([problem.id, content]))

@@ -20,7 +20,6 @@ from ratoon.rewards.trl import is_trl
 
 TASK_CHOICES = f"{', '.join(TASKS)} or file.py:name"
 _NUMBER = r"-?\d*\.?\d+(?:[eE][-+]?\d\d?)?"
-
 _REFERENCE = re.compile(rf"(?P<file>.+\.py):(?P<name>[^\W\d]\w*)(?::(?P<weight>{_NUMBER}))?")
 
 
@@ -46,7 +45,7 @@ class Reference:
 class Passed(str):
     """The name of a task or reward that was passed from Python, which carries the object too.
 
-    So a config holds only text, as its saved form does, and the object still reaches the task.
+    A config can thus hold only strings, like its saved form, and still deliver the object.
     """
 
     value: object
@@ -127,9 +126,13 @@ class UserCode:
 
 def name_of(thing: object) -> str:
     """How a saved config refers to an object that was passed from Python."""
-    named = thing if inspect.isroutine(thing) or inspect.isclass(thing) else type(thing)
+    named = _definition(thing)
     file = getattr(inspect.getmodule(named), "__file__", None) or "<python>"
     return f"{file}:{getattr(named, '__qualname__', '')}"
+
+
+def _definition(thing: object) -> Any:
+    return thing if inspect.isroutine(thing) or inspect.isclass(thing) else type(thing)
 
 
 def _run(file: Path) -> ModuleType:
@@ -166,8 +169,8 @@ def check_arguments(
 def code_fingerprint(text: str) -> str:
     """Tells whether a task or a reward has changed, whatever its comments, layout and folder.
 
-    That of a ``file.py:name`` covers the whole file, and the modules beside it that it imports.
-    That of an object covers only its own function or class.
+    For ``file.py:name`` it covers the whole file, and the modules beside it that it imports. For an
+    object it covers only that function or class.
     """
     code = text.value if isinstance(text, Passed) else text
     if isinstance(code, str) and ".py:" not in code:
@@ -177,9 +180,8 @@ def code_fingerprint(text: str) -> str:
         weight = 1.0 if reference.weight is None else reference.weight
         return fingerprint([reference.name, weight, *_sources(reference.file, set())])
     thing, weight = (code.function, code.weight) if isinstance(code, Reward) else (code, 1.0)
-    named = thing if inspect.isroutine(thing) or inspect.isclass(thing) else type(thing)
     try:
-        tree = ast.parse(textwrap.dedent(inspect.getsource(named)))
+        tree = ast.parse(textwrap.dedent(inspect.getsource(_definition(thing))))
     except (OSError, TypeError, SyntaxError):
         raise ConfigError(
             f"The source of {name_of(thing)} cannot be read, so a suite could not tell if it "

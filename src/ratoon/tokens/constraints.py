@@ -1,8 +1,4 @@
-"""JSON schemas and a classifier's labels as constraints on the next token.
-
-A grammar that allows ``yes`` also allows ``y`` and then ``es``. That would split one choice over
-several tokens, most of which the model has never seen there.
-"""
+"""JSON schemas and a classifier's labels as constraints on the next token."""
 
 import json
 from array import array
@@ -19,34 +15,29 @@ from ratoon.core.episodes import Message
 from ratoon.core.errors import DataError, TaskError
 
 FEW = 256
-"""More tokens than this, as within a free string, are left as they are."""
-
+"""If more tokens than this are allowed, as in a free string, `canonical` does not filter them."""
 MAX_FORKS = 32
-"""So are those after which the text can go too many ways, as within a pattern."""
-
+"""Nor does it if the text ahead branches more often than this, as within a pattern."""
 SETTLED = 3
-"""What follows a text of this many tokens is taken not to change its first."""
-
+"""Once a text has this many tokens, more text is assumed not to change its first token."""
 MAX_STEPS = 64
-"""How far forced text is followed."""
+"""How many tokens `canonical` looks ahead through forced text."""
 
-MATCHERS = 256
-"""Compiled schemas that are kept."""
-
-PLACES = 16384
-"""Beginnings of answers whose next tokens are kept."""
+CACHED_SCHEMAS = 256
+CACHED_PREFIXES = 16384
 
 
 def canonical(
     after: Callable[[Tokens], Allowed], taken: tuple[bytes, ...], vocabulary: LLTokenizer
 ) -> Allowed:
-    """Of the tokens allowed next, those that the tokenizer itself would begin the rest with.
+    """Of the tokens allowed next, keep those that begin the tokenizer's own encoding of a text.
 
-    No text is ruled out: whatever may follow begins with a token that is kept, or is taken.
+    A grammar that allows ``yes`` also allows ``y`` and then ``es``, which would split one choice
+    over tokens that the model has never seen there. Every valid text remains reachable.
 
     Args:
         after: What the grammar allows after these further tokens.
-        taken: Beginnings that have their spelling elsewhere, from `passed_over`.
+        taken: Prefixes to skip, since a longer previous token covers them. See `passed_over`.
         vocabulary: The grammar's tokenizer.
     """
     allowed, end = after(()), vocabulary.eos_token
@@ -81,7 +72,7 @@ def canonical(
 
 
 def passed_over(token: int, allowed: Allowed, vocabulary: LLTokenizer) -> tuple[bytes, ...]:
-    """How the longer tokens that were allowed go on: ``back``, if ``buy`` beat ``buyback``."""
+    """The rest of each allowed token that extends ``token``: ``back`` for ``buy``, ``buyback``."""
     if len(allowed) > FEW:
         return ()
     drawn = vocabulary.decode_bytes([token])
@@ -90,7 +81,7 @@ def passed_over(token: int, allowed: Allowed, vocabulary: LLTokenizer) -> tuple[
 
 
 def _shortest(tokens: Allowed, vocabulary: LLTokenizer) -> list[int]:
-    """Those that begin with no other one of them. Any text that may follow begins with just one."""
+    """The tokens that have no other of these tokens as a prefix."""
     shortest: list[tuple[bytes, int]] = []
     for text, token in sorted((vocabulary.decode_bytes([token]), token) for token in tokens):
         if not (shortest and text.startswith(shortest[-1][0])):
@@ -103,11 +94,16 @@ class Schemas:
 
     def __init__(self, vocabulary: LLTokenizer) -> None:
         self._vocabulary = vocabulary
-        self._matcher = lru_cache(MATCHERS)(self._compile)
-        self._allowed: Callable[[str, Tokens], Allowed] = lru_cache(PLACES)(self._work_out)
+        self._matcher = lru_cache(CACHED_SCHEMAS)(self._compile)
+        self._allowed: Callable[[str, Tokens], Allowed] = lru_cache(CACHED_PREFIXES)(
+            self._compute_allowed
+        )
 
     def constraint(self, schema: Mapping[str, Any]) -> Constraint:
         """Allows compact JSON that fits the schema, and then the token that ends a turn.
+
+        Keys come in the order of ``properties``. Each token at which there is a choice costs a
+        forward pass, so enum values that differ in their first token are the cheapest.
 
         Raises:
             TaskError: The schema is invalid, or asks for what cannot be enforced.
@@ -125,7 +121,7 @@ class Schemas:
         grammar = LLMatcher.grammar_from_json_schema(schema, {"whitespace_flexible": False})
         return LLMatcher(self._vocabulary, grammar, log_level=0)
 
-    def _work_out(self, schema: str, tokens: Tokens) -> Allowed:
+    def _compute_allowed(self, schema: str, tokens: Tokens) -> Allowed:
         here = self._matcher(schema).deep_copy()
         here.consume_tokens(list(tokens))
 
@@ -181,7 +177,7 @@ class Labels:
 
 
 def to_classify(messages: Sequence[Message]) -> list[Message]:
-    """The last text of the user alone, which is how a classifier saw its texts in training."""
+    """Only the last user message, since a classifier was trained on single texts."""
     texts = [message["content"].strip() for message in messages if message["role"] == "user"]
     if not (texts and texts[-1]):
         raise DataError("a classifier needs a user's message with the text", field="messages")

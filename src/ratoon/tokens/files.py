@@ -1,4 +1,4 @@
-"""What a model's or an adapter's folder says about rendering, and what Ratoon adds to it."""
+"""Reading and writing the tokenizer and chat template that are saved with weights."""
 
 import copy
 import json
@@ -28,17 +28,17 @@ class Rendering(BaseModel):
     template: str | dict[str, str] | None = None
     template_args: dict[str, Any] = {}
     labels: tuple[str, ...] = ()
-    """A classifier's, which are the only answers that it may give."""
+    """A classifier's labels, which are the only answers that it may give."""
     end_tokens: Tokens = ()
-    """Those of the generation config."""
+    """The end-of-sequence tokens of the generation config."""
     own_tokenizer: bool = False
-    """Whether the tokenizer beside an adapter is other than a copy of its base's."""
+    """Whether the tokenizer saved with an adapter differs from its base model's."""
 
 
 def read_rendering(folder: Path) -> Rendering:
     """Ratoon's own record, or else what another tool saved beside its adapter."""
     if not (file := folder / RENDERING_FILE).is_file():
-        return _left_beside(folder) if (folder / "adapter_config.json").is_file() else Rendering()
+        return _read_foreign(folder) if (folder / "adapter_config.json").is_file() else Rendering()
     try:
         rendering = Rendering.model_validate_json(file.read_bytes())
     except ValidationError as error:
@@ -53,7 +53,7 @@ def write_rendering(folder: Path, rendering: Rendering) -> None:
 
 
 def load_tokenizer(model: str, adapter: Path | None = None) -> PreTrainedTokenizerBase:
-    """The model's, or the one beside an adapter, which may be only settings for the model's."""
+    """The adapter's tokenizer if it has one, or else the model's with the adapter's settings."""
     whole = adapter and any((adapter / name).is_file() for name in _VOCABULARY_FILES)
     source = str(adapter) if whole else model
     try:
@@ -70,7 +70,7 @@ def load_tokenizer(model: str, adapter: Path | None = None) -> PreTrainedTokeniz
 
 
 def end_tokens_of(model: str) -> Tokens:
-    """The only thing taken from a model's generation config. Tool calls may end on their own."""
+    """The generation config's end tokens. Some models end a tool call with a separate one."""
     try:
         file = cached_file(model, "generation_config.json")
     except OSError:
@@ -95,8 +95,8 @@ def with_arguments(
     return tokenizer
 
 
-def _left_beside(adapter: Path) -> Rendering:
-    """As in `transformers`, a template's own file wins over the tokenizer's settings."""
+def _read_foreign(adapter: Path) -> Rendering:
+    """Read another tool's adapter. As in `transformers`, .jinja files override the config."""
     settings = adapter / "tokenizer_config.json"
     stated = _read_settings(settings).get("chat_template")
     files = {file.stem: file for file in adapter.glob("additional_chat_templates/*.jinja")}

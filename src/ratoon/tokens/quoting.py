@@ -1,9 +1,9 @@
 """Keeping a text that spells a control token, such as ``<|im_end|>``, from becoming that token.
 
-A mark is put inside each such spelling before the chat template is applied, so the tokenizer finds
-only the template's own. It takes the marks out again before it spells the rest as ordinary text.
-The ``sanitize_control_tokens`` of `transformers` passes over keys, such as a tool's parameters, and
-cannot append to tokens that were sampled.
+A marker is inserted into each such text before the chat template is applied, so the tokenizer finds
+only the template's own control tokens. The markers are removed before the rest is encoded.
+`transformers` has ``sanitize_control_tokens``, but it skips dict keys, such as a tool's parameters,
+and cannot append to tokens that were sampled.
 """
 
 import json
@@ -19,9 +19,8 @@ from transformers import PreTrainedTokenizerBase
 
 from ratoon.core.backend import Tokens
 
-_OF_REPLIES = {"<think>", "</think>", "<tool_call>", "</tool_call>"}
-"""The tags that a reply holds in its own text."""
-
+_REPLY_TAGS = {"<think>", "</think>", "<tool_call>", "</tool_call>"}
+"""Tags that a model writes itself, and which are therefore not escaped in its replies."""
 _TAG = re.compile(r"[<\[].+[>\]]")
 
 
@@ -43,9 +42,9 @@ class Quoting:
             if token.content in frame and _TAG.fullmatch(token.content)
         }
         special = {t.content for t in tokenizer.added_tokens_decoder.values() if t.special}
-        self._controls = special | (framing - _OF_REPLIES)
+        self._controls = special | (framing - _REPLY_TAGS)
         self._in_prompts = _openings(self._controls)
-        self._in_replies = _openings(self._controls - _OF_REPLIES)
+        self._in_replies = _openings(self._controls - _REPLY_TAGS)
 
     def quote(self, value: Any, is_reply: bool = False) -> Any:
         """A text, message or tool with a mark in each control token that it spells."""

@@ -32,13 +32,11 @@ from ratoon.tokens.tools import CALL_START, parse_tool_calls, spell_out_tools
 logger = logging.getLogger(__name__)
 
 _MARK = "RatoonMark"
-
 _ASKED = {"role": "user", "content": "?"}
-
 _ANSWERED = {"role": "assistant", "content": _MARK}
 
 _SLICE = 16_384
-"""The characters that are tokenized at a time, of a prompt that may be far too long."""
+"""A very long prompt is tokenized this many characters at a time, to reject it early."""
 
 
 class TooLongError(DataError):
@@ -69,7 +67,7 @@ class Renderer:
     Attributes:
         template: The chat template, or several by name.
         stop_tokens: The tokens that end a reply.
-        labels: Those of a classifier, which are saved with its weights.
+        labels: A classifier's labels, which are saved with its weights.
     """
 
     def __init__(
@@ -109,7 +107,7 @@ class Renderer:
         template: str | None = None,
         template_args: Mapping[str, Any] | None = None,
     ) -> "Renderer":
-        """The renderer of a model. What was trained is rendered as it was in training."""
+        """Load a model's renderer, with the template and arguments saved in training, if any."""
         trained = read_rendering(adapter or Path(model))
         tokenizer = load_tokenizer(model, adapter if trained.own_tokenizer else None)
         tokenizer.chat_template = template or trained.template or tokenizer.chat_template
@@ -132,7 +130,7 @@ class Renderer:
         write_rendering(folder, rendering)
 
     def portable_tokenizer(self) -> PreTrainedTokenizerBase:
-        """For programs that know nothing of the template's arguments: they are set in its text."""
+        """The tokenizer with the template's arguments written into it, for other programs."""
         return with_arguments(self._tokenizer, self._template_args)
 
     @cached_property
@@ -146,7 +144,7 @@ class Renderer:
             raise ModelError(f"The tokenizer of {name} cannot follow a schema: {error}") from error
 
     def held_to(self, labels: Sequence[str]) -> Labels:
-        """The constraint under which a reply is one of these."""
+        """A constraint that allows only these labels as the reply."""
         if (key := tuple(labels)) not in self._held:
             chats = (Chat((_ASKED, {"role": "assistant", "content": label})) for label in key)
             spellings = (self.turn(chat).tokens for chat in chats)
@@ -183,7 +181,7 @@ class Renderer:
     def reply(
         self, completion: Completion, stop: Sequence[str] = (), labels: Labels | None = None
     ) -> Reply:
-        """Read sampled tokens, less the end token or stop string, or else as one of ``labels``."""
+        """Decode a completion without its end token or stop string, or as one of ``labels``."""
         tokens, probability = completion.tokens, math.exp(sum(completion.logprobs))
         if labels and (label := labels.read(tokens)):
             return Reply(label, probability=probability)
@@ -234,7 +232,7 @@ class Renderer:
         return after.prompt.tokens + kept + self._encode(rest[len(spelled) :])
 
     def _as_history(self, tokens: Tokens) -> str:
-        """Sampled tokens as a later prompt spells them, where only their end is the template's."""
+        """Sampled tokens as text in a later prompt: control tokens are escaped, but for the end."""
         end = len(tokens) - any(token in self.stop_tokens for token in tokens[-1:])
         return f"{self._quoting.quote(self.decode(tokens[:end]), True)}{self.decode(tokens[end:])}"
 
@@ -282,7 +280,7 @@ def _spell_out_reasoning(message: Message) -> Message:
 
 
 class TextStream:
-    """Gives out only text that no later token can take back.
+    """Decodes a streamed reply, holding back text that may begin a stop string or a tool call.
 
     Args:
         renderer: The model's.
@@ -301,7 +299,7 @@ class TextStream:
         self._tokens: list[int] = []
 
     def add(self, token: int) -> str:
-        """The text that this token settles, which may be none."""
+        """Add a token, and return the text that is now safe to send, which may be empty."""
         if token not in self._renderer.stop_tokens:
             self._tokens.append(token)
         # The first bytes of a character decode to this.
@@ -313,7 +311,7 @@ class TextStream:
 
 
 def _start(text: str, mark: str) -> int:
-    """Where a mark begins or, for all that can be told yet, may begin."""
+    """Where ``mark`` begins in ``text``, counting a partial match at the end."""
     if mark in text:
         return text.index(mark)
     places = range(max(len(text) - len(mark), 0), len(text) + 1)

@@ -10,7 +10,6 @@ from operator import itemgetter
 from ratoon.core.episodes import Message, Tool, ToolCall
 
 CALL_START = "<tool_call>"
-
 _CALL = re.compile(r"<tool_call>((?:(?!<tool_call>).)*?)</tool_call>", re.DOTALL)
 
 _INSTRUCTIONS = """\

@@ -13,7 +13,10 @@ from ratoon.tokens import Renderer
 
 
 class MlxBuilder(BackendBuilder):
-    """MLX trains adapters, also on a model that was quantised for it."""
+    """MLX trains adapters, also on a model that was quantised for it.
+
+    To use such an adapter on torch, give the unquantised model as ``--model``.
+    """
 
     limits = Limits("MLX", {"lora": True})
 

@@ -70,12 +70,14 @@ def write(model: Model, answers: Sequence[Answer], settings: TorchSettings) -> N
     """Draw each answer to its end, as many at a time as the cache's budget allows."""
     read = partial(_read_prompt, model, settings.token_budget)
     for wave in _waves([a for a in answers if a.reach_choice()], settings.cache_tokens):
-        prompts = map(cache(read) if settings.prefix_tree else read, (_before(a) for a in wave))
+        prompts = map(
+            cache(read) if settings.prefix_tree else read, (_prefill_tokens(a) for a in wave)
+        )
         _decode(model, wave, [BatchKVCache.merge(layer) for layer in zip(*prompts, strict=True)])
 
 
-def _before(answer: Answer) -> Tokens:
-    """All that precedes the token from which its first choice is made."""
+def _prefill_tokens(answer: Answer) -> Tokens:
+    """The tokens to prefill: all but the last, which is the first decoding step's input."""
     return (*answer.request.prompt, *answer.tokens)[:-1]
 
 
@@ -100,7 +102,7 @@ def _read_prompt(model: Model, budget: int, tokens: Tokens) -> list[KVCache]:
 
 
 def _decode(model: Model, live: list[Answer], caches: list[Any]) -> None:
-    """Each pass feeds each row a token. A row chooses once it has been fed all that was forced."""
+    """Feed each row one token per pass. A row samples only once its forced tokens are all fed."""
     fed = {answer: len(answer.tokens) - 1 for answer in live}
     while live:
         inputs = [[a.tokens[fed[a]] if fed[a] >= 0 else a.request.prompt[-1]] for a in live]
@@ -129,8 +131,9 @@ def _decode(model: Model, live: list[Answer], caches: list[Any]) -> None:
 class MlxBackend(Learner):
     """MLX runs the model and finds the gradient. PEFT and torch keep the adapter and step it.
 
-    An adapter is small enough to copy at each step. In return its starting weights, its optimizer
-    and its checkpoints are those of the torch backend.
+    The adapter is small enough to copy at each step, so its initial weights, optimizer and
+    checkpoints are shared with the torch backend, and updates match up to rounding. Unlike there, a
+    prompt is recomputed at each turn and for each ``token_budget`` tokens of its answers.
     """
 
     @needing_memory("as the model loaded", "Use a smaller or a quantised model.", ModelError)
@@ -144,7 +147,7 @@ class MlxBackend(Learner):
         super().__init__(outline(settings.model), settings)
         self._names = adapt(self._runner, self._model)
         self._in_runner: str | None = None
-        """The version whose weights it has."""
+        """The version whose adapter weights are loaded in the MLX model."""
 
     @needing_memory()
     def sample(

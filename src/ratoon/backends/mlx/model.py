@@ -25,12 +25,11 @@ from ratoon.core.backend import Allowed, Continuation, Logprobs
 from ratoon.core.errors import ModelError
 
 Model = Any
-"""One of mlx-lm's, which share no class but `nn.Module`."""
-
+"""An mlx-lm model. They have no common base class but `nn.Module`."""
 Item = TypeVar("Item", bound=Continuation)
 
 IMPOSSIBLE = -1e30
-"""The logit of a token that is not allowed. Unlike infinity, it leaves the entropy a number."""
+"""The logit of a disallowed token. It is finite, because -inf would make the entropy NaN."""
 
 
 def detect() -> hardware.Hardware:
@@ -56,7 +55,7 @@ def load_base(name: str, precision: str) -> Model:
             raise
         reason = str(error).strip().partition("\n")[0]
         raise ModelError(f"mlx-lm cannot load the model {name!r}: {reason}") from error
-    except RuntimeError as error:  # MLX says of both that it is unable to read the file
+    except RuntimeError as error:  # MLX raises the same error for both causes
         raise ModelError(
             f"MLX cannot read the weights of {name!r}. Either they are damaged, or memory ran out "
             f"and it takes a smaller or a quantised model. ({error})"
@@ -113,7 +112,7 @@ def _slides(config: PreTrainedConfig) -> bool:
 
 
 def _rope(config: PreTrainedConfig) -> dict[str, Any]:
-    """mlx-lm reads only the older spelling of these, and would silently use its defaults."""
+    """RoPE settings under their older names. mlx-lm silently ignores ``rope_parameters``."""
     rope = getattr(config, "rope_parameters", None) or {}
     if "rope_theta" not in rope:
         return {}
@@ -134,7 +133,7 @@ class Pack(Generic[Item]):
         return mx.array([[*row, *[0] * (width - len(row))] for row in rows], dtype)
 
     def read(self, model: Model, temperature: float) -> tuple[mx.array, mx.array]:
-        """The log-probabilities of the whole vocabulary in each place, and of the tokens there."""
+        """Log-probabilities at each position: of the whole vocabulary, and of the answer tokens."""
         items = list(self.items.values())
         *before, last = items[0].prompt
         caches = [_PromptCache() for _ in model.layers]
@@ -151,13 +150,13 @@ class Pack(Generic[Item]):
         return vocabulary, mx.take_along_axis(vocabulary, tokens[..., None], axis=-1)[..., 0]
 
     def unpadded(self, logprobs: mx.array) -> dict[int, Logprobs]:
-        """A `table` by index, without its padding."""
+        """Each answer's log-probabilities without padding, by its index in the batch."""
         rows = zip(self.items.items(), np.array(logprobs).tolist(), strict=True)
         return {index: tuple(row[: len(item.tokens)]) for (index, item), row in rows}
 
 
 def packs(items: Sequence[Item], budget: int, share: bool) -> Iterator[Pack[Item]]:
-    """Each prompt's answers, in as few packs as ``budget`` tokens beside that prompt allow."""
+    """Group answers by prompt into packs of ``budget`` tokens, not counting a shared prompt."""
     by_prompt = defaultdict(list)
     for index, item in enumerate(items):
         by_prompt[item.prompt].append((index, item))
@@ -169,7 +168,7 @@ def packs(items: Sequence[Item], budget: int, share: bool) -> Iterator[Pack[Item
 
 
 def restrict(logits: mx.array, allowed: Sequence[Allowed | None]) -> mx.array:
-    """Leave each row of logits only its allowed tokens, or all if it has no such list."""
+    """Mask each row of logits to its allowed tokens. ``None`` allows all."""
     mask = np.zeros(logits.shape, dtype=bool)
     for row, tokens in zip(mask, allowed, strict=True):
         row[slice(None) if tokens is None else np.asarray(tokens)] = True

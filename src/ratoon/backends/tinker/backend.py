@@ -29,11 +29,11 @@ from ratoon.core.backend import (
 )
 from ratoon.core.errors import ServiceError
 
-_BOUNDS = ("clip_low_threshold", "clip_high_threshold")
+_CLIP_OPTIONS = ("clip_low_threshold", "clip_high_threshold")
 
 
 def datum(item: Continuation, **per_token: Iterable[float]) -> tinker.Datum:
-    """Shifted, so that each array lines up with the targets. The prompt's places hold 0."""
+    """A next-token training example. Per-token arrays are padded with 0 over the prompt."""
     ids, prompt = [*item.prompt, *item.tokens], [0.0] * (len(item.prompt) - 1)
     arrays = {name: [*prompt, *map(float, values)] for name, values in per_token.items()}
     return tinker.Datum(
@@ -49,7 +49,7 @@ def datum(item: Continuation, **per_token: Iterable[float]) -> tinker.Datum:
 
 
 def is_imitation(examples: Sequence[Example]) -> bool:
-    """Whether ``cross_entropy`` alone is their loss."""
+    """Whether all examples are demonstrations, so that ``cross_entropy`` is their whole loss."""
     return all(example.sampled_logprobs is None and example.advantage > 0 for example in examples)
 
 
@@ -61,8 +61,9 @@ def imitation_datum(example: Example) -> tinker.Datum:
 def ratio_datum(example: Example, anchor: Logprobs, update: Update) -> tinker.Datum:
     """For ``ppo``, with the KL penalty's gradient at ``anchor`` folded into the advantages.
 
-    Anchored at the present log-probabilities, the ratio is 1 and has the gradient of a plain
-    log-likelihood, so recorded answers can share a step with sampled ones.
+    That gradient is exact for on-policy answers, and approximate for stale ones. Recorded answers
+    are anchored at the current log-probabilities, where the ratio is 1 and has the gradient of a
+    plain log-likelihood, so they can share a step with sampled answers.
     """
     pulls = (update.kl_weight * math.expm1(gap) for gap in _gaps(example, anchor))
     advantages = [example.weight * (example.advantage + pull) for pull in pulls]
@@ -70,7 +71,7 @@ def ratio_datum(example: Example, anchor: Logprobs, update: Update) -> tinker.Da
 
 
 def loss_of(example: Example, logprobs: Logprobs, update: Update) -> float:
-    """As the other backends report it, which Tinker's own figure for the folded loss is not."""
+    """The loss as the other backends report it. Tinker's differs, as KL is in its advantages."""
     gains = [example.advantage * logprob for logprob in logprobs]
     if example.sampled_logprobs:
         drifts = (new - old for new, old in zip(logprobs, example.sampled_logprobs, strict=True))
@@ -91,7 +92,11 @@ def _gaps(example: Example, logprobs: Logprobs) -> list[float]:
 
 
 class TinkerBackend:
-    """The weights stay on the server. A saved folder holds a copy, and their `TinkerLink`."""
+    """The weights stay on the server. A saved folder holds a copy, and their `TinkerLink`.
+
+    A self-hosted SkyRL 0.3.0 server averages losses where the hosted service sums them, and ignores
+    gradient clipping. There, each frozen version also takes one of ``max_lora_adapters``.
+    """
 
     def __init__(
         self,
@@ -153,11 +158,11 @@ class TinkerBackend:
             trainer = self._trainer
             batch = [datum(item, weights=[1.0] * len(item.tokens)) for item in continuations]
             scored = self._call("score", lambda: trainer.forward(batch, "cross_entropy"))
-            return _tails(continuations, _logprobs_of(scored))
+            return _answer_logprobs(continuations, _logprobs_of(scored))
         sampler = self._sampler(version)
         inputs = [tinker.ModelInput.from_ints([*c.prompt, *c.tokens]) for c in continuations]
         rows = self._call("score", lambda: [sampler.compute_logprobs(ids) for ids in inputs])
-        return _tails(continuations, rows)
+        return _answer_logprobs(continuations, rows)
 
     def train_step(self, examples: Sequence[Example], update: Update) -> StepResult:
         if not examples:
@@ -175,7 +180,7 @@ class TinkerBackend:
         self._has_moments = True
         scored = self._call("find the gradient", send)
         stepped = self._call("make its step", lambda: trainer.optim_step(adam))
-        logprobs = _tails(examples, _logprobs_of(scored))
+        logprobs = _answer_logprobs(examples, _logprobs_of(scored))
         loss = sum(loss_of(e, own, update) for e, own in zip(examples, logprobs, strict=True))
         norms = (value for name, value in (stepped.metrics or {}).items() if "grad_norm" in name)
         return StepResult(loss, next(norms, None), logprobs)
@@ -198,14 +203,14 @@ class TinkerBackend:
         self.export(folder)
 
     def load(self, folder: Path) -> None:
-        trail = TinkerLink.read(folder)
-        self._versions = dict(trail.versions)
+        link = TinkerLink.read(folder)
+        self._versions = dict(link.versions)
         self._samplers.clear()
-        self._restart(trail.state, with_moments=True)
+        self._restart(link.state, with_moments=True)
 
     @cached_property
     def _trainer(self) -> tinker.TrainingClient:
-        """Made when first needed, so that a resumed run does not begin with a spare one."""
+        """Created lazily, so that a resumed run does not create a client only to replace it."""
         client, settings, start = self._service.client, self._settings, self._start
 
         def create() -> tinker.TrainingClient:
@@ -252,7 +257,7 @@ class TinkerBackend:
         present = iter(self.logprobs([e for e in examples if e.sampled_logprobs is None]))
         batch = [ratio_datum(e, e.sampled_logprobs or next(present), update) for e in examples]
         bounds = 1 - update.clip_eps, 1 + update.clip_eps_high
-        return partial(send, batch, "ppo", dict(zip(_BOUNDS, bounds, strict=True)))
+        return partial(send, batch, "ppo", dict(zip(_CLIP_OPTIONS, bounds, strict=True)))
 
 
 def _new_name() -> str:
@@ -263,5 +268,7 @@ def _logprobs_of(scored: tinker.ForwardBackwardOutput) -> list[Sequence[float]]:
     return [output["logprobs"].data for output in scored.loss_fn_outputs]
 
 
-def _tails(items: Sequence[Continuation], rows: Sequence[Sequence[float]]) -> list[Logprobs]:
+def _answer_logprobs(
+    items: Sequence[Continuation], rows: Sequence[Sequence[float]]
+) -> list[Logprobs]:
     return [tuple(row[-len(item.tokens) :]) for item, row in zip(items, rows, strict=True)]

@@ -1,4 +1,4 @@
-"""Calling Tinker within a bound of time, and bringing its adapters into PEFT folders."""
+"""Calling Tinker with a timeout, and downloading its adapters as PEFT folders."""
 
 import difflib
 import json
@@ -23,16 +23,12 @@ from ratoon.core.servers import quote, read_token
 from ratoon.services.json_server import patiently
 
 KEY_VARIABLE = "TINKER_API_KEY"
-
 FIRST_CONTACT_SECONDS = 30
+_SECRET_VAR = "CLOUDFLARE_ACCESS_CLIENT_SECRET"
 
-_SENT_ALONG = "CLOUDFLARE_ACCESS_CLIENT_SECRET"
-
-FILE = "tinker.json"
-
-_CONFIG = "adapter_config.json"
-
-_FILES = (_CONFIG, ADAPTER_WEIGHTS)
+LINK_FILE = "tinker.json"
+_ADAPTER_CONFIG = "adapter_config.json"
+_ADAPTER_FILES = (_ADAPTER_CONFIG, ADAPTER_WEIGHTS)
 
 
 class TinkerService:
@@ -48,9 +44,9 @@ class TinkerService:
             raise ConfigError(f"--backend tinker needs {KEY_VARIABLE}. Set it, or put it in .env.")
         os.environ.setdefault("TINKER_TELEMETRY", "0")
         self.is_hosted = not os.environ.get("TINKER_BASE_URL")
-        if self.is_hosted and os.environ.get(_SENT_ALONG):
+        if self.is_hosted and os.environ.get(_SECRET_VAR):
             raise ConfigError(
-                f"Tinker's SDK would send {_SENT_ALONG} to the hosted service. Set it to an empty "
+                f"Tinker's SDK would send {_SECRET_VAR} to the hosted service. Set it to an empty "
                 "text for this command, or name the server that it is for as TINKER_BASE_URL."
             )
         self._failure: ServiceError | None = None
@@ -67,9 +63,9 @@ class TinkerService:
             raise ModelError(f"Tinker does not offer {model}. Its nearest: {', '.join(near)}.")
 
     def call(self, purpose: str, request: Callable[[], Any]) -> Any:
-        """What a request gives, or each of a list of them, with any future waited for.
+        """Call ``request`` with a timeout, and wait for the future or futures that it returns.
 
-        The SDK's versions differ in which calls block, and those that do take no timeout.
+        It runs in a thread, because some SDK versions block in calls that take no timeout.
         """
         if self._failure:
             raise self._failure
@@ -109,17 +105,17 @@ class TinkerLink(BaseModel):
     @staticmethod
     def read(folder: Path) -> "TinkerLink":
         try:
-            return TinkerLink.model_validate_json((folder / FILE).read_bytes())
+            return TinkerLink.model_validate_json((folder / LINK_FILE).read_bytes())
         except FileNotFoundError:
             raise ModelError(
                 f"{folder} was not trained on Tinker, and Ratoon cannot upload an adapter. "
                 "Use another --backend."
             ) from None
         except ValidationError:
-            raise ModelError(f"{folder / FILE} is damaged, or from a newer Ratoon.") from None
+            raise ModelError(f"{folder / LINK_FILE} is damaged, or from a newer Ratoon.") from None
 
     def write(self, folder: Path) -> None:
-        (folder / FILE).write_text(self.model_dump_json(indent=2))
+        (folder / LINK_FILE).write_text(self.model_dump_json(indent=2))
 
 
 def download(service: TinkerService, trainer: Any, name: str, model: str, folder: Path) -> None:
@@ -130,7 +126,7 @@ def download(service: TinkerService, trainer: Any, name: str, model: str, folder
         if hasattr(trainer, "save_weights_external"):
             path = service.call(purpose, lambda: trainer.save_weights_external(name)).path
             urls = service.call(purpose, lambda: rest.get_external_weights_urls(path)).urls
-            for file in _FILES:
+            for file in _ADAPTER_FILES:
                 _fetch(urls[file], folder / file, service.timeout)
         else:  # older SDKs have only an archive
             service.call(purpose, lambda: trainer.save_weights_for_sampler(name))
@@ -157,16 +153,16 @@ def _unpack(archive: Path, folder: Path) -> None:
     with tarfile.open(archive) as tar:
         for member in tar:
             name = Path(member.name).name
-            if name in _FILES and (content := tar.extractfile(member)):
+            if name in _ADAPTER_FILES and (content := tar.extractfile(member)):
                 with closing(content), (folder / name).open("wb") as output:
                     shutil.copyfileobj(content, output)
     archive.unlink()
 
 
 def _complete(folder: Path, model: str) -> None:
-    """The config may name no target modules, and PEFT would then load only some tensors."""
+    """Write the target modules into the config. Without them PEFT loads only some tensors."""
     with safe_open(folder / ADAPTER_WEIGHTS, "np") as file:
         targets = {key.partition(".lora_")[0].rpartition(".")[2] for key in list(file.keys())}
-    config = json.loads((folder / _CONFIG).read_bytes())
+    config = json.loads((folder / _ADAPTER_CONFIG).read_bytes())
     config |= {"target_modules": sorted(targets), "base_model_name_or_path": model}
-    (folder / _CONFIG).write_text(json.dumps(config, indent=2))
+    (folder / _ADAPTER_CONFIG).write_text(json.dumps(config, indent=2))

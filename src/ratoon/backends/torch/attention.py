@@ -18,12 +18,10 @@ from transformers import AttentionInterface, PreTrainedModel
 from ratoon.backends.torch.tree import Nodes, PrefixTree
 
 IMPLEMENTATION = "ratoon_tree"
-
 BLOCK = {"cpu": 128, "cuda": 1024}
 """Queries that attend together, by device. Masked pairs are computed only within a block."""
-
 KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-"""All but cuDNN's, which is built anew for each shape."""
+"""Every attention kernel but cuDNN's, which is recompiled for each shape."""
 
 KeysValues = Mapping[int, Tensor]
 """For each layer, its keys and values stacked as (2, H, K, D)."""
@@ -77,15 +75,15 @@ AttentionInterface.register(IMPLEMENTATION, _attend)
 
 @dataclass
 class TreeAttention:
-    """Lets each of some nodes of a tree see itself and its ancestors."""
+    """Attention in which each of the given tree nodes sees only itself and its ancestors."""
 
     tree: PrefixTree
     nodes: Nodes
-    """Those of the forward pass, in ascending order."""
+    """The nodes that this forward pass computes, in ascending order."""
     join: Callable[[int, Tensor], Tensor]
-    """Given a layer and the nodes' own keys and values, gives them among their ancestors'."""
+    """Takes a layer and the nodes' keys and values, and returns them with their ancestors'."""
     places: Nodes
-    """For each node of the tree, where ``join`` has it."""
+    """For each node of the tree, its index in the tensor that ``join`` returns."""
     sizes: Sequence[int] = ()
     """How many nodes each block has. By default all but the last are full."""
     _plans: dict[int, tuple[Tensor, list[Tensor]]] = field(default_factory=dict, init=False)

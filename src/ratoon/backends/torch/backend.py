@@ -55,8 +55,8 @@ class TorchBackend(Learner):
             super().__init__(loading.load_model(settings), settings)
             self.engine = choose_engine(self._model, settings)
         self._autocast = settings.tuning == "full" and settings.precision == "bfloat16"
-        self._read_with: str | None = None
-        """The version under which the engine has read what it remembers."""
+        self._cached_version: str | None = None
+        """The version of the weights that filled the engine's KV cache, if that is valid."""
 
     @needing_memory()
     def sample(
@@ -76,10 +76,10 @@ class TorchBackend(Learner):
                 on_token(answer, token)
 
         def generate() -> list[Completion]:
-            afresh = self._read_with != version or not any(r.follow_up for r in requests)
+            afresh = self._cached_version != version or not any(r.follow_up for r in requests)
             if afresh:
                 self._forget()
-            self._read_with = None  # a call that is cut short leaves the engine half done
+            self._cached_version = None  # a call that is cut short leaves the engine half done
             generation = Generation(
                 self.engine, self._device, sampling, self._tokenizer.decode, stream, afresh
             )
@@ -87,7 +87,7 @@ class TorchBackend(Learner):
 
         with torch.no_grad(), self._running(version, fold=True):
             answers = self._within_memory(generate, repeatable=lambda: not streamed)
-        self._read_with = version
+        self._cached_version = version
         return answers
 
     @needing_memory()
@@ -144,7 +144,7 @@ class TorchBackend(Learner):
         self._tokenizer = load_tokenizer(settings.model, adapter)
 
     def _forget(self) -> None:
-        self._read_with = None
+        self._cached_version = None
         self.engine.forget()
 
     def _within_memory(
@@ -152,7 +152,7 @@ class TorchBackend(Learner):
     ) -> Result:
         """Do the work, and do it again on half the budgets whenever the GPU's memory runs out.
 
-        A CPU's heap stays as large as it grew, and leaves oneDNN no room for another try.
+        There is no retry on a CPU, whose heap does not shrink and so leaves oneDNN no room.
         """
         while True:
             try:
@@ -174,7 +174,7 @@ class TorchBackend(Learner):
         before = self._settings
         tokens, cache = before.token_budget // 2, max(before.cache_tokens // 2, 1)
         self._settings = replace(before, token_budget=tokens, cache_tokens=cache)
-        self.engine, self._read_with = TreeEngine(self._model, self._settings), None
+        self.engine, self._cached_version = TreeEngine(self._model, self._settings), None
         logger.warning(
             "The GPU ran out of memory. Trying again with --token-budget %d and --cache-tokens %d.",
             tokens,

@@ -24,15 +24,14 @@ logger = logging.getLogger(__name__)
 
 ROOT = -1
 """The slot before a sequence's first token."""
-
 LEAST_TOKENS = 8
-"""Recording runs the step twice and builds the graph, which shorter answers would not repay."""
+"""The lowest ``max_tokens`` that repays recording a CUDA graph, which runs the step twice."""
 
 Step = Callable[[], Tensor]
 
 
 class PrefixStore:
-    """Gives each distinct prefix a slot, which holds the keys and values of its last token.
+    """A KV cache with one slot for each distinct prefix, for that prefix's last token.
 
     Attributes:
         layers: For each layer, the keys and values of the slots, as (2, H, capacity, D).
@@ -43,7 +42,7 @@ class PrefixStore:
         self.layers: dict[int, Tensor] = {}
         self._budget = budget
         self._slots: dict[tuple[int, int], int] = {}
-        """By the slot before and the token."""
+        """Maps (the previous token's slot, token) to a slot."""
 
     def clear(self) -> None:
         self.layers, self._slots = {}, {}
@@ -51,7 +50,7 @@ class PrefixStore:
     def place(self, tree: PrefixTree) -> tuple[Nodes, Nodes]:
         """The slot of each node, and the nodes whose slots are new and must be written.
 
-        If they do not fit, all that is not in the tree is dropped.
+        If the budget would be exceeded, every slot that this tree does not use is evicted.
         """
         held = len(self._slots)
         slots = self._assign(tree)
@@ -66,7 +65,7 @@ class PrefixStore:
         return slots, np.flatnonzero(~known)
 
     def append(self, slot: int, tokens: Iterable[int]) -> dict[int, int]:
-        """Go on from a slot while there is room. Gives the new slots, by index in ``tokens``."""
+        """Add tokens after ``slot`` while there is room. Returns the new slots by token index."""
         new = {}
         for index, token in enumerate(tokens):
             if (slot, token) not in self._slots:
@@ -111,8 +110,8 @@ class _Layer(NamedTuple):
 class DecodeCache:
     """Holds a common prefix once, and each prompt once however many answers it has.
 
-    It is allocated up front, and is the `Attention` of each decoding step. It works in float32,
-    as the update's fused attention does: bfloat16 scores would part the sampler from the trainer.
+    It is allocated up front, and is the `Attention` of each decoding step. It uses float32, like
+    the update's fused attention. In bfloat16, sampler and trainer would drift apart.
     """
 
     def __init__(
@@ -147,7 +146,7 @@ class DecodeCache:
         """Set the shape of the steps to come.
 
         Args:
-            rows: For each row of the pass, the (prompt, member) pairs that it stands for.
+            rows: For each row of the pass, the (prompt, member) pairs that share it.
             width: How many tokens of each answer are attended to, drawn yet or not.
         """
         writes = [(self._slot(*pair), row) for row, pairs in enumerate(rows) for pair in pairs]
@@ -179,7 +178,7 @@ class DecodeCache:
         queries = query.new_zeros(*shape, size).index_copy_(1, self._reads, query.movedim(2, 1))
 
         def multiply(by_slot: Tensor, matrices: Tensor) -> Tensor:
-            """All the slots that share a matrix meet it in one product."""
+            """Multiply each slot by its matrix, in one product for all slots that share it."""
             stacked: Tensor = by_slot.unflatten(1, (matrices.shape[1], -1)).flatten(2, 3)
             return (stacked @ matrices).view(*shape, matrices.shape[3])
 
@@ -190,7 +189,7 @@ class DecodeCache:
         return first.add_(second).add_(third).index_select(1, self._reads).movedim(1, 2)
 
     def _mask(self, window: int) -> Tensor:
-        """(slots, 1, keys), additive: hides padding, the undrawn and what has left the window."""
+        """Additive (slots, 1, keys) mask of padding, future tokens and keys outside the window."""
         if window not in self._masks:
             lengths = self._lengths[:, None]
             keys = torch.arange(self._longest + self._width, device=self._device)
@@ -262,7 +261,7 @@ class TreeDecoder:
 
     def _step(self, branches: Sequence[Branch]) -> Tensor:
         finished = self._answers.keys() - {branch.prompt for branch in branches}
-        if 2 * len(finished) >= len(self._answers):  # enough to repay the copy
+        if 2 * len(finished) >= len(self._answers):  # only then is the copy worth its cost
             self._keep(finished)
             self._cache.release(finished)
         rows = [[(branch.prompt, member) for member in branch.members] for branch in branches]
@@ -288,7 +287,10 @@ class TreeDecoder:
 
 
 class GraphedDecoder(TreeDecoder):
-    """Gives every step one shape: a row for each member, finished or not."""
+    """Replays each step as a CUDA graph. Its shape is fixed, so finished answers keep a row.
+
+    It serves only unconstrained answers, and `TorchLiveSampler` does not use it.
+    """
 
     def finish(self) -> None:
         super().finish()
@@ -312,7 +314,7 @@ class GraphedDecoder(TreeDecoder):
 
 
 def record(step: Step) -> Step:
-    """A quicker ``step``, which may be run twice and whose inputs are changed in place."""
+    """Record ``step`` as a CUDA graph. It is run twice, and its inputs must change in place."""
     side = torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
     # A failed recording can spoil the device's state, so the warm-up looks for what would fail it.

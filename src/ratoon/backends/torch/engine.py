@@ -19,7 +19,7 @@ class Choices:
     """The tokens that each of some rows of logits may take.
 
     Attributes:
-        columns: Those that any row may take, in ascending order. No others need a logit.
+        columns: The union of the allowed tokens, ascending. Only their logits are needed.
     """
 
     def __init__(self, rows: Sequence[Allowed], device: torch.device) -> None:
@@ -34,12 +34,12 @@ class Choices:
         self._open = torch.from_numpy(np.stack([masks[id(allowed)] for allowed in rows])).to(device)
 
     def restrict(self, logits: Tensor) -> Tensor:
-        """Rule out, among each row's logits of the `columns`, those that it may not take."""
+        """Mask the tokens that a row may not take. ``logits`` has only the `columns`."""
         return logits.float().where(self._open, FORBIDDEN)
 
 
 def model_input(item: Continuation) -> Tokens:
-    """What the model must read: all before the last choice, or nothing if there is none."""
+    """The tokens before the last unforced one. Empty if every token is forced."""
     places = item.choice_places
     return item.prompt + item.tokens[: places[-1]] if places else ()
 
@@ -67,7 +67,7 @@ class Branch:
 
 
 class Decoder(Protocol):
-    """Answers under way."""
+    """The state of a batch of answers during decoding."""
 
     def logits(self, branches: Sequence[Branch]) -> Tensor:
         """Next-token logits of each branch.
@@ -77,14 +77,14 @@ class Decoder(Protocol):
         """
 
     def finish(self) -> None:
-        """All the answers have ended."""
+        """Called once all the answers have ended."""
 
 
 class Engine(Protocol):
-    """A way of running a model. When it samples, it may build on what it read before."""
+    """A way of running a model. Sampling may reuse keys and values cached by earlier calls."""
 
     def score(self, continuations: Sequence[Continuation], read: Reader) -> None:
-        """Show ``read`` once each token that is not forced.
+        """Pass the logits of each unforced token to ``read``, exactly once.
 
         Where gradients are on, backpropagate its losses.
         """
@@ -92,13 +92,13 @@ class Engine(Protocol):
     def decoder(
         self, prompts: Sequence[Tokens], members: int, max_tokens: int, *, afresh: bool
     ) -> Decoder:
-        """Begin up to ``members`` free answers to each of these distinct prompts."""
+        """Begin up to ``members`` unconstrained answers to each of these distinct prompts."""
 
     def next_logits(self, sequences: Sequence[Tokens], columns: Tensor) -> Tensor:
         """The logits of the tokens ``columns`` after each of these distinct sequences."""
 
     def forget(self) -> None:
-        """Drop what was read, which other weights would have read otherwise."""
+        """Clear the KV cache, as is needed when the weights change."""
 
 
 class PlainEngine:
@@ -122,7 +122,7 @@ class PlainEngine:
         return PlainDecoder(self, prompts)
 
     def next_logits(self, sequences: Sequence[Tokens], columns: Tensor | None = None) -> Tensor:
-        """Keeps the model's own cache, for the sequence that is a token longer in the next call."""
+        """Keeps each sequence's KV cache, so that the next call can extend it by one token."""
         earlier, self._caches = self._caches, {}
         rows = []
         for sequence in sequences:
@@ -153,7 +153,7 @@ class PlainEngine:
 
 @dataclass(frozen=True)
 class PlainDecoder:
-    """A new branch reads its tokens afresh."""
+    """The plain engine's `Decoder`. A branch that splits off is recomputed from the start."""
 
     engine: PlainEngine
     prompts: Sequence[Tokens]

@@ -1,4 +1,4 @@
-"""What this machine has, what suits it, and what memory a process keeps between passes."""
+"""Detecting the hardware, choosing defaults for it, and tuning the process's memory use."""
 
 import ctypes
 import gc
@@ -19,36 +19,30 @@ LARGE_GPU_BYTES = 30 * 2**30
 
 FULL_TUNING_BYTES = 16
 """For each weight: itself, its gradient and two moments."""
-
 FULL_TUNING_COPIES = 6
-"""The bytes that may come on top: the reference's weight, and one in bfloat16."""
-
+"""Further bytes per weight in full tuning: the KL reference's copy, and a bfloat16 copy."""
 QLORA_BYTES = 0.5 + 4 / 64
 """Four bits, and a scale for each block of 64 weights."""
 
 GPU_TOKEN_BUDGETS = 512, 8192
-"""The least and the most that are chosen."""
-
+"""The range within which the default token budget is chosen."""
 CORE_WORK, MOST_CORES = 4e13, 8
-"""For `Hardware.work`, in bfloat16. A small model keeps no more cores than this busy."""
-
+"""`Hardware.work` per CPU core in bfloat16, and the most cores that a small model keeps busy."""
 GPU_WORK = 2e16
 
 CONTAINER_LIMITS = (
     Path("/sys/fs/cgroup/memory.max"),
     Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"),
 )
-"""Where a container finds its own, in the two versions of Linux's control groups."""
+"""The files with a container's memory limit, under cgroups v2 and v1."""
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
-
-MOST_KEPT = 2**30
-
-LARGEST_REUSED = 2**25
-"""The most that glibc allows."""
+TRIM_THRESHOLD_BYTES = 2**30
+MMAP_THRESHOLD_BYTES = 2**25
+"""Values for those two ``mallopt`` parameters. The second is the most that glibc allows."""
 
 KERNELS_KEPT = 64
-"""A pass needs about ten, and all its layers share them."""
+"""The size of oneDNN's kernel cache. A forward pass needs about ten, shared by all layers."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +58,7 @@ class Footprint:
 
     @property
     def bytes(self) -> int:
-        """The least that it takes, before any token is computed."""
+        """The memory for weights and optimizer state, without activations or KV cache."""
         model = self.skeleton
         count = _count(model.parameters())
         if self.full:
@@ -89,9 +83,9 @@ class Hardware:
     token_budget: int = 1024
     cache_tokens: int = 16384
     work: float = GPU_WORK
-    """A model's weights times the tokens that it is trained on in about twenty minutes."""
+    """The compute of about twenty minutes of training, as parameters times tokens."""
     gpu_bytes: int = 0
-    """What other programs leave of its memory."""
+    """The GPU memory that other programs leave free, or 0 on a CPU."""
 
     def check_fits(self, name: str, footprint: Footprint) -> None:
         """Refuse a model whose weights alone take more than the device's memory."""
@@ -113,13 +107,13 @@ class Hardware:
         )
 
     def fitted(self, footprint: Footprint) -> Self:
-        """With budgets that suit the GPU memory which a model leaves."""
+        """A copy whose two budgets each take about a quarter of the memory the model leaves."""
         if not self.gpu_bytes:
             return self
         weights = list(footprint.skeleton.parameters())
         size = getattr(torch, footprint.precision).itemsize
         held = footprint.bytes + footprint.full * FULL_TUNING_COPIES * _count(weights)
-        # The rest is for the trunks above a pack, and for the prompts as they enter the cache.
+        # The other half is for ancestors' keys and values, and for prefilling the prompts.
         share = (self.gpu_bytes - held) // 4
         # The backward pass needs about the input and the output of each matrix.
         activations = sum(sum(weight.shape) for weight in weights if weight.ndim > 1)
@@ -191,18 +185,18 @@ def _cached_values(config: PreTrainedConfig) -> int:
 
 
 def keep_freed_memory() -> None:
-    """By default glibc hands it back after each pass, and the next faults every page in again."""
+    """Stop glibc from returning freed memory, which every pass would page-fault in again."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
-        libc.mallopt(M_TRIM_THRESHOLD, MOST_KEPT)
-        libc.mallopt(M_MMAP_THRESHOLD, LARGEST_REUSED)
+        libc.mallopt(M_TRIM_THRESHOLD, TRIM_THRESHOLD_BYTES)
+        libc.mallopt(M_MMAP_THRESHOLD, MMAP_THRESHOLD_BYTES)
 
 
 def release_memory() -> None:
-    """Once a model or an adapter is done with, hand back what it took.
+    """Return the memory of a discarded model or adapter to the operating system.
 
-    Its parts refer to each other, and Python may not look for such old cycles for days. What is
-    then free lies in gaps of the heap, which glibc hands back only when it is asked.
+    A model holds reference cycles, which Python may not collect for days. The freed memory then
+    lies in gaps of the heap, which glibc returns only on ``malloc_trim``.
     """
     gc.collect()
     if platform.libc_ver()[0] == "glibc":
@@ -210,9 +204,9 @@ def release_memory() -> None:
 
 
 def keep_few_kernels() -> None:
-    """oneDNN compiles one for each number of rows, and by default keeps 1,024: hundreds of MB.
+    """Shrink oneDNN's kernel cache, whose default of 1,024 entries takes hundreds of MB.
 
-    Keeping fewer costs some speed. It takes effect only before the first product.
+    It compiles a kernel for each batch size, so this costs some speed. Call it before any matmul.
     """
     for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # its own, and torch's
         os.environ.setdefault(cache, str(KERNELS_KEPT))

@@ -1,8 +1,8 @@
-"""Quicker layers, with the weights and files of the stock ones.
+"""Faster replacements for linear, LoRA and norm layers, with the same weights and files.
 
-The stock layer calls MKL in float32, which leaves a quarter of an AMD core idle. In either
-precision it also lays the weights out anew for each product, which takes as long as a decoding
-step's product itself.
+On a CPU, `torch.nn.Linear` calls MKL in float32, which leaves a quarter of an AMD core idle. In
+either precision it also repacks the weights for each matmul, which doubles the time of one in a
+decoding step. The layers here call oneDNN on weights that are packed once.
 """
 
 from dataclasses import dataclass
@@ -17,9 +17,8 @@ from torch import Tensor
 from ratoon.backends.torch.hardware import memory_bytes
 
 USUAL_ROWS = 64
-
 MEMORY_SHARE = 1 / 8
-"""Weights may take this share of the machine's memory, to be laid out and folded as well."""
+"""Weights are packed only up to this share of memory, since packing and folding each copy them."""
 
 
 def lay_out(weight: Tensor) -> Tensor:
@@ -33,7 +32,7 @@ def product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 class _Layout:
-    """Laid out on first use. Copies of a model share it."""
+    """A weight's packed copy, made on first use and shared by deep copies of the model."""
 
     def __init__(self, source: Tensor) -> None:
         self.source = source
@@ -118,39 +117,41 @@ class FusedLora(lora.Linear):
     """
 
     _fold: _Fold | None = None
-    _sum: Tensor | None = None
-    """The base layer's weights plus the adapter's, laid out, if that is at hand."""
+    _merged: Tensor | None = None
+    """The base weights with the current adapter merged in and packed, if available."""
 
     def prepare(self, *, fold: bool) -> None:
-        """Call this whenever the adapter may have changed, once it has been called at all.
+        """Refresh the merged weights. After the first call, call it whenever the adapter changes.
 
         With ``fold``, the adapter is added to the weights, which repays its cost in the many small
         passes of sampling. Only in float32 on a CPU: in bfloat16 the adapter would round away.
         """
         base, (down, up, scale) = self.base_layer, self._adapter()
-        self._sum = None
+        self._merged = None
         packed = isinstance(base, PackedLinear) and base.frozen
         if not (packed and self._is_plain() and base.weight.dtype == torch.float32):
             return
         if self._fold and self._fold.up.equal(up) and self._fold.down.equal(down):
-            self._sum = self._fold.weight
+            self._merged = self._fold.weight
         elif not up.any():
-            self._sum = cast(PackedLinear, base).laid_out
+            self._merged = cast(PackedLinear, base).laid_out
         elif fold:
             down, up = down.detach().clone(), up.detach().clone()
-            self._sum = lay_out(torch.addmm(cast(Tensor, base.weight), up, down, alpha=scale))
-            self._fold = _Fold(down, up, self._sum)
+            self._merged = lay_out(torch.addmm(cast(Tensor, base.weight), up, down, alpha=scale))
+            self._fold = _Fold(down, up, self._merged)
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if self._sum is not None and not torch.is_grad_enabled():
-            return product(x, self._sum, cast(Tensor | None, self.base_layer.bias))
+        if self._merged is not None and not torch.is_grad_enabled():
+            return product(x, self._merged, cast(Tensor | None, self.base_layer.bias))
         if not self._is_plain():
             return super().forward(x, *args, **kwargs)
         down, up, scale = self._adapter()
         rows = x.flatten(0, -2)
         output: Tensor
-        if self._sum is not None:
-            output = cast(Tensor, _Folded.apply(rows, down, up, scale, self.base_layer, self._sum))
+        if self._merged is not None:
+            output = cast(
+                Tensor, _Folded.apply(rows, down, up, scale, self.base_layer, self._merged)
+            )
         else:
             output = self.base_layer(rows)
             output.addmm_(rows @ down.to(x.dtype).mT, up.to(x.dtype).mT, alpha=scale)
@@ -166,7 +167,7 @@ class FusedLora(lora.Linear):
 
 
 class _Folded(torch.autograd.Function):
-    """One product forwards, and the gradients of the adapter that was folded into it."""
+    """A single matmul with the merged weights, whose backward gives the adapter's gradients."""
 
     @staticmethod
     def forward(

@@ -24,16 +24,12 @@ from ratoon.core.backend import CURRENT, Example, StepResult, Update
 from ratoon.core.errors import RunError
 
 ADAM_BETAS = 0.9, 0.95
-
 ADAM_EPSILON = 1e-8
 
-MOMENTUM = 0.9
-
+MUON_MOMENTUM = 0.9
 ADAMW_STEP_SIZE = 0.2
-"""The usual root mean square of an AdamW step, in learning rates."""
-
+"""The typical RMS of an AdamW step, as a multiple of the learning rate. Muon is scaled to it."""
 NEWTON_SCHULZ = 3.4445, -4.775, 2.0315
-
 NEWTON_SCHULZ_ROUNDS = 5
 
 TRAINING_STATE = "training.safetensors"
@@ -56,7 +52,7 @@ def make_optimizer(
 
 
 class Muon(torch.optim.Optimizer):
-    """Steps along each matrix's Nesterov momentum, with its singular values evened out.
+    """The Muon optimizer: Nesterov momentum, orthogonalised for each weight matrix.
 
     This is `torch.optim.Muon` with ``match_rms_adamw``, but in float32 and on all matrices of a
     shape at once. That one goes matrix by matrix in bfloat16, which takes half a second for an
@@ -79,7 +75,7 @@ class Muon(torch.optim.Optimizer):
     def _look_ahead(self, parameter: Tensor) -> Tensor:
         assert parameter.grad is not None
         momentum = self.state[parameter].setdefault("momentum", torch.zeros_like(parameter))
-        return parameter.grad.lerp(momentum.lerp_(parameter.grad, 1 - MOMENTUM), MOMENTUM)
+        return parameter.grad.lerp(momentum.lerp_(parameter.grad, 1 - MUON_MOMENTUM), MUON_MOMENTUM)
 
 
 def _orthogonalise(matrices: Tensor) -> Tensor:
@@ -112,7 +108,7 @@ class Learner(ABC):
             loading.merge(self._adapter)
             self._adapter = None
         self._brought_embeddings = False
-        """They are not trained, so PEFT would not know to save them again."""
+        """The adapter came with embeddings. They are frozen, so PEFT must be told to save them."""
         if self._adapter and settings.adapter and not settings.reset_adapter:
             own = get_peft_model_state_dict(self._adapter, save_embedding_layers=False)
             brought = loading.adapter_shapes(settings.adapter)
@@ -133,10 +129,10 @@ class Learner(ABC):
 
     @abstractmethod
     def differentiate(self, examples: Sequence[Example], update: Update) -> StepResult:
-        """Put the loss's gradient in the parameters, where others can add to it."""
+        """Compute the loss's gradient into ``.grad``, where other learners' may be added."""
 
     def gradient(self) -> Arrays:
-        """What `differentiate` found. Like `weights`, it is valid until the next step."""
+        """The gradient from `differentiate`. Like `weights`, it is valid until the next step."""
         return _arrays({n: p.grad for n, p in self.parameters.items() if p.grad is not None})
 
     def add_gradient(self, gradient: Arrays) -> None:
@@ -145,7 +141,7 @@ class Learner(ABC):
             parameter.grad = part if parameter.grad is None else parameter.grad.add_(part)
 
     def descend(self, update: Update) -> float:
-        """Step along the parameters' gradients, and give the norm that those had."""
+        """Clip the gradient and take an optimizer step. Returns the norm before clipping."""
         self._forget()
         limit = update.max_grad_norm or math.inf
         norm = torch.nn.utils.clip_grad_norm_(self.parameters.values(), limit).item()

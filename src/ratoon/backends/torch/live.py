@@ -1,4 +1,4 @@
-"""The `LiveSampler` protocol on PyTorch, with a cache of what a server has read lately."""
+"""The `LiveSampler` protocol on PyTorch: continuous batching over an LRU prefix cache."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -30,18 +30,17 @@ _ABSENT = -1
 
 KEY_COST = 10
 """Fetching a key for a block costs about as much as this many queries looking at it."""
-
 BLOCK_COST = {"cpu": 2_000, "cuda": 500_000}
-"""What one more block costs, by device, in pairs of a query and a key."""
+"""The fixed cost of an attention block on each device, in query-key pairs."""
 
-_LIGHTER = "Lower --cache-tokens, --token-budget or --max-length, or serve a smaller model."
+_MEMORY_ADVICE = "Lower --cache-tokens, --token-budget or --max-length, or serve a smaller model."
 
 
 class PrefixCache:
-    """A fixed number of slots, each for the last token of one prefix under one set of weights.
+    """A KV cache of fixed size, with a slot for the last token of each prefix and version.
 
-    A new prefix takes the slot that has gone unused for longest. A slot always counts as used
-    after those that follow it, so a sequence is forgotten from its end.
+    The least recently used slot is evicted. A token always counts as more recently used than the
+    tokens after it, so a sequence is evicted from its end.
     """
 
     def __init__(self, capacity: int) -> None:
@@ -49,7 +48,7 @@ class PrefixCache:
         self._layers: dict[int, Tensor] = {}
         """For each layer, the keys and values of the slots, as (2, H, capacity, D)."""
         self._slots: dict[tuple[int, int], int] = {}
-        """By the slot before, or the root, and the token."""
+        """Maps (the previous token's slot or the root, token) to a slot."""
         self._keys: dict[int, tuple[int, int]] = {}
         """The inverse of ``_slots``."""
         self._used = np.arange(-capacity, 0)
@@ -58,11 +57,11 @@ class PrefixCache:
         self._roots = count(_ABSENT - 1, -1)
 
     def new_root(self) -> int:
-        """A beginning for sequences that may share nothing with those of any other."""
+        """A new root id. Sequences under different roots share no slots."""
         return next(self._roots)
 
     def find(self, root: int, sequence: Tokens) -> list[int]:
-        """The slots of as many of the sequence's first tokens as are held."""
+        """The slots of the longest cached prefix of the sequence."""
         found, slot = [], root
         for token in sequence:
             if (slot := self._slots.get((slot, token), _ABSENT)) == _ABSENT:
@@ -71,7 +70,7 @@ class PrefixCache:
         return found
 
     def touch(self, slots: Sequence[int] | Nodes) -> None:
-        """Count these as just used. Each is preceded by all the slots before it in its sequence."""
+        """Mark slots as just used. Each must be listed after all its ancestors."""
         self._clock += len(slots)
         self._used[slots] = self._clock - np.arange(len(slots))
 
@@ -79,7 +78,7 @@ class PrefixCache:
     def place(self, root: int, tree: PrefixTree) -> Iterator[tuple[Nodes, Nodes]]:
         """The slot of each node of a tree that fits, and the nodes that must now be written.
 
-        If the block fails, those are forgotten again.
+        If the ``with`` block raises, the new slots are freed again.
         """
         slots = np.array(list(self._walk(root, tree, iter(()))))
         new = np.flatnonzero(slots == _ABSENT)
@@ -141,7 +140,7 @@ class CachedEngine:
             attention = TreeAttention(tree, nodes, join, slots, sizes)
             tokens, positions = map(self._tensor, (tree.tokens[nodes], tree.positions[nodes]))
             hidden = hidden_states(self.model, tokens, positions, attention)
-            # No mask stops a NaN, so it spoils the other sequences too, and none may be kept.
+            # A NaN passes through the mask into other sequences, so none of them may be cached.
             if not hidden.isfinite().all():
                 raise RunError("The model's outputs are not numbers. Try --precision float32.")
         rows = self._tensor(np.searchsorted(nodes, last))
@@ -179,7 +178,7 @@ def block_sizes(tree: PrefixTree, nodes: Nodes, device: str) -> Iterator[int]:
 
 @dataclass(frozen=True, eq=False)
 class _Version:
-    """One loading of some weights. It lasts while a name or an answer refers to it."""
+    """A loaded model or adapter. It lives as long as a version name or an answer refers to it."""
 
     engine: CachedEngine | PlainEngine
     root: int
@@ -196,13 +195,13 @@ class _Job:
 
 
 _Reads = dict[_Job, Tokens]
-"""How far the model reads each answer's sequence in a step. A long prompt takes several."""
+"""The prefix of each job's sequence to compute in this step. A long prompt takes several steps."""
 
 
 class TorchLiveSampler:
     """Forms its batch anew for each step, from the oldest answers that fit the cache together.
 
-    The others wait, and read again whatever the cache has dropped of them by their turn.
+    The other answers wait, and recompute any of their tokens that were evicted meanwhile.
     """
 
     def __init__(self, settings: TorchSettings, max_length: int) -> None:
@@ -217,7 +216,7 @@ class TorchLiveSampler:
         self._tokenizer = load_tokenizer(settings.model, None)
         self._versions: dict[str, _Version] = {}
         self._jobs: dict[Listener, _Job] = {}
-        """From the oldest."""
+        """Oldest first."""
 
     def load(self, version: str, adapter: Path | None) -> None:
         model, tokenizer = self._base, self._tokenizer
@@ -255,7 +254,7 @@ class TorchLiveSampler:
             self._advance(version, reads)
 
     def _batch(self) -> dict[_Version, _Reads]:
-        """A token of each answer that fits, and up to the token budget of their prompts."""
+        """The next step's work: a token for each answer that fits, plus a budget of prefill."""
         cache = self._cache
         batch: dict[_Version, _Reads] = defaultdict(dict)
         allowance = self._settings.token_budget if self._on_tree else cache.capacity
@@ -276,7 +275,7 @@ class TorchLiveSampler:
     def _advance(self, version: _Version, reads: _Reads) -> None:
         rows = {sequence: row for row, sequence in enumerate(dict.fromkeys(reads.values()))}
         try:
-            with needing_memory("as it answered", _LIGHTER):
+            with needing_memory("as it answered", _MEMORY_ADVICE):
                 logits = version.engine.next_logits(list(rows))
         except Exception as error:
             if len(reads) == 1:
@@ -287,7 +286,7 @@ class TorchLiveSampler:
                 if len(read) == len(job.answer.request.prompt) + len(job.answer.tokens):
                     self._attempt(job, partial(_draw_next, job.answer, logits[rows[read]]))
             return
-        # Each goes alone, to find those at fault. By now the failed pass's memory is free.
+        # Retry each job alone, to find which one fails. The failed pass's memory is free by now.
         for job, read in reads.items():
             self._advance(version, {job: read})
 

@@ -40,17 +40,15 @@ from ratoon.core.errors import ModelError
 logger = logging.getLogger(__name__)
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
-
 MLX_ADAPTER_WEIGHTS = "adapters.safetensors"
 
 UNSTATED_CONTEXT = 2**20
 """For architectures, such as recurrent ones, that state no limit."""
 
-_HARMLESS_STARTS = (True, False, "gaussian", "eva", "orthogonal")
-"""Other ways to start an adapter, such as PiSSA, may rewrite the base's weights as it loads."""
-
+_INITS_THAT_KEEP_BASE = (True, False, "gaussian", "eva", "orthogonal")
+"""Other LoRA initialisations, such as PiSSA, may rewrite the base weights on loading."""
 _SPARE_COPIES = (".original_module.", ".modules_to_save.", "lm_head.token_adapter.")
-"""PEFT saves these of a resized or tied layer, and reads the layer from under another name."""
+"""Duplicates of a resized or tied layer, which PEFT saves but never loads under these names."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -138,7 +136,7 @@ def adapter_shapes(adapter: Path) -> Shapes:
 
 def leaves_base_alone(adapter: Path) -> bool:
     """False for an adapter that brings whole layers, such as embeddings, or rewrites them."""
-    harmless = read_adapter(adapter).init_lora_weights in _HARMLESS_STARTS
+    harmless = read_adapter(adapter).init_lora_weights in _INITS_THAT_KEEP_BASE
     return harmless and all(".lora_" in key for key in adapter_shapes(adapter))
 
 
@@ -147,7 +145,7 @@ def check_adapter(adapter: Path, model: str) -> None:
     config = read_adapter(adapter)
     base = config.base_model_name_or_path or model
     mismatch = ModelError(f"The adapter {adapter} was made for {base}, and does not fit {model}.")
-    # A copy may be of any model, so only its shapes can be held against it.
+    # A local folder or a mirror can have any name, so only its shapes can be checked.
     copies = any(map(_may_be_a_copy, (base, model)))
     if not copies and base.lower() != model.lower():
         raise mismatch
@@ -195,7 +193,7 @@ def load_model(settings: TorchSettings) -> PreTrainedModel:
 
 
 def save_model(model: PreTrainedModel, folder: Path) -> None:
-    """Write a whole model. Its generation config stays as its authors had it, however lax."""
+    """Save a whole model, with its generation config unchanged even if it fails validation."""
     generation, model.generation_config = model.generation_config, GenerationConfig()
     try:
         model.save_pretrained(folder)
@@ -205,13 +203,13 @@ def save_model(model: PreTrainedModel, folder: Path) -> None:
 
 
 def room_to_load(settings: TorchSettings) -> AbstractContextManager[None]:
-    """Says what would take less memory, if it runs out."""
+    """A context that turns running out of memory during loading into advice."""
     advice = f"End the other programs that use it, or use {lighter(settings)}."
     return needing_memory(f"as {settings.model} loaded", advice, ModelError)
 
 
 def lighter(settings: TorchSettings) -> str:
-    """The ways to hold the weights in less memory."""
+    """The flags that would save memory, as a phrase for an error message."""
     flags = {
         "--lora": settings.tuning == "full",
         "--precision bfloat16": settings.precision == "float32" and settings.tuning != "full",
@@ -365,7 +363,7 @@ def adapted(base: PreTrainedModel, adapter: Path, settings: TorchSettings) -> Pr
     if not all(torch.isfinite(weight).all() for weight in saved.values()):
         raise ModelError(f"The adapter {adapter} is damaged: some weights are not numbers.")
     for layer in model.modules():
-        if isinstance(layer, FusedLora) and not layer.lora_variant:  # or it casts at every step
+        if isinstance(layer, FusedLora) and not layer.lora_variant:  # avoids a cast at each step
             layer.lora_A.to(base.dtype)
             layer.lora_B.to(base.dtype)
     return model

@@ -30,7 +30,7 @@ class Scores:
         return None
 
     def logprobs(self) -> list[Logprobs]:
-        """What was collected, by continuation. A forced token is never shown, and has 0."""
+        """The log-probabilities of each continuation. Those of forced tokens are 0."""
         return [tuple(part.tolist()) for part in self._logprobs.cpu().split(self._lengths)]
 
     def _read(

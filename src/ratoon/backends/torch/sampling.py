@@ -29,7 +29,7 @@ class Generation:
     decode: Callable[[list[int]], str]
     on_token: Callable[[int, int], None] | None
     afresh: bool
-    """Each wave of free answers reads all of its prompts, whatever the one before it read."""
+    """Recompute the prompts of each unconstrained batch, even if they are cached."""
 
     def run(self, requests: Sequence[Request], context: int, cache_tokens: int) -> list[Completion]:
         """Answer the requests, as many at a time as ``cache_tokens`` allows."""
@@ -40,13 +40,13 @@ class Generation:
             request = answer.request
             (constrained if request.constraint else free)[request.prompt].append(answer)
         for wave in self._waves(free, cache_tokens):
-            self._write_freely(wave)
+            self._sample_unconstrained(wave)
         for wave in self._waves(constrained, cache_tokens):
-            self._write_by_choices(wave)
+            self._sample_constrained(wave)
         return [answer.completion() for answer in answers]
 
     def _waves(self, by_prompt: dict[Tokens, list[Answer]], budget: int) -> Iterator[_Wave]:
-        """Batches of like prompts whose cache fits the budget."""
+        """Batches of prompts, sorted to share prefixes, whose KV cache fits the budget."""
         max_tokens = self.sampling.max_tokens
         most = max(1, min(MAX_ANSWERS, budget // max_tokens))
         wave: _Wave = []
@@ -63,8 +63,8 @@ class Generation:
         if wave:
             yield wave
 
-    def _write_freely(self, wave: _Wave) -> None:
-        """One forward pass for each token."""
+    def _sample_unconstrained(self, wave: _Wave) -> None:
+        """Sample unconstrained answers, with one forward pass for each token."""
         prompts, groups = zip(*wave, strict=True)
         decoder = self.engine.decoder(
             prompts, max(map(len, groups)), self.sampling.max_tokens, afresh=self.afresh
@@ -87,8 +87,8 @@ class Generation:
             branches = list(grown.values())
         decoder.finish()
 
-    def _write_by_choices(self, wave: _Wave) -> None:
-        """One forward pass for each choice, which also reads the forced text before it."""
+    def _sample_constrained(self, wave: _Wave) -> None:
+        """Sample constrained answers. Forced tokens are computed in the next choice's pass."""
         live = [(prompt, answer) for prompt, answers in wave for answer in answers]
         while live := [(prompt, answer) for prompt, answer in live if answer.reach_choice()]:
             distinct: dict[Tokens, int] = {}
@@ -107,7 +107,7 @@ class Generation:
 def draw(
     logits: Tensor, rows: list[int], uniforms: list[float], sampling: Sampling
 ) -> tuple[list[int], list[float]]:
-    """Turn each uniform number into a token of its row of logits, with its log-probability."""
+    """Sample a token from each of ``rows`` by inverse CDF. Returns tokens, log-probabilities."""
     logprobs = (logits.float() / (sampling.temperature or 1.0)).log_softmax(-1)
     if logprobs[:, 0].isnan().any():
         raise RunError("The model's outputs are not numbers. Lower --lr, or use float32.")

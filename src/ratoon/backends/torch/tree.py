@@ -12,7 +12,7 @@ from ratoon.core.backend import Tokens
 Nodes = NDArray[np.int64]
 
 MOST_PIECES = 64
-"""A chain is cut into no more passes than this, whatever the budget. They nest."""
+"""The most passes that an unbranched chain is cut into, since each adds a level of recursion."""
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class PrefixTree:
         return _cut(self.ends, 0, len(self), budget)
 
     def passes(self, nodes: Nodes, budget: int) -> Iterator[Nodes]:
-        """Cut these ascending nodes as `packs` would, if the tree had no others."""
+        """Split these ascending nodes into passes, as `packs` would for a tree of only them."""
         packs = _cut(np.searchsorted(nodes, self.ends[nodes]), 0, len(nodes), budget)
         return (nodes[pack.start : pack.stop] for pack in _in_order(packs))
 

@@ -1,4 +1,4 @@
-"""The main engine, which computes each distinct token once, and which models can use it."""
+"""The main engine, which computes a shared prefix once, and the check that a model can use it."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -22,18 +22,15 @@ from ratoon.core.backend import Continuation, Tokens
 logger = logging.getLogger(__name__)
 
 LOGIT_ROWS = 128
-"""Rows of vocabulary-wide logits that exist at once, or an eighth of a larger budget."""
-
+"""Full logits are computed for this many tokens at once, or an eighth of the budget if more."""
 NARROW = 0.25
-"""Up to this share of the output layer's rows are worth picking out."""
-
+"""If at most this share of the vocabulary is allowed, only those logits are computed."""
 HIDDEN = -1
-"""The key of the last hidden states, among the numbers of the layers."""
+"""The key of the final hidden states, in a dict that is otherwise keyed by layer number."""
 
 Visitor = Callable[[Pack, Tensor], None]
 
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
-
 _PROBE = [Continuation((5, 9, 7), (11, 6, 8, 10)), Continuation((5, 9, 12), (8, 13, 7))]
 
 
@@ -63,7 +60,7 @@ class TreeEngine:
                 )
                 rows = np.searchsorted(nodes, predictors[targets])
                 logits = self._head(hidden[self._tensor(nodes - pack.start)])
-                _learn(read(logits, self._tensor(rows), self._tensor(targets)))
+                _backward(read(logits, self._tensor(rows), self._tensor(targets)))
             # Two answers may have other choices at one node, so each has a row of its own.
             for targets in self._chunks(np.flatnonzero(within & ~free)):
                 choices = Choices([allowed[target] for target in targets], hidden.device)
@@ -71,7 +68,7 @@ class TreeEngine:
                 logits = self._logits(hidden[self._tensor(nodes - pack.start)], choices.columns)
                 logits = choices.restrict(logits[self._tensor(rows)])
                 own = torch.arange(len(targets), device=hidden.device)
-                _learn(read(logits, own, self._tensor(targets), choices.columns))
+                _backward(read(logits, own, self._tensor(targets), choices.columns))
 
         for pack in tree.packs(self._token_budget):
             self._walk(tree, pack, [], self._token_budget, visit)
@@ -110,19 +107,20 @@ class TreeEngine:
     def _walk(
         self, tree: PrefixTree, pack: Pack, trunks: list[KeysValues], room: int, visit: Visitor
     ) -> None:
-        """Show ``visit`` the hidden states of a pack, and then of its branches.
+        """Call ``visit`` on the hidden states of a pack, then on its branches, and backpropagate.
 
-        Gradients that ``visit`` leaves on them flow back through the model. Memory holds one pack
-        and the keys and values of the ``trunks`` above it. Trunks of ``room`` more tokens may keep
-        their graphs while their branches run. The others are computed again afterwards.
+        ``visit`` leaves gradients on the hidden states. Memory holds one pack and the keys and
+        values of the ``trunks`` above it. Up to ``room`` more trunk tokens keep their autograd
+        graphs while their branches run. Other trunks are recomputed afterwards, as in gradient
+        checkpointing.
         """
         learning, size = torch.is_grad_enabled(), pack.stop - pack.start
         again = learning and bool(pack.branches) and size > room
         with torch.set_grad_enabled(learning and not again):
             outputs = self._run(tree, pack, trunks)
 
-        # The graph is cut at this pack's outputs. What uses them adds up its gradients at the
-        # cuts, so that a trunk is run backwards once, however many branches it has.
+        # The outputs are detached, so the branches' gradients accumulate on the detached
+        # tensors, and a trunk is backpropagated once however many branches it has.
         cuts = {
             key: t.detach().requires_grad_(t.requires_grad or again) for key, t in outputs.items()
         }
@@ -177,7 +175,7 @@ def _predictors(item: Continuation, path: Nodes) -> Nodes:
     return nodes
 
 
-def _learn(loss: Tensor | None) -> None:
+def _backward(loss: Tensor | None) -> None:
     if loss is not None:
         loss.backward()
 
@@ -211,7 +209,7 @@ def choose_engine(model: PreTrainedModel, settings: TorchSettings) -> Engine:
 
 
 def _declared_obstacle(model: PreTrainedModel) -> str | None:
-    """What rules the tree out, including what a short probe could miss."""
+    """Why the model's config rules out the tree, if it does. A short probe could miss these."""
     config = model.config.get_text_config()
     if other := set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES:
         return f"it has {', '.join(sorted(other))} layers"

@@ -10,11 +10,10 @@ from transformers import AutoTokenizer, PreTrainedModel
 from ratoon.core.errors import ModelError
 
 Shapes = Mapping[str, Sequence[int]]
-"""Those of an adapter's tensors, by name."""
+"""The shapes of an adapter's tensors, by name."""
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-
-_SAVE_THEM = (
+_SAVE_EMBEDDINGS_ADVICE = (
     "Have the tool that trained it resize the embeddings and save them, as PEFT does with "
     "save_embedding_layers=True."
 )
@@ -25,7 +24,7 @@ def has_vocabulary(adapter: Path) -> bool:
 
 
 def load_tokenizer(model: str, adapter: Path | None) -> Any:
-    """The one that spells all the tokens of a model with this adapter."""
+    """The adapter's tokenizer if it has its own vocabulary, or else the base model's."""
     source = str(adapter) if adapter and has_vocabulary(adapter) else model
     try:
         return AutoTokenizer.from_pretrained(source, trust_remote_code=False)
@@ -34,7 +33,7 @@ def load_tokenizer(model: str, adapter: Path | None) -> Any:
 
 
 def fit_embeddings(model: PreTrainedModel, adapter: Path, lora: LoraConfig, shapes: Shapes) -> None:
-    """Give the model as many token rows as the adapter was trained with, for it to fill.
+    """Resize the embeddings to the adapter's vocabulary, so that its weights can be loaded.
 
     Raises:
         ModelError: The adapter does not hold the new rows, which began at random.
@@ -57,7 +56,7 @@ def fit_embeddings(model: PreTrainedModel, adapter: Path, lora: LoraConfig, shap
         if name not in saved and not trained[name].issuperset(range(before, rows)):
             raise ModelError(
                 f"The adapter {adapter} was trained with {rows} token rows where its base has "
-                f"{before}, and does not hold the new ones of {name}. {_SAVE_THEM}"
+                f"{before}, and does not hold the new ones of {name}. {_SAVE_EMBEDDINGS_ADVICE}"
             )
     if rows != before:
         model.resize_token_embeddings(rows, mean_resizing=False)
@@ -74,7 +73,7 @@ def check_tokens(model: str, adapter: Path, rows: int) -> None:
     if beyond and (new := sorted(beyond - load_tokenizer(model, None).get_vocab().keys())):
         raise ModelError(
             f"The tokenizer of {adapter} adds {', '.join(new[:3])}, and the adapter holds no "
-            f"embedding for {'them' if new[1:] else 'it'}. {_SAVE_THEM}"
+            f"embedding for {'them' if new[1:] else 'it'}. {_SAVE_EMBEDDINGS_ADVICE}"
         )
 
 

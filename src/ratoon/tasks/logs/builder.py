@@ -86,7 +86,6 @@ class LogsBuilder(TaskBuilder, LogsTaskConfig, RewardConfig):
 
 
 def _build(config: LogsBuilder, context: BuildContext) -> LogsTask:
-    """Read, split and score the trajectories."""
     rewards = context.code.rewards(config.reward)
     use = _use(config)
     if use == "resample" and rewards and config.judge_model:
@@ -124,7 +123,7 @@ def _build(config: LogsBuilder, context: BuildContext) -> LogsTask:
 
 
 def chosen_calls(config: CallsConfig) -> Callable[[Trajectory], Iterable[CallExample]]:
-    """What picks those calls of a trajectory that are trained."""
+    """A function that selects the calls of a trajectory to train on."""
     return partial(
         calls_of,
         purposes=config.purpose,
@@ -137,7 +136,7 @@ def chosen_calls(config: CallsConfig) -> Callable[[Trajectory], Iterable[CallExa
 def _score(
     cohorts: Sequence[Cohort], scorer: Scorer | None, context: BuildContext
 ) -> list[list[float | None]]:
-    """Each trajectory's reward. Without a scorer, as nothing depends on it, the recorded one."""
+    """Each trajectory's reward: by the scorer or, without one, as recorded."""
     if context.pinned:
         return [[context.pinned[t.id] for t in cohort.trajectories] for cohort in cohorts]
     scorer = scorer or Scorer()

@@ -16,7 +16,7 @@ from ratoon.rewards import credit
 from ratoon.tasks.dataset import TEST, VALIDATION
 
 GROUP_SIZE = 8
-"""The size that groups are cut to. Up to twice as many stay together."""
+"""The target size of a group of captured calls. Fewer than twice as many are not split."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class ProblemMaker:
     Attributes:
         calls_of: The calls of a trajectory that are trained.
         top_share: The share of each cohort, from its best, that supervised training imitates.
-            Those that tie with its last are in it too, unless they are the worst of unequals.
+            Ties at the cut are included, except at the lowest reward where rewards differ.
         counts: How many ``trajectories`` were seen, and how many were ``silent``: without a call.
     """
 
@@ -159,7 +159,7 @@ def separate_calls(
 
 
 def split_calls(calls: Sequence[Trajectory]) -> tuple[list[Trajectory], list[Trajectory]]:
-    """The earlier calls, and the latest to test on. A scenario's one group is never parted."""
+    """Split calls by time into training and test. A scenario that forms one group stays whole."""
     sizes = Counter(map(_scenario, calls))
     units: dict[Hashable, list[Trajectory]] = defaultdict(list)
     for call in calls:
@@ -171,10 +171,10 @@ def split_calls(calls: Sequence[Trajectory]) -> tuple[list[Trajectory], list[Tra
 
 
 def group_calls(calls: Sequence[Trajectory]) -> list[Cohort]:
-    """Attempts at one scenario, or else at one prompt, and then the rest in the order of time.
+    """Group calls by scenario, or else by prompt. Calls that match no other are grouped by time.
 
-    The mean reward of unrelated calls is a noisier baseline than that of one problem, but it
-    depends as little on the answer in hand, so the update still favours the answers that paid.
+    The mean reward of unrelated calls is a noisier baseline than that of one problem, but it adds
+    no more bias, so the update still favours the answers with higher rewards.
     """
     attempts: dict[Hashable, list[Trajectory]] = defaultdict(list)
     for call in calls:

@@ -50,7 +50,7 @@ class DatasetConfig(ScoringConfig, CallsConfig, LogsConfig):
 
 
 def scored_samples(config: DatasetConfig, refused: list[str], progress: Progress) -> list[Sample]:
-    """Those that training would take. What is wrong with each other one joins ``refused``."""
+    """The samples that training would accept. Errors in the others are added to ``refused``."""
     scorer = build_scorer(config)
     logs = load_cohorts(config, progress)
     refused += logs.refused
@@ -86,7 +86,7 @@ def scored_samples(config: DatasetConfig, refused: list[str], progress: Progress
 
 
 def _scores(cohort: Sequence[Outcome]) -> list[float | None]:
-    """Rewards from 0 to 1 are scores already. Money, or any other scale, gives way to ranks."""
+    """Use rewards from 0 to 1 as they are. Convert money, or any other scale, to ranks."""
     rewards = [outcome.reward for outcome in cohort]
     is_money = any(name in GAINS for outcome in cohort for name in outcome.parts)
     in_range = all(reward is None or 0 <= reward <= 1 for reward in rewards)

@@ -1,4 +1,4 @@
-"""Recorded prompts, to be answered as the best did or afresh."""
+"""The task that trains on logged answers, or on fresh answers to logged prompts."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -24,7 +24,7 @@ _METRICS: dict[Use, Metric] = {
     "dpo": "preference",
     "sft": "loss per token",
 }
-_ON_COHORTS = {"epochs": 2, "batch_size": 4, "lr": 5e-4}
+_OUTCOMES_DEFAULTS = {"epochs": 2, "batch_size": 4, "lr": 5e-4}
 _TESTED_COHORTS, _TESTED_PROMPTS = 40, 200
 
 
@@ -64,11 +64,11 @@ class LogsTask(Task):
             whole = use == "outcomes" and (split == "train" or not rewards)
             pose = maker.by_cohort if whole else maker.by_prompt
             self._splits[split] = [problem for cohort in cohorts for problem in pose(cohort)]
-        _account_for_silence(maker)
+        _check_for_missing_calls(maker)
         _note_repeated_prompts(self._splits)
 
         tests_cohorts = use == "outcomes" and not rewards
-        defaults: dict[str, Any] = _ON_COHORTS if use == "outcomes" else {}
+        defaults: dict[str, Any] = _OUTCOMES_DEFAULTS if use == "outcomes" else {}
         self.defaults = defaults | {
             "eval_size": _TESTED_COHORTS if tests_cohorts else _TESTED_PROMPTS
         }
@@ -99,7 +99,7 @@ class LogsTask(Task):
             await try_rewards(self._rewards.all, problem)
 
 
-def _account_for_silence(maker: ProblemMaker) -> None:
+def _check_for_missing_calls(maker: ProblemMaker) -> None:
     silent, total = maker.counts["silent"], maker.counts["trajectories"]
     advice = (
         "Calls with an empty prompt or answer do not count. Check --purpose and --max-steps; "

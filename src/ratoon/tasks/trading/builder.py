@@ -52,7 +52,7 @@ class ProfitConfig(Settings):
 
 
 def pool(config: MarketConfig, split: Split, count: int) -> list[Scenario]:
-    """Up to so many of a split's first scenarios, with the difficulties in turn."""
+    """The first ``count`` scenarios of a split, alternating between the difficulties."""
     listed = [scenario_ids(difficulty, split) for difficulty in _difficulties(config)]
     ids = chain.from_iterable(zip(*listed, strict=True))
     return [scenario(id, shuffled_news=config.shuffle_news) for id in islice(ids, count)]
@@ -61,7 +61,7 @@ def pool(config: MarketConfig, split: Split, count: int) -> list[Scenario]:
 def own_scenarios(
     config: MarketConfig, logs: LogsConfig, progress: Progress, *, to_test: bool
 ) -> tuple[list[Scenario], tuple[str, ...]]:
-    """Those of the user's snapshots and logs, and what is wrong with each broken record.
+    """The scenarios from the user's snapshots and logs, and an error for each broken record.
 
     Logs that are marked for evaluation are used only ``to_test``.
     """

@@ -13,7 +13,6 @@ WITH_A_MESSAGE = ("send_dm", "comment", "mention", "share_info")
 """The actions that say something to one person."""
 
 _ORDER = {"market": "target", "side": "side", "amount": "amount"}
-
 _FIELDS = {
     **dict.fromkeys(("buy", "sell", "trade", "predict", "research"), _ORDER),
     "open_perp": {
@@ -35,7 +34,6 @@ _FIELDS = {
 """For each action, its keys in order, and the attributes of a `Decision` that they hold."""
 
 Schema = dict[str, Any]
-
 _SHORT_TEXT = {"type": "string", "pattern": "^[A-Za-z][A-Za-z0-9 ,.!?']{0,39}$"}
 
 

@@ -17,19 +17,16 @@ from ratoon.market import AGENTS, World
 from ratoon.tasks.trading.prompt import reply_fields, reply_text, system_message, user_message
 
 LONGEST_CONVERSATION = 8
-"""In turns. A longer episode, as a snapshot may be, begins a new one, and so fits in a context."""
-
+"""In turns. A longer episode then starts a new conversation, so that it fits the context."""
 REFUSAL_COST = 0.1
 """In units of the stake limit. Without it, nonsense would be rewarded as well as waiting."""
 
 _BETS = ("buy", "open_perp", "trade")
-
 _TRADES = (*_BETS, "sell", "close_perp", "close_position")
 
 Measure = Literal["expected", "realised"]
 
 _NO_ACTION = "invalid"
-
 _LOOKUPS = "providerAccesses"
 
 
@@ -95,7 +92,7 @@ def habits(moves: Sequence[Move]) -> dict[str, float]:
 
 
 class Seat:
-    """Each tick, `look` and then `answer`. Once the world has ticked, `settle`.
+    """One agent in a world. Each tick, call `look`, `answer`, the world's `tick`, and `settle`.
 
     Attributes:
         seen: The last observation.
@@ -133,7 +130,7 @@ class Seat:
             self.moves.append(Move(self.prompt, reply, None, read))
 
     def settle(self) -> None:
-        """Note what the tick brought."""
+        """Record the profit after the world's tick."""
         self.profits["expected"].append(self.world.expected_profit(self.name))
         self.profits["realised"].append(self.world.profit(self.name))
 
@@ -152,7 +149,7 @@ class Seat:
 
 
 def record(seat: Seat, measure: Measure = "realised") -> Trajectory:
-    """With its profit by this measure, and its steps' rewards in units of the stake limit."""
+    """The episode as a trajectory. Step rewards are gains in units of the stake limit."""
     world, profits, figures = seat.world, seat.profits[measure], seat.figures()
     steps = []
     for number, (move, reward) in enumerate(zip(seat.moves, seat.gains(measure), strict=True)):

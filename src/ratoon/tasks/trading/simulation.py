@@ -26,7 +26,7 @@ from ratoon.tasks.trading.seat import Seat
 MODEL = "model"
 """The agent that ``--model`` and ``--adapter`` make."""
 
-_OF_MODELS = {*ModelConfig.model_fields, "constrain"} - {"seed"}
+_MODEL_SETTINGS = {*ModelConfig.model_fields, "constrain"} - {"seed"}
 
 
 class _Simulation(MarketConfig):
@@ -55,7 +55,7 @@ class Agent:
 
 
 def agent_names(config: SimulateConfig) -> list[str]:
-    """One for each seat of a world. They are checked, and no model is loaded yet."""
+    """The checked name of the agent in each seat. No model is loaded yet."""
     names = [name.lower() if name.lower() in (*AGENTS, MODEL) else name for name in config.agent]
     has_base = any(map(_is_adapter, names))
     if MODEL not in names and (config.adapter or (config.model and not has_base)):
@@ -69,7 +69,7 @@ def agent_names(config: SimulateConfig) -> list[str]:
             hint = f"Did you mean {near[0]}?" if near else choices
             raise ConfigError(f"There is no agent {name!r}. {hint}")
     if AGENTS.keys() >= {*names}:
-        config.refuse("no agent is a model", *sorted(_OF_MODELS))
+        config.refuse("no agent is a model", *sorted(_MODEL_SETTINGS))
     return names
 
 
@@ -129,7 +129,7 @@ def chosen_scenarios(
 
 
 def seat_agents(scenario: Scenario, seed: int, size: int) -> list[Seat]:
-    """Agents may read each other's names, so these say nothing of who is behind them."""
+    """Create a world's seats. Agents see each other's names, so the names are anonymous."""
     world = World(scenario, seed, [f"agent{number + 1}" for number in range(size)])
     return [Seat(world, name) for name in world.agents]
 
@@ -137,7 +137,7 @@ def seat_agents(scenario: Scenario, seed: int, size: int) -> list[Seat]:
 def play_worlds(
     tables: Sequence[Sequence[Seat]], names: Sequence[str], players: Mapping[str, Agent]
 ) -> None:
-    """All decide on the same prices. The first to act gets the best, so the order rotates."""
+    """Play to the end. All see the same prices, and as acting first pays, the order rotates."""
     while tables := [seats for seats in tables if not seats[0].world.finished]:
         waiting = defaultdict(list)
         for name, seat in (pair for seats in tables for pair in zip(names, seats, strict=True)):

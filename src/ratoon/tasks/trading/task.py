@@ -71,18 +71,18 @@ class Roles:
 
 @dataclass(frozen=True, kw_only=True)
 class Performance(Outcome):
-    """An outcome by profit alone, which awaits its group to be scored in a role."""
+    """An outcome by profit alone, with what `score_in_role` needs to rescore it in its group."""
 
     trajectory: Trajectory
     stakes: tuple[float, ...]
-    """Of its bets, in units of the stake limit."""
+    """The size of each bet, in units of the stake limit."""
 
 
 def score_in_role(group: Sequence[Performance], role: Archetype) -> list[Outcome]:
-    """The archetype's composite, with the price of risk taken from its P&L part.
+    """Score by the archetype's composite reward, with a charge for risk taken from its P&L part.
 
-    The reward is of the whole episode, so it comes with the last turn. `Outcome.attained` is left
-    out, as it measures profit: a curriculum would take a perfect social butterfly for hopeless.
+    The reward is for the whole episode, so it goes to the last turn. `Outcome.attained` is omitted:
+    it measures profit, so a curriculum would skip roles that do not aim for profit.
     """
     weight = role.weights["pnl"] / sum(role.weights.values())
     without_pnl = replace(role, weights={**role.weights, "pnl": 0.0})
@@ -98,7 +98,7 @@ def score_in_role(group: Sequence[Performance], role: Archetype) -> list[Outcome
 
 
 def _worth(played: Performance, role: Archetype) -> float:
-    """The gain in a turn, less a charge for each bet that grows with the square of its stake.
+    """The mean gain per turn, less a charge for each bet that grows with its stake squared.
 
     The stake limit rules out what the composite calls reckless. Without the charge, every role
     would do best to stake all that it may on the slightest edge.
@@ -122,7 +122,7 @@ class TradingTask(Task):
     """Each member of a group plays a world of its own, and all meet the same news and outcomes.
 
     Args:
-        scenarios: Those of each split.
+        scenarios: The scenarios of each split.
         profit: The profit that is the reward. The headline score is always realised profit.
         roles: Reward playing these archetypes, in place of profit alone.
         constrain: Hold replies to the actions that are open.
@@ -196,7 +196,7 @@ class TradingTask(Task):
         return self._by_id[problem.id]
 
     def _with_demonstration(self, problem: Problem) -> Problem:
-        """By the agent that ignores the news, so that it teaches the format and nothing else."""
+        """Add the random agent's play, which ignores the news and so teaches only the format."""
         seat = self._script(replace(problem, seed=derive_seed(problem.id, "shown")), "random")
         return replace(problem, demonstration=Chat(seat.moves[-1].messages))
 
