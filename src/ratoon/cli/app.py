@@ -13,12 +13,11 @@ from ratoon.core.errors import ConfigError, RatoonError
 from ratoon.core.progress import printable
 
 FAILED, USAGE_ERROR, INTERRUPTED = 1, 2, 130
-
 _HELP = ("--help", "-h", "help")
 
 
 class _Printable:
-    """A stream that no escape code passes."""
+    """Wraps a stream to keep terminal escape codes out of what is written."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
@@ -57,7 +56,7 @@ def main(arguments: list[str] | None = None) -> NoReturn:
 
 @needing_memory()
 def _answer(words: list[str]) -> int:
-    """Each case imports only what it needs."""
+    """Dispatch a command line. Imports are lazy so that help appears quickly."""
     match words:
         case [first, name, *_] if first in _HELP and name not in _HELP:
             return _answer([name, "--help"])

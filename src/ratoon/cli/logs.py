@@ -26,9 +26,7 @@ _TOTALS = {
 }
 
 _LATEST_COHORTS = 12
-
 _ROWS_AT_EACH_END = 8
-
 _FIRST_PARTS = ("judge", *get_args(OutcomeName), "pnl")
 
 _REWARDS = {

@@ -14,11 +14,7 @@ if TYPE_CHECKING:
 
 
 @takes("ratoon.evaluation.settings:EvalConfig")
-def evaluate(
-    *,
-    as_json: Json = False,
-    **settings: Any,
-) -> int:
+def evaluate(*, as_json: Json = False, **settings: Any) -> int:
     """Score a model or an adapter, with a 95% interval.
 
     Example:
@@ -62,14 +58,7 @@ def _show_dump(dump: "Dump", repeated: bool) -> None:
 
 
 @takes("ratoon.evaluation.settings:CompareConfig")
-def compare(
-    a: str,
-    b: str,
-    /,
-    *,
-    as_json: Json = False,
-    **settings: Any,
-) -> int:
+def compare(a: str, b: str, /, *, as_json: Json = False, **settings: Any) -> int:
     """Test whether B is better than A, on the same problems with the same randomness.
 
     Example:
@@ -91,12 +80,7 @@ def _show_compare(result: "CompareResult") -> None:
 
 @takes("ratoon.evaluation.settings:EvalSetConfig")
 def suites(
-    name: str | None = None,
-    /,
-    *,
-    save: Switch = False,
-    as_json: Json = False,
-    **settings: Any,
+    name: str | None = None, /, *, save: Switch = False, as_json: Json = False, **settings: Any
 ) -> int:
     """Save problems as a suite that never changes, or list the suites with their scores.
 

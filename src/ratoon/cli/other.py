@@ -44,11 +44,7 @@ def bridge(*, as_json: Json = False, **settings: Any) -> int:
 
 
 @takes("ratoon.commands.settings:OfferConfig")
-def atropos(
-    *,
-    as_json: Json = False,
-    **settings: Any,
-) -> int:
+def atropos(*, as_json: Json = False, **settings: Any) -> int:
     """Offer a task as an Atropos environment to another trainer.
 
     Example:

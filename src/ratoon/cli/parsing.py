@@ -1,4 +1,4 @@
-"""From the words of a command line to a call, and what surrounds every command."""
+"""Parsing a command line, and setting up logging and the environment for the command."""
 
 import inspect
 import logging
@@ -28,7 +28,7 @@ def command_of(name: str) -> tuple[Callable[..., int], type[Settings]]:
 
 
 def parser_of(name: str) -> App:
-    """One that takes the command's own arguments, and a flag for each of its settings."""
+    """A parser of the command's own arguments, with a flag for each of its settings."""
     command, settings = command_of(name)
     own = [p for p in inspect.signature(command).parameters.values() if p.kind != p.VAR_KEYWORD]
     flags = [
@@ -116,7 +116,7 @@ def execute(words: Sequence[str]) -> int:
 
 
 def _set_environment() -> None:
-    """What is already set stays."""
+    """Load .env files and set defaults, without overriding variables that are already set."""
     for file in (".env.local", ".env"):
         try:
             load_dotenv(file, encoding="utf-8-sig")

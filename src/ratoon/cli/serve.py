@@ -15,11 +15,7 @@ if TYPE_CHECKING:
 
 
 @takes("ratoon.serve.settings:ServeConfig")
-def serve(
-    *,
-    as_json: Json = False,
-    **settings: Any,
-) -> int:
+def serve(*, as_json: Json = False, **settings: Any) -> int:
     """Answer OpenAI clients with the registry's live model and keep their calls, until Ctrl-C.
 
     Examples:
@@ -87,12 +83,7 @@ def models(*, as_json: Json = False, **settings: Any) -> int:
 
 @takes("ratoon.continual.settings:PromoteConfig")
 def promote(
-    candidate: str,
-    /,
-    *,
-    force: Switch = False,
-    as_json: Json = False,
-    **settings: Any,
+    candidate: str, /, *, force: Switch = False, as_json: Json = False, **settings: Any
 ) -> int:
     """Make an adapter live, if it is measurably better than the live one and breaks no guard.
 

@@ -75,12 +75,7 @@ def _show_dry_run(result: "DryRun") -> None:
 
 @takes("ratoon.training.settings:TrainConfig")
 def sweep(
-    config: Path | None = None,
-    /,
-    *,
-    resume: Switch = False,
-    as_json: Json = False,
-    **settings: Any,
+    config: Path | None = None, /, *, resume: Switch = False, as_json: Json = False, **settings: Any
 ) -> int:
     """Train an adapter for each archetype in turn, by default for all, and compare them.
 
@@ -109,11 +104,7 @@ def _show_sweep(result: "SweepResult") -> None:
 
 @takes("ratoon.commands.settings:ChatConfig")
 def chat(
-    *,
-    system: str | None = None,
-    lines: Switch = False,
-    as_json: Json = False,
-    **settings: Any,
+    *, system: str | None = None, lines: Switch = False, as_json: Json = False, **settings: Any
 ) -> int:
     """Talk to a model. Piped input is one message.
 
@@ -158,13 +149,7 @@ def _messages(by_line: bool) -> Iterator[str]:
 
 
 @takes("ratoon.export.settings:ExportConfig")
-def export(
-    adapter: str,
-    /,
-    *,
-    as_json: Json = False,
-    **settings: Any,
-) -> int:
+def export(adapter: str, /, *, as_json: Json = False, **settings: Any) -> int:
     """Write a trained model for PEFT, transformers, llama.cpp or Ollama, and check it.
 
     Example:

@@ -44,18 +44,13 @@ logger = logging.getLogger(__name__)
 Scored = TypeVar("Scored", Sample, Pair)
 
 _ROWS = {"chat": chat_row, "csv": csv_row, "calls": call_row}
-
 _OF_ANY_FORMAT = {"format", "output", "overwrite", "data", "database_url"}
-
 _NEVER_WRITTEN = {".xlsx", ".xls", ".db", ".sqlite", ".sqlite3"}
-
 _SQLITE_MAGIC = b"SQLite format 3\0"
 
 
 @dataclass(frozen=True)
 class DatasetResult:
-    """What was written."""
-
     output: Path
     format: DatasetFormat
     written: int

@@ -48,7 +48,7 @@ class EvalResult:
     trained_on: int = 0
     """How many of the problems the weights are known to have been trained on."""
     history: History | None = None
-    """That of the saved suite, if one was scored. This run is its last."""
+    """The saved suite's history, if a suite was scored. This run is the last in it."""
     dump: Dump | None = None
 
     @property
@@ -148,7 +148,8 @@ def compare(
 ) -> CompareResult:
     """Test whether B is better than A, on the same problems with the same randomness.
 
-    Problems that either was trained on are left out. The result is kept in the store.
+    Problems that either was trained on are left out. The result is kept in the store. `serve`
+    captures these requests without rewards, so use its ``--no-capture`` if you train on such calls.
 
     Args:
         a: The baseline. A side is the folder of a run, an adapter or a model, a hub name,

@@ -47,6 +47,9 @@ def export_adapter(
 ) -> ExportResult:
     """Write trained weights for another runtime. Nothing appears unless it passes its check.
 
+    Every format but GGUF keeps ``trained_on.json``. A killed export may leave a hidden ``.partial``
+    folder, which can be deleted.
+
     Args:
         adapter: The folder of a run, of an adapter of PEFT or mlx-lm, or of a whole model. Or a
             version in the registry: its number, ``"NAME@3"`` or ``"NAME@live"``.

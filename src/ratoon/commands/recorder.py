@@ -127,8 +127,9 @@ class Recorder:
     def wrap(self, client: Client) -> Client:
         """A copy of an ``openai`` client, sync or async, that records its chat completions.
 
-        The ``id`` of each completion, and of each chunk, is then the recorded call's. A call that
-        cannot be recorded is still answered, with a warning.
+        Each completion's and chunk's ``id`` is replaced by the recorded call's, since some servers
+        repeat ids. A call that cannot be recorded is still answered, with a warning. Failed calls,
+        abandoned streams and ``with_streaming_response`` are not recorded.
         """
         from ratoon.integrations.openai_client import recording
 

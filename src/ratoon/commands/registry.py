@@ -87,6 +87,8 @@ def promote(
 def rollback(**settings: Any) -> PromoteResult:
     """End the canary if there is one, and otherwise make the previous live version live again.
 
+    It never returns to a version that was rolled back. Promote that version again instead.
+
     Args:
         **settings: ``database_url``, and the model's ``name``.
 

@@ -1,4 +1,4 @@
-"""SideResult how recorded episodes are scored."""
+"""`score`: showing the rewards that training would give logged trajectories."""
 
 import logging
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,4 @@
-"""The settings of the commands that only join those of several subjects."""
+"""The settings of commands that have no package of their own."""
 
 from pathlib import Path
 from typing import Annotated, Literal

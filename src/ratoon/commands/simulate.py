@@ -106,7 +106,7 @@ def simulate(*, progress: Progress = no_progress, **settings: Any) -> SimulateRe
 
 
 def _trial(seat: Seat) -> Trial:
-    """All replays of a snapshot have one history, and so count as one in an interval."""
+    """Replays of one snapshot share its price history, so they form one cluster in an interval."""
     scenario, figures = seat.world.scenario, seat.figures()
     history = scenario.id if scenario.recording else str(seat.world.seed)
     return Trial(scenario.id, figures["profit"], family=history, parts=figures)

@@ -37,13 +37,13 @@ class WatchResult:
     rounds: tuple[Round, ...]
     """The last hundred that it finished. A ``state`` is promoted, canary, declined or failed."""
     waiting: Mapping[str, str]
-    """Why each model that had no round at the last look had none."""
+    """For each model that started no round at the last poll, the reason."""
     refused: tuple[str, ...]
     """A message for each record of the logs that could not be used."""
 
     @property
     def failed(self) -> bool:
-        """Whether a round ended in an error. A decline is none."""
+        """Whether a round ended in an error. A declined candidate is not an error."""
         return any(done.state == "failed" for done in self.rounds)
 
     def summary(self) -> dict[str, Any]:
@@ -128,7 +128,7 @@ def watch(
 
 
 class _Watcher:
-    """Gives the models their turns, and tells each piece of news once."""
+    """Polls the models in turn, and logs each change of status once."""
 
     def __init__(self, models: Sequence[Rounds], once: bool) -> None:
         self._models, self._once = models, once

@@ -1,7 +1,7 @@
-"""The registries: every algorithm, task, backend and outside system, a line each.
+"""The registries of algorithms, tasks, backends and integrations.
 
-Each is named by ``module:class`` and imported when it is asked for, so no package imports one of
-them. The module must import quickly and without its extra, because ``--help`` reads its settings.
+Entries are ``module:class`` strings, imported on demand. Their modules must import quickly and
+without optional dependencies, because ``--help`` reads their settings.
 """
 
 from collections.abc import Mapping
@@ -56,12 +56,10 @@ _MODULES = {"mlx": "mlx_lm", "qlora": "bitsandbytes"}
 
 
 def load(registry: Mapping[str, str], name: str) -> Any:
-    """The class that is registered under a name."""
     return resolve_name(registry[name])
 
 
 def load_all(registry: Mapping[str, str]) -> dict[str, Any]:
-    """Every class of a registry, by name."""
     return {name: load(registry, name) for name in registry}
 
 

@@ -56,7 +56,7 @@ Share = Annotated[float, Field(ge=0, le=1)]
 Port = Annotated[int, Field(ge=1, lt=2**16)]
 Ends = Annotated[tuple[float, float], AfterValidator(_ascending)]
 Repeatable = BeforeValidator(_listed)
-"""For a tuple of values, of which one may also be given alone."""
+"""Lets a tuple setting also take a single value."""
 
 
 class Mark(Enum):
@@ -73,9 +73,9 @@ class Mark(Enum):
     ENGINE = auto()
     """It matters only where the model runs in this process."""
     MAY_MOVE = auto()
-    """A saved suite holds it, but it may be given again, as when a file has moved."""
+    """A saved suite stores this setting, but allows an override, such as for a moved file."""
     NEW_ADAPTER = auto()
-    """It shapes a new adapter. One that is trained further keeps its own shape."""
+    """It applies only to a new adapter. An existing adapter keeps its own shape."""
 
 
 @dataclass(frozen=True)
@@ -103,14 +103,14 @@ class Unused:
 
 @dataclass(frozen=True)
 class YieldsTo:
-    """Marks a setting whose value is dropped if a higher layer gives one of these."""
+    """Marks a setting that is dropped when a higher-priority layer sets any of ``others``."""
 
     others: tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class Limits:
-    """The settings that can have only one value with some backend, server or task."""
+    """The settings that a backend, server or task supports with only one value."""
 
     name: str
     fixed: Mapping[str, Any]
@@ -172,7 +172,7 @@ class Settings(BaseModel):
 
     @classmethod
     def overlay(cls, *layers: Mapping[str, Any]) -> dict[str, Any]:
-        """Merge settings, the later overriding the earlier. ``None`` says nothing."""
+        """Merge layers of settings. Later layers win, and ``None`` values are ignored."""
         merged: dict[str, Any] = {}
         for layer in layers:
             said = {name: value for name, value in layer.items() if value is not None}
@@ -182,12 +182,11 @@ class Settings(BaseModel):
 
     @classmethod
     def marked(cls, mark: Mark) -> set[str]:
-        """The names of the settings with this mark."""
         return {name for name, found in cls.marks(Mark) if found is mark}
 
     @classmethod
     def marks(cls, kind: type[Marking]) -> Iterator[tuple[str, Marking]]:
-        """Each mark of a kind, with its setting. One that is declared again keeps its marks."""
+        """Each (setting name, mark) of a kind. A redeclared field keeps its inherited marks."""
         bases = (base for base in cls.__mro__ if issubclass(base, Settings))
         fields = ((name, field) for base in bases for name, field in base.model_fields.items())
         found = (
@@ -197,7 +196,7 @@ class Settings(BaseModel):
 
     @classmethod
     def yielding_to(cls, *names: str) -> set[str]:
-        """The settings that any of these override, as ``lr`` does ``sft_lr``."""
+        """The settings that any of ``names`` overrides, as ``lr`` overrides ``sft_lr``."""
         return {name for name, mark in cls.marks(YieldsTo) if {*mark.others} & {*names}}
 
     @classmethod
@@ -210,7 +209,7 @@ class Settings(BaseModel):
         return {n: value for n, value in self if n in self.model_fields_set and value is not None}
 
     def changed(self) -> dict[str, Any]:
-        """The settings that differ from their field's default. A saved config states all."""
+        """The settings that differ from their defaults, which `stated` may also include."""
         fields = type(self).model_fields
         return {n: v for n, v in self if v != fields[n].get_default(call_default_factory=True)}
 
@@ -229,7 +228,7 @@ class Settings(BaseModel):
             raise ConfigError(f"{variable} stands for {error}") from None
 
     def part(self, kind: type[Config], *, without: Collection[str] = ()) -> Config:
-        """Those of the stated settings that another class has, as one of its instances."""
+        """An instance of ``kind`` with the stated settings that both classes have."""
         names = kind.model_fields.keys() - without
         values = {name: value for name, value in self.stated().items() if name in names}
         return cast(Config, kind.model_construct(**values))

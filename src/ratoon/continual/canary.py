@@ -28,16 +28,16 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 OVERLAP = timedelta(minutes=5)
-"""Each look reaches back behind the last, for slow commits and for other servers' clocks."""
+"""How far each poll overlaps the last, to allow for slow commits and clock skew."""
 
 Answerer = tuple[Arm | None, int]
-"""The arm of a trial, if there was one, and the version."""
+"""Who answered a call: the arm of the A/B test, if one was running, and the version."""
 
 RETRY_SECONDS = 60
 """How long a version that failed to load is left alone, since each attempt holds up the answers."""
 
 LOOK_BACK = timedelta(days=7)
-"""A live version's rewards are held against its predecessor's of this long before."""
+"""How far back the previous version's rewards are read, as the live version's baseline."""
 
 RETRIAL_SHARE = 0.5
 
@@ -53,7 +53,7 @@ class CanaryTrial:
     since: datetime
     test: CanaryTest
     is_judged: Mapping[Answerer, bool]
-    """True for the side that the verdict is about, and false for its rival. No other counts."""
+    """True for the side under test, and false for its baseline. Other calls are ignored."""
     _counted: set[str] = field(default_factory=set)
     _read_up_to: datetime | None = None
 
@@ -61,7 +61,7 @@ class CanaryTrial:
         await asyncio.to_thread(self._count)
 
     def in_words(self, judged: str) -> str:
-        """Once it is over."""
+        """The result of a finished trial, where ``judged`` names the side under test."""
         test = self.test
         if test.verdict == "inconclusive":
             return f"{judged} was not measurably better by the end. {test.missing or ''}".strip()
@@ -69,7 +69,6 @@ class CanaryTrial:
         return f"{judged} did {test.verdict}: {figure}. {test.caveat}".strip()
 
     def evidence(self, against: int) -> dict[str, Any]:
-        """As the registry keeps it."""
         summary = self.test.summary()
         users = summary["live"]["users"] + summary["canary"]["users"]
         heading = {"role": "canary", "suite": None, "against": against, "metric": "mean reward"}
@@ -88,7 +87,7 @@ class CanaryTrial:
 
 @asynccontextmanager
 async def upstream_service(config: ServeConfig, store: Store) -> AsyncIterator[Service]:
-    """The registry has no part in it, so a canary's verdict lasts as long as the server does."""
+    """Proxy an upstream server. No registry is used, so a canary's verdict is lost on restart."""
     upstream = Upstream(config.upstream or "", read_token(KEY_VARIABLE), config.remote_timeout)
     async with aclosing(upstream):
         live = Contender(UpstreamModel(upstream, config.model), config.model or "upstream")
@@ -120,7 +119,7 @@ async def _judge(trial: CanaryTrial, router: Router) -> None:
 
 @asynccontextmanager
 async def local_service(config: ServeConfig, store: Store) -> AsyncIterator[Service]:
-    """A client may also ask for the base model's name, and so needs no change."""
+    """Serve local weights, also under the base model's name, so that clients need no change."""
     from ratoon.serve.local import Weights  # it loads torch, which a proxy does not need
 
     model = config.model or (None if config.adapter else store.registry.base(config.name))
@@ -134,10 +133,10 @@ async def local_service(config: ServeConfig, store: Store) -> AsyncIterator[Serv
 
 
 class _Follower:
-    """Keeps a router's lineup as the registry has it, and ends the canary's trial there.
+    """Keeps the router's versions in step with the registry, and records canary verdicts there.
 
-    A version is loaded before it gets a request, and unloaded after its last. If a live version
-    earns less than the one before did, the two are tried side by side, and the loser goes.
+    A version is loaded before its first request, and unloaded after its last. If the live version
+    earns less than its predecessor did, the two are A/B tested, and it is rolled back if worse.
     """
 
     def __init__(self, config: ServeConfig, store: Store, weights: "Weights") -> None:
@@ -211,7 +210,7 @@ class _Follower:
             details = {"reasons": [reason], "evidence": [trial.evidence(self._previous)]}
             await asyncio.to_thread(self._store.registry.rollback, self._name, details, ends=state)
             logger.warning("%s It is rolled back.", reason)
-        else:  # the traffic may have changed meanwhile, so only a draw can tell
+        else:  # the traffic may have changed meanwhile, so only an A/B test can tell
             rival = await self._load(self._previous)
             self._router.lineup = Lineup(lineup.live, rival, RETRIAL_SHARE, f"again {state.live}")
             arms: _Arms = {("canary", self._previous): False, ("live", state.live): True}

@@ -34,7 +34,7 @@ class Batch:
     ids: list[str] = field(default_factory=list)
     windows: list[str] = field(default_factory=list)
     is_full: bool = False
-    """Waiting would add nothing to it."""
+    """Whether the batch has reached ``max_trajectories``, so waiting would add nothing."""
 
     def shortfall(self, needed: int) -> str:
         others = f"; {describe_reasons(self.left_out)}" if self.left_out else ""
@@ -83,7 +83,7 @@ class Inbox:
         return batch
 
     def sound(self, ids: Collection[str], renderer: Renderer) -> set[str]:
-        """Those of the ids that can be read and rendered, so that one cannot spoil a round."""
+        """The ids that can be read and rendered, so that a bad record cannot fail a round."""
         calls_of, kept = chosen_calls(self._config), set()
         for item in self._source.read(set(ids)):
             if isinstance(item, DataError):
@@ -104,7 +104,7 @@ class Inbox:
         return all(entry.served_by for entry in entries if entry.id in ids)
 
     def _entries(self, since: datetime | None, others: Counter[str]) -> Iterator[Entry]:
-        """This model's. The calls of other models are only counted."""
+        """Yield this model's entries, and count other models' calls in ``others``."""
         name = self._config.served_by or self._config.name
         for entry in self._source.entries(since):
             if isinstance(entry, DataError):
@@ -115,7 +115,7 @@ class Inbox:
                 others[f"captured under --name {entry.served_by}"] += 1
 
     def _open_windows(self, entries: Sequence[Entry]) -> dict[str, str]:
-        """Each with what keeps it open."""
+        """The ids of the windows that are still open, each with the reason."""
         config = self._config
         quiet_since = datetime.now(UTC) - timedelta(minutes=config.quiet_minutes)
         busy = {entry.window_id for entry in entries if entry.start and entry.start > quiet_since}
@@ -136,7 +136,7 @@ def _group(entry: Entry) -> tuple[str, str | None]:
 
 
 def _fill(batch: Batch, windows: Sequence[Window], limit: int) -> None:
-    """A logged group is never parted, so the first is taken even if it is beyond the limit."""
+    """Add windows up to ``limit``. Imported groups are never split, so the first may exceed it."""
     for window in windows:
         members, room = window.ready + window.evaluation, limit - len(batch.ids)
         batch.is_full = len(members) >= room

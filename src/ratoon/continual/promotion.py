@@ -1,4 +1,4 @@
-"""Holding a candidate against the live version, and recording what follows."""
+"""Comparing a candidate with the live version, and recording the decision in the registry."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -33,7 +33,7 @@ from ratoon.training.settings import TrainConfig
 logger = logging.getLogger(__name__)
 
 CANARY_SHARE = 0.1
-"""For a candidate that was tested only on recorded answers, and so must yet give its own."""
+"""The default canary share for a candidate that was tested only on recorded answers."""
 
 _ROUNDING = 1e-9
 
@@ -229,7 +229,7 @@ def promote_on(
 
 
 def _tries(history: Sequence[Change]) -> int:
-    """How many candidates have been judged against the live version since it became that."""
+    """How many candidates have been tested since the live version last changed."""
     tries = 0
     for change in history:
         is_try = any(found["role"] == "main" for found in change.details.get("evidence", ()))
@@ -240,7 +240,7 @@ def _tries(history: Sequence[Change]) -> int:
 def _objections(
     found: CompareResult, gain: Comparison, max_format_drop: float, role: str
 ) -> Iterator[str]:
-    """What one comparison, of the live version with a candidate, holds against the candidate."""
+    """The reasons for declining the candidate that one comparison with the live version gives."""
     before, after = found.a.evaluation, found.b.evaluation
     if role == "guard":
         passes = gain.gain.interval is not None and gain.verdict != "worse"
@@ -291,7 +291,7 @@ def _register(store: Store, name: str, candidate: Candidate) -> Version:
 
 
 def _unfit(eval_set: EvalSet[Any] | None, candidate: Weights) -> Iterator[str]:
-    """Why the main test could show nothing, however it turned out."""
+    """Reasons why the main test cannot count as evidence, whatever its result."""
     if eval_set is None:
         yield "It was not compared with the live version."
     elif seen := count_trained_on(

@@ -48,11 +48,10 @@ from ratoon.training.run import Run
 logger = logging.getLogger(__name__)
 
 _STATES = {"promote": "promoted", "canary": "canary", "decline": "declined", "none": "declined"}
-
 _FIGURES = ("suite", "metric", "difference", "interval", "verdict", "n")
 
 MAX_RESTARTS = 5
-"""Without a new checkpoint, after which the round itself is taken to be at fault."""
+"""A round fails after this many restarts without a new checkpoint."""
 
 
 class Decision(NamedTuple):
@@ -70,9 +69,9 @@ def check_suites(config: WatchConfig) -> None:
 
 
 def decide(config: WatchConfig, plan: Plan, number: int, context: BuildContext) -> Decision:
-    """Hold a finished run against the live version, on the suite or else on its own test.
+    """Compare a finished run with the live version, on the suite or else on its own test.
 
-    All rounds share one chance of error, so the round's ``number`` decides how strict that is.
+    All rounds share one false-positive budget, so a higher ``number`` gets a stricter test.
     """
     eval_set = load_suite(config.suite, config, context) if config.suite else _own_eval_set(plan)
     candidate = read_candidate(Path(plan.config.output or ""))
@@ -80,7 +79,7 @@ def decide(config: WatchConfig, plan: Plan, number: int, context: BuildContext) 
 
 
 def recorded_decision(registry: Registry, current: Round) -> Decision | None:
-    """What the registry has decided already, if a watcher died before it could note it."""
+    """The registry's decision on the round, if a watcher died before writing it to the ledger."""
     source = str(RunFolder(Path(current.details["output"])).weights(lora=True))
     own = {v.number for v in registry.versions(current.name) if v.details.get("source") == source}
     changes = (change for change in registry.history(current.name) if change.version in own)
@@ -103,12 +102,15 @@ def _decision(result: PromoteResult) -> Decision:
 
 
 class Rounds:
-    """Everything that must outlive a crash is in the store's ledger, or in a run's folder."""
+    """Runs one model's rounds. State is in the ledger and the run folders, to survive a crash.
+
+    A round's checkpoints are removed once it has been judged.
+    """
 
     def __init__(self, config: WatchConfig, store: Store, inbox: Inbox, progress: Progress) -> None:
         self.name, self.inbox = config.name, inbox
         self._config, self._store, self._progress = config, store, progress
-        self._in_hand = 0
+        self._working_on = 0
         self._unusable: tuple[list[str], str] = [], ""
 
     def advance(self) -> Round | str:
@@ -193,14 +195,14 @@ class Rounds:
             if restarts >= MAX_RESTARTS:
                 reason = f"It was restarted {restarts} times, and came no further."
                 return self._fail(current, reason)
-            restarts += self._in_hand != current.number  # not for an outage that this one outlived
+            restarts += self._working_on != current.number  # a retry after an outage is free
             details = {"restarts": restarts, "checkpoint": reached} | heartbeat()
             logger.info("%s: round %d goes on.", self.name, current.number)
             return self._work(self._store.ledger.advance(current, current.state, details), loop)
 
     def _work(self, current: Round, loop: EventLoop, run: Run | None = None) -> Round:
-        """Train and decide. A signal or an outage leaves the round open, and all else ends it."""
-        self._in_hand = current.number
+        """Train and decide. A signal or an outage leaves the round open; other errors fail it."""
+        self._working_on = current.number
         try:
             with heartbeats(self._store.ledger, current):
                 run = run or self._reopen(current, loop)
@@ -213,8 +215,8 @@ class Rounds:
             raise RunInterruptedError(f"{stopped} The same command goes on with it.") from None
         except (StoreError, ServiceError, OSError):
             raise
-        except ModelError:  # a judge or the hub may be away, but it may also be the round's fault
-            self._in_hand = 0
+        except ModelError:  # may be an outage or the round's fault, so it counts as a restart
+            self._working_on = 0
             raise
         except Exception as error:
             return self._fail(current, describe(error))

@@ -1,4 +1,4 @@
-"""The models that a watcher trains, their settings, and the lease on a round in hand."""
+"""The settings of the models that a watcher trains, and the locks and leases on their rounds."""
 
 import socket
 import threading
@@ -25,7 +25,7 @@ from ratoon.training.defaults import with_mode_defaults
 from ratoon.training.settings import TrainConfig
 
 _LEAST_TEST = 400
-"""For rewards of no stated range, whose verdict takes more problems with every round."""
+"""The minimum test size for rewards of unknown range. Later rounds may need more."""
 
 
 HEARTBEAT_SECONDS = 30.0
@@ -62,7 +62,7 @@ def round_config(config: WatchConfig, registry: Registry, parent: int, number: i
 
 
 def resumed_config(config: WatchConfig) -> TrainConfig:
-    """A run that has begun keeps its own settings, but they hold no objects and no passwords."""
+    """What a resume must be given again: the Python objects and passwords that are not saved."""
     given_again = {"task", "reward", *config.marked(Mark.SECRET)}
     return config.part(TrainConfig, without=TrainConfig.model_fields.keys() - given_again)
 
@@ -95,7 +95,10 @@ def heartbeat() -> dict[str, Any]:
 
 
 def check_abandoned(current: Round) -> None:
-    """Raise `ConflictError` if the round is another machine's, which was heard of lately."""
+    """Raise `ConflictError` if another machine holds the round and its lease has not expired.
+
+    This has been tested only with two host names on one machine.
+    """
     host, last = current.details["host"], current.details["heartbeat"]
     if host != socket.gethostname() and time.time() - last < LEASE_SECONDS:
         raise ConflictError(f"A watcher on {host} is at work on round {current.number}.")
@@ -103,7 +106,7 @@ def check_abandoned(current: Round) -> None:
 
 @contextmanager
 def locked(run: Path) -> Iterator[None]:
-    """On this machine a file lock decides, which the system frees when its process dies."""
+    """Exclude other watchers on this machine, by a file lock that dies with its process."""
     try:
         lock = FileLock(run.parent / ".watch" / f"{run.name}.lock").acquire(blocking=False)
     except Timeout:

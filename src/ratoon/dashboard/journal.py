@@ -25,7 +25,7 @@ GROUPS_AT_ONCE = 16
 
 
 class Place(NamedTuple):
-    """What the lines of both files are in the order of."""
+    """The (step, group) key by which both files are sorted."""
 
     step: float
     group: int = 0
@@ -163,7 +163,7 @@ class Group:
 
     @property
     def prompt(self) -> list[Message]:
-        """What all begin with, short of the last message of any. A failure may have none."""
+        """The messages that all rollouts begin with, excluding any rollout's last message."""
         said = [rollout.messages[:-1] for rollout in self.rollouts if rollout.messages]
         shared = []
         for first, *others in zip(*said, strict=False):
@@ -191,7 +191,7 @@ class Group:
 
 @dataclass(frozen=True)
 class Surroundings:
-    """A group's place in a run, the groups beside it, and the ways on from there."""
+    """A group's position in a run, its neighbouring groups, and the navigation links."""
 
     place: Place
     groups: dict[int, Group]
@@ -201,7 +201,7 @@ class Surroundings:
 
 
 def surroundings(path: Path, wanted: Place) -> Surroundings | None:
-    """Those of the first group at a place or after it, or else of the last group, if any."""
+    """The surroundings of the first group at or after ``wanted``, or else of the last group."""
     lines = SortedLines(path)
     if not (nearest := lines.first(wanted) or lines.before(END)):
         return None

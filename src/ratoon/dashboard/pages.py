@@ -21,7 +21,6 @@ _MARGIN = 4.0
 T = TypeVar("T")
 
 PAGE_SIZE = 20
-
 MAX_TEXT_CHARS = 20_000
 
 PageNumber = Annotated[int, Field(ge=1)]

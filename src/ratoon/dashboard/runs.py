@@ -23,7 +23,7 @@ from ratoon.training.settings import TrainConfig
 MAX_DEPTH = 3
 
 IDLE_SECONDS = 600
-"""A run's lock would say whether it is alive, but to try it could turn away a resume."""
+"""A run with no writes for this long is idle. Probing its lock instead could block a resume."""
 
 Status = Literal["training", "idle", "finished", "damaged"]
 
@@ -150,7 +150,7 @@ def _written(folder: Path) -> float:
 
 @lru_cache(256)
 def _finding(folder: RunFolder, tested: tuple[tuple[str, float], ...]) -> Finding | None:
-    """From the evaluations of these stages, whose times keep the cache true."""
+    """Summarise the tested stages. The files' times are in ``tested`` to invalidate the cache."""
     if len(tested) < 2:
         return None
     results: dict[str, Evaluation] = {

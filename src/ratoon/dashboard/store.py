@@ -34,7 +34,7 @@ class ModelPages:
     router: Router
 
     def windows(self, page: PageNumber = 1) -> Page:
-        """What `ratoon windows` would list, with a window's scenarios in one row."""
+        """What `ratoon windows` lists, a row per window. Each call scans all trajectories."""
         found = select(self.store.entries(), LogsConfig(), None)
         scenarios, rounds = defaultdict(list), defaultdict(list)
         for window in reversed(found):
@@ -141,7 +141,7 @@ class Outline:
 
 
 class EvidencePages:
-    """Evidence never changes, so what a suite's evaluations add up to is kept until the next."""
+    """Stored evaluations never change, so a suite's pages are cached until it gets a new one."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -203,7 +203,7 @@ def _outline(past: History) -> Outline:
 
 
 def _suite(past: History, page: int) -> Page:
-    """It holds no trials, so that it can be cached."""
+    """A suite's page. It holds no trials, so that it is small enough to cache."""
     paged = Paged(range(len(past.runs), 0, -1), page)
     rows = [
         {

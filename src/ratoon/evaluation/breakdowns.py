@@ -16,11 +16,8 @@ from ratoon.evaluation.statistics import Estimate, Observation, estimate, ratio
 from ratoon.tasks.dataset import fields_of, named_in
 
 UNNAMED = "(none)"
-
 MAX_MATRIX_LABELS = 7
-
 MAX_PAIRS = 10
-
 SHARES_ANSWERED = (1.0, 0.95, 0.9, 0.8, 0.7, 0.5)
 
 Table = list[list[str]]
@@ -107,7 +104,7 @@ def _gain(before: Evaluation, part: Evaluation) -> str:
 
 
 class Coverage(NamedTuple):
-    """What comes of answering only where the model's probability reaches a threshold."""
+    """The accuracy when the model answers only if its probability reaches a threshold."""
 
     threshold: float
     answered: float
@@ -137,7 +134,7 @@ def coverage(evaluation: Evaluation) -> list[Coverage]:
 
 
 def label_tables(evaluation: Evaluation) -> dict[str, Table]:
-    """By their titles, those that the evaluation has the figures for."""
+    """The confusion and coverage tables that apply to the evaluation, by title."""
     tables, matrix = {}, evaluation.confusion
     if 0 < len(matrix) <= MAX_MATRIX_LABELS:
         tables["What the model chose"] = [
@@ -173,7 +170,8 @@ class Standing:
     over_wait: Estimate
     """Paired, problem by problem."""
     share_of_informed: Estimate | None
-    """Of what ``informed`` gains over waiting, unless that is not measurably above zero."""
+    """The policy's gain over waiting as a share of ``informed``'s, if that is measurably above 0.
+    """
 
     @property
     def share_in_words(self) -> str:

@@ -59,7 +59,6 @@ class Plots:
                 curves[key] = _thinned(curves[key])
 
     def charts(self) -> dict[str, list[Chart]]:
-        """Those of each stage."""
         return {
             stage: [
                 chart(self._title(stage, key), curves[key])
@@ -95,7 +94,7 @@ def chart(title: str, series: Sequence[_Point]) -> Chart:
 
 
 def _thinned(series: Sequence[_Point]) -> list[_Point]:
-    """Its ends, and the lowest and the highest point of each span of steps, so no spike is lost."""
+    """Downsample to the ends and each span's lowest and highest points, so no spike is lost."""
     if len(series) <= MAX_POINTS:
         return list(series)
     first, *middle, last = series

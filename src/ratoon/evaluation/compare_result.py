@@ -17,7 +17,7 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class Latency:
-    """Seconds for a reply. A model in this process answers in batches, whose time is shared out."""
+    """Seconds per reply. For a local model, a batch's time is divided among its replies."""
 
     median: float
     p95: float
@@ -29,8 +29,6 @@ class Latency:
 
 @dataclass(frozen=True)
 class SideResult:
-    """How one side did."""
-
     name: str
     model: str
     evaluation: Evaluation
@@ -95,7 +93,7 @@ class CompareResult:
 
     @property
     def needed(self) -> int | None:
-        """About how many problems in all would settle an open comparison."""
+        """About how many problems in total would settle an inconclusive comparison."""
         return self.match.comparison.needed
 
     @property

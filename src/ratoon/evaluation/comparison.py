@@ -27,7 +27,7 @@ from ratoon.evaluation.verdicts import (
 )
 
 POWER = 0.8
-"""The chance of a verdict that `Comparison.needed` plans for."""
+"""The statistical power that `Comparison.needed` plans for."""
 
 _TOO_MANY = 1_000_000
 
@@ -47,7 +47,7 @@ class Comparison:
     n: int
     """The problems on which both have a score."""
     missing: str = ""
-    """A sentence on what a verdict would take, or on what one without a range leaves open."""
+    """A sentence on what a verdict would need, or the caveat for scores of unknown range."""
     needed: int | None = None
     """About how many problems in all would settle it, if the gain is real and any number would."""
 
@@ -96,7 +96,7 @@ class Match:
 
     @property
     def format_difference(self) -> Estimate | None:
-        """Of the shares of replies in the task's format, if it has one."""
+        """B's share of replies in the task's format minus A's, if the task has a format."""
         changes = [
             Observation(new.valid - old.valid, cluster=new.family)
             for old, new in zip(self.a.trials, self.b.trials, strict=True)
@@ -197,7 +197,10 @@ class _Table:
         self.range = self._stated if low - slack <= min(seen) <= max(seen) <= high + slack else None
 
     def gains(self, penalised: int = 0) -> list[Observation]:
-        """Where all have a value, once the failures with a factor of that sign are the worst."""
+        """Each rollout's gain, skipping rollouts with a failure.
+
+        A failure on a side whose factor has the sign of ``penalised`` gets the worst score instead.
+        """
         sign = direction(self._last.metric)
         worst = (self.range or self._seen)[sign < 0]
         gains = []

@@ -27,7 +27,6 @@ FORMAT_VERSION = 1
 Row = dict[str, Any]
 
 _THRESHOLDS = {"success_at": 0.7, "failure_below": 0.3}
-
 _THRESHOLDS_OF_PROFIT = {"success_at": math.ulp(0), "failure_below": 0.0}
 
 
@@ -43,8 +42,6 @@ class Sorting:
 
 @dataclass(frozen=True)
 class Dump:
-    """What was written."""
-
     folder: Path
     sorting: Sorting
     rows: dict[str, int]
@@ -110,7 +107,7 @@ def _rollout(episode: Episode, trial: Trial) -> Row:
 
 
 def _sample(rows: Sequence[Row], share: float) -> list[Row]:
-    """The same places every time, so that two dumps of a suite can be read side by side."""
+    """Pick the same indices every time, so that two dumps of a suite line up."""
     rng = random.Random(derive_seed("dump", len(rows)))
     chosen = rng.sample(range(len(rows)), math.ceil(round(share * len(rows), 9)))
     return [rows[index] for index in sorted(chosen)]
@@ -127,7 +124,7 @@ def _pairs(
 
 
 def _pair(better: Episode, worse: Episode) -> Row | None:
-    """The turn at which two rollouts part. The reader refuses it unless both are answers."""
+    """A preference row from the first message that differs. `_usable` drops it if not a reply."""
     turns = enumerate(zip(better.messages, worse.messages, strict=False))
     index = next((index for index, (one, other) in turns if one != other), None)
     if not index or better.cut_off:

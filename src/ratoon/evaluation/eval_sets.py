@@ -42,12 +42,11 @@ class EvalSet(Generic[Config]):
     config: Config
     """Resolved: its sampling settings are the suite's, or else the given ones or the task's."""
     task: Task
-    """Plays and scores the problems. That of a saved suite lists none itself."""
+    """Plays and scores the problems. For a saved suite, the task has no problems of its own."""
     problems: Sequence[Problem]
     seed: int
 
     def evaluator(self, player: Plays) -> Evaluator:
-        """Ready to score a player of the task."""
         samples, stated = self.config.samples, self.config.reward_range
         return Evaluator(player, self.problems, self.seed, samples, reward_range=stated)
 
@@ -62,7 +61,7 @@ def load_eval_set(config: Config, context: BuildContext) -> EvalSet[Config]:
 
 
 def load_suite(name: str, config: Settings, context: BuildContext) -> EvalSet[EvalSetConfig]:
-    """A saved suite, to be run with another command's settings of the hardware and the template."""
+    """Load a saved suite, with the model, hardware and template settings of ``config``."""
     own = config.part(EvalSetConfig, without=FIXED).model_copy(update={"suite": name})
     return load_eval_set(own, BuildContext(context.loop, context.progress))
 

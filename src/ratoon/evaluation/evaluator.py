@@ -1,4 +1,4 @@
-"""Scoring a policy on fixed problems, by its own answers or by its chances of recorded ones."""
+"""Scoring a policy on fixed problems, by sampling or by its likelihood of recorded answers."""
 
 import logging
 import math
@@ -26,14 +26,13 @@ from ratoon.rollout.replay import demonstrate, replay
 logger = logging.getLogger(__name__)
 
 Choice = list[tuple[float, float]]
-"""Alternatives, each as its log-probability and its standing."""
+"""Candidate answers, each as (log-probability, share of the other episodes that it beat)."""
 
 BATCH = 100
-
 SAMPLE_ANSWERS = 4
 
 RECORDED_METRICS = {"loss per token": demonstrate, "preference": replay}
-"""The metrics that score recorded answers, and what renders those."""
+"""The metrics that score recorded answers, each with the function that tokenizes them."""
 
 
 def loss_per_token(group: Group, logprobs: Mapping[Turn, Logprobs]) -> Trial:
@@ -43,10 +42,10 @@ def loss_per_token(group: Group, logprobs: Mapping[Turn, Logprobs]) -> Trial:
 
 
 def preference(group: Group, logprobs: Mapping[Turn, Logprobs]) -> Trial:
-    """The mean standing of the answer that the model would give, were it held to recorded ones.
+    """The expected standing of the model's answer, if it had to pick among the recorded ones.
 
-    An episode's standing is the share of the others that it beat. With one better and one worse
-    answer, the score is thus the chance of the better.
+    An episode's standing is the share of the other episodes that it beat. For a simple pair, the
+    score is thus the probability of picking the better answer.
     """
     rewards = [episode.reward or 0.0 for episode in group.episodes]
     ranked = [
@@ -87,7 +86,7 @@ def _among_answers(
 def _among_episodes(
     ranked: Sequence[tuple[Episode, float]], logprobs: Mapping[Turn, Logprobs]
 ) -> Choice:
-    """Answers to different prompts count as if of one length, or the shortest would always win."""
+    """Compare answers to different prompts, normalised for length so the shortest cannot win."""
     length = fmean(len(turn.tokens) for episode, _ in ranked for turn in episode.turns)
     return [
         (length * fmean(value for turn in episode.turns for value in logprobs[turn]), standing)
@@ -100,12 +99,12 @@ class HasRoles(Protocol):
     """A task that draws a problem's archetype each time that it is played."""
 
     def draw_archetype(self, problem: Problem) -> str | None:
-        """The one that the problem's seed decides."""
+        """The archetype that the problem's seed selects."""
 
 
 @dataclass(frozen=True)
 class Evaluator:
-    """Problems that meet the same randomness every time, so that two results can be paired."""
+    """Scores a player on fixed problems and seeds, so that two evaluations can be paired."""
 
     player: Plays
     problems: Sequence[Problem]
@@ -160,7 +159,7 @@ class Evaluator:
 
     @cached_property
     def _recorded(self) -> list[Group]:
-        """What is read in place of playing, if the metric is one of those."""
+        """The tokenized recorded answers, or an empty list if the metric samples answers."""
         if not (render := RECORDED_METRICS.get(self.player.task.metric)):
             return []
         assert isinstance(self.player, Player)

@@ -1,4 +1,4 @@
-"""What a run has to show for itself."""
+"""A run's test results before and after each stage, with their tables and summaries."""
 
 from dataclasses import asdict, dataclass
 from itertools import pairwise
@@ -46,7 +46,7 @@ class Evidence:
 
     @property
     def conclusion(self) -> str:
-        """The result, and what an open one lacks."""
+        """The result in words, with what it would take to settle an inconclusive one."""
         overall, last = self.overall, self.last
         result = (
             f"{overall.in_words.capitalize()}: {last.metric} went from "

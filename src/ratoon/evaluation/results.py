@@ -21,7 +21,7 @@ _SHARES = ("accuracy", "balanced accuracy", "preference")
 
 @dataclass(frozen=True)
 class Trial:
-    """One problem's part in an evaluation, or that of one of its several rollouts."""
+    """The result of one rollout of one problem in an evaluation."""
 
     problem: str
     value: float | None
@@ -42,7 +42,7 @@ class Trial:
     archetype: str | None = None
     probability: float | None = None
     unrelated: bool = False
-    """Its value sets answers to different prompts against each other, so no verdict counts it."""
+    """The value compares answers to different prompts, so verdicts ignore it."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Evaluation:
 
     @property
     def range(self) -> Range | None:
-        """That of the values, if it is known."""
+        """The possible range of a trial's value, if known."""
         return (0.0, 1.0) if self.metric in _SHARES else self.reward_range
 
     @cached_property
@@ -147,7 +147,6 @@ class Evaluation:
         return f"{self.format(estimate.value, sign)} ({ends or 'no interval'})"
 
     def record(self) -> dict[str, Any]:
-        """As it is stored."""
         trials = [vars(trial) for trial in self.trials]
         return {"metric": self.metric, "reward_range": self.reward_range, "trials": trials}
 

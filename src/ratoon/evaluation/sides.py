@@ -34,9 +34,7 @@ from ratoon.store.store import Store
 logger = logging.getLogger(__name__)
 
 BASE_OF_THE_OTHER = "base"
-
 _BARE_ADDRESS = re.compile(r"[\w.-]+:[0-9]+(/|#|$)")
-
 _SETTINGS_KEPT = EvalSetConfig.model_fields.keys() - {"model", "adapter", "database_url"}
 
 
@@ -57,7 +55,7 @@ class Served:
     name: str
     url: str
     model: str
-    """Empty for the only one there."""
+    """Empty if the endpoint's only model is meant."""
 
 
 Side = Weights | Served
@@ -112,7 +110,7 @@ def _find(name: str, model: str | None, store: StoreConfig) -> Side:
 
 
 def _check_is_folder(name: str) -> None:
-    """A mistyped run looks like a hub name, and beside ``base`` no hub name is of use."""
+    """Catch a mistyped run folder, which would be taken for a hub name, opposite ``base``."""
     if not Path(name).is_dir():
         raise ConfigError(
             f"There is no folder {name}. If it is a model on the hub, it has no adapter, so give "
@@ -131,7 +129,7 @@ def _address(url: str) -> Address:
 
 
 class SideScorer:
-    """Scores sides in turn. It holds one base model at a time, and reads a shared one once."""
+    """Scores sides in turn, with one base model in memory, which is reused if both share it."""
 
     def __init__(
         self, eval_set: EvalSet[Any], concurrency: int, loop: EventLoop, progress: Progress
@@ -150,7 +148,7 @@ class SideScorer:
         return self._prepare_weights(letter, side)
 
     def leave_out_trained(self) -> None:
-        """Spare every side the problems that any of them was trained on."""
+        """Drop the problems that any side was trained on."""
         problems, warnings = unseen(self._eval_set.problems, self._trained_on)
         self._eval_set = replace(self._eval_set, problems=problems)
         for warning in warnings:
@@ -220,7 +218,7 @@ class SideScorer:
 
 
 class _Timed:
-    """A `Sampler` that shares out the time of each batch among its answers."""
+    """A `Sampler` that records latency, dividing each batch's time among its answers."""
 
     def __init__(self, sampler: Sampler) -> None:
         self.context_length, self.logprobs = sampler.context_length, sampler.logprobs
@@ -251,8 +249,8 @@ def compare_on(
     """Score both sides, and keep the result. The set's own model and adapter play no part.
 
     Args:
-        unseen_only: Leave out what either side was trained on, as a search for a gain must. One
-            for harm keeps it, since training on a prompt can also spoil the answer.
+        unseen_only: Drop problems that either side was trained on, as a test for a gain must.
+            A regression check keeps them, since training on a prompt can also spoil the answer.
 
     Raises:
         DataError: That leaves no problem.

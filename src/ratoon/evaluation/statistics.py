@@ -12,7 +12,7 @@ from scipy.special import ndtri, stdtrit
 QUANTILE = 0.975
 
 MIN_CLUSTERS = 6
-"""The fewest that can pass a sign test. Five all fall on one side by chance once in 16 times."""
+"""The fewest clusters that can pass a sign test: five agree by chance once in 16 times."""
 
 
 @dataclass(frozen=True)
@@ -122,20 +122,20 @@ class _Stratum:
 
     @property
     def residuals(self) -> np.ndarray:
-        """How far each cluster pulls the mean."""
+        """Each cluster's weighted deviation from the mean."""
         return np.asarray(self.weights / self.weights.sum() * (self.values - self.mean))
 
     @property
     def effective_size(self) -> float:
-        """The number of equally heavy clusters that would tell as much."""
+        """Kish's effective sample size."""
         return float(self.weights.sum() ** 2 / (self.weights**2).sum())
 
     @property
     def variance(self) -> float:
-        """That of the mean.
+        """The variance of the mean.
 
-        A heavy cluster draws the mean towards itself and so hides its own spread, which is made
-        up for as Bell and McCaffrey do. With equal weights, that is Bessel's correction.
+        A heavy cluster pulls the mean towards itself and so understates its residual. Bell and
+        McCaffrey's correction makes up for that. With equal weights, it is Bessel's correction.
         """
         shares = self.weights / self.weights.sum()
         others = (shares**2).sum() - shares**2

@@ -22,9 +22,7 @@ from ratoon.store.store import Store
 from ratoon.tasks.builder import SavedProblems
 
 FORMAT_VERSION = 1
-
 TREND_RUNS = 5
-
 _TRENDS = {"better": "improving", "worse": "declining", "inconclusive": "no measurable trend"}
 
 
@@ -35,13 +33,13 @@ class SavedSuite(SavedProblems):
     name: str
     seed: int
     settings: dict[str, Any]
-    """Those that it fixes, as it was saved with them."""
+    """The settings that the suite fixes."""
     code: tuple[str, ...]
     """A fingerprint of the task's code, and then one of each reward's."""
     from_python: bool
-    """Whether any of that code was given as an object, which no file name leads back to."""
+    """Whether any of that code was passed as a Python object, and so cannot be reloaded."""
     rules: str
-    """A fingerprint of the archetypes that score it, and of what the simulator makes of it."""
+    """A fingerprint of the scoring archetypes and of the simulator's behaviour on the problems."""
     release: str
     """The version of Ratoon that saved it."""
     version: int = FORMAT_VERSION
@@ -102,8 +100,6 @@ def _survives_json(value: Mapping[str, Any]) -> bool:
 
 @dataclass(frozen=True)
 class SuiteRun:
-    """One stored evaluation."""
-
     id: int
     time: datetime
     policy: str
@@ -117,10 +113,10 @@ class SuiteRun:
 
 @dataclass(frozen=True)
 class History:
-    """What a suite is, and its runs, oldest first.
+    """A suite's description and its runs, oldest first.
 
-    A run is listed but held against nothing if its weights were trained on the suite, or if its
-    judge is not that of the last run.
+    A run is left out of comparisons if its weights were trained on the suite, or if its judge
+    differs from the last run's. Trends take the runs in the order scored, whatever their policy.
     """
 
     name: str
@@ -221,12 +217,10 @@ class History:
 
 
 def histories(store: Store) -> list[History]:
-    """That of each suite."""
     return [history(store, name) for name in store.evidence.suite_names()]
 
 
 def history(store: Store, name: str) -> History:
-    """That of one suite."""
     suite = read_suite(store, name)
     runs = tuple(map(_read_run, store.evidence.evaluations(name)))
     return History(name, suite.settings["task"], suite.metric, len(suite.problems), runs)

@@ -1,6 +1,7 @@
-"""Which problems some weights were trained on, so that a score on those is not taken for unseen.
+"""Detecting test problems that a model was trained on.
 
-A question is a conversation's user turns, whatever the replies, the letter case and the spacing.
+Training saves "marks" beside the weights: hashes of its problems and of their questions. A question
+is a conversation's user turns, ignoring the replies, letter case and spacing.
 """
 
 import json
@@ -27,49 +28,50 @@ from ratoon.tasks.logs.task import LogsTask
 logger = logging.getLogger(__name__)
 
 _GREETING, _FOLLOW_UP = 20, 60
-"""In fewer characters, a first or a later turn may be a stock phrase, such as "go on"."""
+"""A first or later turn with fewer characters than this may be a stock phrase, like "go on"."""
 
-_FRAME_SETTINGS, _FRAME_SHARE = 3, 0.25
+_BOILERPLATE_CONTEXTS, _BOILERPLATE_SHARE = 3, 0.25
 
 Turns = tuple[str, ...]
 
 FILE = "trained_on.json"
-
 FORMAT_VERSION = 1
 
 Weights = Path | str | None
-"""An adapter's or a model's folder. A hub name, like nothing, says nothing of its training."""
+"""An adapter's or a model's folder. A hub name or ``None`` has no marks."""
 
 
 def trained_questions(conversations: Iterable[Sequence[Message]]) -> set[str]:
-    """The names of all that training on these conversations answers, at any of their turns."""
-    met = {(_asked(chat), _setting(chat), _told(chat)) for chat in conversations}
-    frames = _frames({(asked, setting) for asked, setting, _ in met})
-    names = _of_questions({asked for asked, _, _ in met} - frames)
-    names -= {_name(frame) for frame in frames}
-    return names | {name for asked, _, told in met if asked in frames for name in _stages(told)}
+    """The hashes of every question that these training conversations answer, at any turn."""
+    met = {(_user_turns(chat), _context(chat), _input_turns(chat)) for chat in conversations}
+    stock = _boilerplate({(asked, setting) for asked, setting, _ in met})
+    names = _of_questions({asked for asked, _, _ in met} - stock)
+    names -= {_hash(turns) for turns in stock}
+    return names | {
+        name for asked, _, told in met if asked in stock for name in _prefix_hashes(told)
+    }
 
 
 def scored_questions(conversation: Sequence[Message], answered: Iterable[Message] = ()) -> set[str]:
-    """The names of what a test asks, which scores the last reply and those to ``answered``."""
-    asked = _asked(conversation)
-    turns = (*asked[-1:], *_asked(answered))
-    return {_name(asked), _name(_told(conversation)), *map(_anywhere, turns)}
+    """The hashes of a test's questions: the whole conversation, its last turn and ``answered``."""
+    asked = _user_turns(conversation)
+    turns = (*asked[-1:], *_user_turns(answered))
+    return {_hash(asked), _hash(_input_turns(conversation)), *map(_standalone_hash, turns)}
 
 
-def _frames(met: set[tuple[Turns, Turns]]) -> set[Turns]:
-    """Words such as "Your move", which fill much of the data while the real question is elsewhere.
+def _boilerplate(met: set[tuple[Turns, Turns]]) -> set[Turns]:
+    """Boilerplate user turns, such as "Your move", that recur in many different contexts.
 
-    That is in the system prompt or in a tool's result, so with these the whole prompt counts.
+    The real question is then in the system prompt or a tool result, so the whole prompt is hashed.
     """
     settings = Counter(asked for asked, _ in met)
-    least = max(_FRAME_SETTINGS, _FRAME_SHARE * len(met))
+    least = max(_BOILERPLATE_CONTEXTS, _BOILERPLATE_SHARE * len(met))
     return {asked for asked, count in settings.items() if count >= least or not asked}
 
 
 def _of_questions(questions: set[Turns]) -> set[str]:
-    """A turn that many conversations share, as a greeting or a worked example, marks no others."""
-    stages = {asked: _stages(asked) for asked in questions}
+    """Hash each question's prefixes, and its single turns unless they are stock phrases."""
+    stages = {asked: _prefix_hashes(asked) for asked in questions}
     continued = {name for names in stages.values() for name in names[:-1]}
     finished = [asked for asked, names in stages.items() if names[-1] not in continued]
     uses = Counter(turn for asked in finished for turn in set(asked))
@@ -77,37 +79,37 @@ def _of_questions(questions: set[Turns]) -> set[str]:
     for asked in finished:
         for index, turn in enumerate(asked):
             if uses[turn] == 1 or len(turn) >= _GREETING:
-                names.add(_name((turn,)))
+                names.add(_hash((turn,)))
             if uses[turn] == 1 and len(turn) >= (_FOLLOW_UP if index else _GREETING):
-                names.add(_anywhere(turn))
+                names.add(_standalone_hash(turn))
     return names
 
 
-def _stages(turns: Turns) -> list[str]:
-    """The name of the conversation as of each turn."""
+def _prefix_hashes(turns: Turns) -> list[str]:
+    """A hash of each prefix of the conversation."""
     return list(accumulate(turns, lambda name, turn: fingerprint([name, turn]), initial=""))[1:]
 
 
-def _name(turns: Turns) -> str:
-    return _stages(turns)[-1] if turns else ""
+def _hash(turns: Turns) -> str:
+    return _prefix_hashes(turns)[-1] if turns else ""
 
 
-def _anywhere(turn: str) -> str:
-    """The name of a turn that is a question by itself, whatever comes before it."""
+def _standalone_hash(turn: str) -> str:
+    """The hash of a turn that is a question by itself, whatever comes before it."""
     return fingerprint(["anywhere", turn])
 
 
-def _asked(messages: Iterable[Message]) -> Turns:
+def _user_turns(messages: Iterable[Message]) -> Turns:
     return tuple(_plain(message) for message in messages if message["role"] == "user")
 
 
-def _told(messages: Iterable[Message]) -> Turns:
+def _input_turns(messages: Iterable[Message]) -> Turns:
     return tuple(_plain(message) for message in messages if message["role"] != "assistant")
 
 
-def _setting(messages: Iterable[Message]) -> Turns:
+def _context(messages: Iterable[Message]) -> Turns:
     """The system prompt and the first result of a tool, so that a long episode counts once."""
-    return _told(message for message in messages if message["role"] != "user")[:2]
+    return _input_turns(message for message in messages if message["role"] != "user")[:2]
 
 
 def _plain(message: Message) -> str:
@@ -121,30 +123,30 @@ def _words(text: str) -> str:
 
 @dataclass(frozen=True)
 class LaterTraffic(Problem):
-    """From the latest of some logs, which stand for the calls to come, repeated prompts and all.
+    """A test problem from the newest logs, which stand in for future traffic.
 
-    So it is not known by the prompts of earlier logs. Saved in a suite, it is a problem as others.
+    Real traffic repeats prompts, so one seen in earlier logs is no leak, except in a saved suite.
     """
 
 
 def mark(problem: Problem) -> str:
-    """A name for the problem and those like it, which gives nothing of its content away."""
+    """A hash of the problem's family, or else of its id and row."""
     return fingerprint(problem.family or [problem.id, problem.row])
 
 
 def held_out_fields(source: str, problem: Problem) -> dict[str, dict[str, str]]:
-    """What a dumped row carries, through any copying, mixing and filtering of its file."""
+    """The fields that tag a dumped row as held out, so that training on it can be detected."""
     return {HELD_OUT: {"source": source, "mark": mark(problem)}}
 
 
 def marks_of(task: Task, trained: Sequence[Problem]) -> set[str]:
-    """Those of a task's training problems, their questions, and what they were dumped from.
+    """The marks of training problems, their questions, and the tests they were dumped from.
 
-    A problem with no content is only its seed, which is another in every test.
+    A problem that is only a seed gets no mark, since tests use other seeds.
     """
     marks = {mark(problem) for problem in trained if problem.family or problem.row}
     marks |= {name for _, name in _dumped(trained)}
-    asked = trained_questions(chat for problem in trained for chat in _taught(problem))
+    asked = trained_questions(chat for problem in trained for chat in _trained_chats(problem))
     if not isinstance(task, LogsTask):
         return marks | asked
     scenarios = {name for problem in trained if (name := fields_of(problem)["scenario_id"])}
@@ -153,7 +155,7 @@ def marks_of(task: Task, trained: Sequence[Problem]) -> set[str]:
 
 
 def as_held_out(task: Task, problems: Sequence[Problem], *, is_fixed: bool) -> Sequence[Problem]:
-    """A task's held-out problems. They are fixed if they were given apart, and not split off."""
+    """Make logs' test problems `LaterTraffic`, unless ``is_fixed``: given as separate data."""
     if is_fixed or not isinstance(task, LogsTask):
         return problems
     return [LaterTraffic(**vars(problem)) for problem in problems]
@@ -230,12 +232,12 @@ def _is_among(problem: Problem, marks: Set[str]) -> bool:
 
 
 def _logged(names: Iterable[str]) -> set[str]:
-    """The names of questions as they are kept where they came from logs."""
+    """Hash questions from logs separately, so that `LaterTraffic` can ignore them."""
     return {fingerprint(["logged", name]) for name in names}
 
 
-def _taught(problem: Problem) -> Iterator[Sequence[Message]]:
-    """The conversations that are known to be trained. A user's task may ask anything of a row."""
+def _trained_chats(problem: Problem) -> Iterator[Sequence[Message]]:
+    """The conversations known to be trained on. A custom task's prompts cannot be known."""
     yield from _recorded(problem)
     if "messages" in problem.row and problem.demonstration:
         yield problem.demonstration.messages
@@ -248,7 +250,7 @@ def _recorded(problem: Problem) -> Iterator[Sequence[Message]]:
 
 
 def _prompt(problem: Problem) -> Sequence[Message]:
-    """What a row asks. That of a user's task may hold no prompt, and is then known by its mark."""
+    """A row's prompt. A custom task's row may have none, and is then matched by `mark` alone."""
     if isinstance(messages := problem.row.get("messages"), tuple) and all(map(_is_turn, messages)):
         return messages
     fields = {str(k): v for k, v in problem.row.items() if isinstance(v, str | list)}

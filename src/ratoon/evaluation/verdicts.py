@@ -1,11 +1,9 @@
-"""The test of a mean behind every verdict, and its form that can be read again and again.
+"""The hypothesis test of a mean behind every verdict, and its sequential form for canaries.
 
-It is Gaffke's test for bounded values (2005), whose interval is that of Learned-Miller and Thomas
-(2019). One made-up observation at the bound stands for the worst that the sample may have missed.
-The evidence against a mean is then what the best constant bet against it would have won, as in
-Waudby-Smith and Ramdas's tests. For right-or-wrong values it gives Clopper and Pearson's interval.
-
-It runs the test of the mean at fixed points, and shares its chance of error out among them.
+It is Gaffke's test for bounded values (2005), with the interval of Learned-Miller and Thomas
+(2019). One pseudo-observation at the bound stands for the worst case that the sample may have
+missed. The statistic is the log-wealth of the best constant bet against the null mean, as in
+Waudby-Smith and Ramdas's tests. For binary values it gives the Clopper-Pearson interval.
 """
 
 import math
@@ -28,12 +26,11 @@ LEVEL = 0.025
 RARE = 0.02
 """Without a known range, a verdict must rule out unseen outcomes on this share of problems."""
 
-_BEYOND_THE_SEEN = 1.25
-
-_NEAR = 1e-12
+_RANGE_MARGIN = 1.25
+_EPSILON = 1e-12
 
 LOOKS = tuple(round(12 * 2 ** (look / 2)) for look in range(16))
-"""The numbers of the canary's rewards at which it is tested. It ends at the last."""
+"""The counts of canary rewards at which `CanaryTest` tests. They share its error rate equally."""
 
 
 def verdict_of(interval: Range | None) -> Verdict:
@@ -42,16 +39,19 @@ def verdict_of(interval: Range | None) -> Verdict:
 
 
 def level_of(attempt: int) -> float:
-    """That of one in an endless series of tries. The first is `LEVEL`, and all add up to 5 %."""
+    """The significance level of the nth try. The first is `LEVEL`, and all add up to 5 %.
+
+    Without a known range, the second try needs 237 problems and the tenth 381.
+    """
     return 2 * LEVEL / (attempt * (attempt + 1))
 
 
 def lower_bound(
     values: np.ndarray, weights: np.ndarray, least: float, level: float, unseen: float = 0
 ) -> float:
-    """The lowest weighted mean that independent values leave open, if none can be below least.
+    """A lower confidence bound on the weighted mean of independent values of at least ``least``.
 
-    ``unseen`` is the weight of the made-up value, which by default is the largest there is.
+    ``unseen`` is the weight of the pseudo-observation, by default the largest weight.
     """
     heights = np.append(np.maximum(values - least, 0), 0)
     weights = np.append(weights, unseen or weights.max()) / weights.max()
@@ -61,34 +61,37 @@ def lower_bound(
     def excess(share: float) -> float:
         return _z_score(weights * (heights / top - share)) + float(ndtri(level))
 
-    return least if excess(_NEAR) <= 0 else least + top * float(brentq(excess, _NEAR, 1, xtol=1e-9))
+    return (
+        least
+        if excess(_EPSILON) <= 0
+        else least + top * float(brentq(excess, _EPSILON, 1, xtol=1e-9))
+    )
 
 
 def upper_bound(
     values: np.ndarray, weights: np.ndarray, most: float, level: float, unseen: float = 0
 ) -> float:
-    """The counterpart of `lower_bound`."""
     return 0.0 - lower_bound(-values, weights, -most, level, unseen)
 
 
 def assumed_reach(deviations: np.ndarray) -> float:
-    """How far values of unknown range are taken to go, on either side. See `rules_out_rare`."""
-    return _BEYOND_THE_SEEN * float(np.abs(deviations).max())
+    """The bound assumed on either side for values of unknown range. See `rules_out_rare`."""
+    return _RANGE_MARGIN * float(np.abs(deviations).max())
 
 
 def rules_out_rare(problems: int, unscored: int, level: float) -> bool:
-    """Whether so many problems show that outcomes which nobody saw are rarer than `RARE`."""
+    """Whether the sample is large enough to show that unobserved outcomes are rarer than `RARE`."""
     return bool(bdtr(min(unscored, problems), problems, RARE) <= level)
 
 
 def unseen_risk(problems: int, level: float) -> str:
-    """What a verdict on so many values of unknown range must leave open."""
+    """The caveat that goes with a verdict on values of unknown range."""
     share = 1 - level ** (1 / problems)
     return f"With no known range, that leaves open extreme outcomes rarer than {share:.1%}."
 
 
 def problems_needed(level: float) -> int:
-    """The fewest that pass `rules_out_rare`."""
+    """The fewest problems that pass `rules_out_rare`."""
     return math.ceil(math.log(level) / math.log1p(-RARE))
 
 
@@ -100,7 +103,7 @@ def _z_score(gains: np.ndarray) -> float:
     if gains.sum() <= 1e-3 * np.linalg.norm(gains):
         return 0.0
     gains = gains / -gains.min()
-    stake = brentq(lambda share: (gains / (1 + share * gains)).sum(), 0, 1 - _NEAR)
+    stake = brentq(lambda share: (gains / (1 + share * gains)).sum(), 0, 1 - _EPSILON)
     root = math.sqrt(2 * np.log1p(stake * gains).sum())
     spread = stake * float(np.linalg.norm(gains / (1 + stake * gains)))
     return root + math.log(spread / root) / root
@@ -135,9 +138,9 @@ class CanaryTest:
         self._rewards = [0, 0]
 
     def add(self, user: str | None, reward: float, *, canary: bool) -> None:
-        """Count a reward. They must come in the order of their arrival, and each only once.
+        """Count a reward. Add each reward once, in order of arrival.
 
-        One without a ``user`` is taken to have had a draw of its own.
+        A reward without a ``user`` counts as a separately randomised user.
         """
         if self.is_over:
             return
@@ -162,7 +165,7 @@ class CanaryTest:
 
     @property
     def missing(self) -> str | None:
-        """What rules out ``better``, however well the canary does."""
+        """Why ``better`` is not yet possible however well the canary does, if it is not."""
         needed = problems_needed(self._level)
         if self._range or min(map(len, self._users)) >= needed:
             return None
@@ -192,7 +195,7 @@ class CanaryTest:
         return [user.total / user.rewards for user in self._users[canary].values()]
 
     def _look(self) -> None:
-        """A canary must win by user and by reward, or it could win while it fails the heaviest."""
+        """Test now. A canary must win per user and per reward, or it could fail the heavy users."""
         means = [np.array(self._means(arm)) for arm in (False, True)]
         counts = [np.array([user.rewards for user in arm.values()]) for arm in self._users]
         if np.ptp(np.concatenate(means)) == 0:  # or else rounding would decide
@@ -210,7 +213,7 @@ class CanaryTest:
             self.verdict = verdict_of(self._interval)
 
     def _interval_of(self, means: list[np.ndarray], weights: list[np.ndarray]) -> Range:
-        """Each user's pull on the difference of the two weighted means is one value of the test."""
+        """An interval for the difference in means, from each user's influence on it."""
         everyone, weight = np.concatenate(means), np.concatenate(weights)
         live, canary = (np.average(m, weights=w) for m, w in zip(means, weights, strict=True))
         share, centre = weights[True].sum() / weight.sum(), everyone.mean()

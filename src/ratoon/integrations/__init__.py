@@ -1,1 +1,1 @@
-"""Outside systems. The rest of Ratoon reaches them only through `ratoon.config.plugins`."""
+"""Outside systems. Packages below `commands` reach them only through `ratoon.config.plugins`."""

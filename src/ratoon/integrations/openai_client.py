@@ -49,7 +49,7 @@ def recording(client: Client, begin: Begin, keep: Keep) -> Client:
 
 
 class _Exchange:
-    """One request, noted before the agent can change it, and what has come of its answer."""
+    """One request, copied before the agent can change it, and its answer so far."""
 
     def __init__(self, begin: Begin, keep: Keep, request: dict[str, Any]) -> None:
         for name in ("messages", "tools"):
@@ -103,7 +103,7 @@ class _Exchange:
 
     @contextmanager
     def _harmless(self) -> Iterator[None]:
-        """Whatever keeps a call from the store must not keep its answer from the agent."""
+        """Turn a recording error into a warning, so that the agent still gets its answer."""
         try:
             yield
         except Exception as error:
@@ -150,7 +150,7 @@ def _unrecorded(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class _Stream(Stream[ChatCompletionChunk]):
-    """Has kept the call by the time that the agent sees the answer's last chunk."""
+    """Records the call before it yields the answer's last chunk."""
 
     def __init__(self, stream: Stream[ChatCompletionChunk], exchange: _Exchange) -> None:
         def chunks() -> Iterator[ChatCompletionChunk]:

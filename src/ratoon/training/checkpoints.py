@@ -1,4 +1,4 @@
-"""Checkpoints that are whole or absent."""
+"""Writing checkpoints atomically, and finding the latest complete one."""
 
 import json
 import logging
@@ -17,7 +17,6 @@ logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 MANIFEST = "checkpoint.json"
-
 _PUBLISHED = r"step-(\d+)"
 
 

@@ -1,4 +1,4 @@
-"""Credit: how much better each turn did than the others of its group."""
+"""Credit assignment: the advantage of each episode and turn, relative to its group."""
 
 import math
 from collections import defaultdict
@@ -60,31 +60,31 @@ class CreditConfig(Settings):
     """For GAE: from 0, which trusts the baseline after one turn, to 1, which never does."""
 
     def credit_by_turn(self, group: Group, *, scale: bool = True) -> Credited:
-        """With ``scale``, advantages are in units of the deviation of what they compare."""
+        """Per-turn advantages, by return or by GAE. ``scale`` normalises them turn by turn."""
         episodes = group.episodes
         scored = [episode for episode in episodes if episode.reward is not None]
         rewards = [_turn_rewards(episode, group.problem.id) for episode in scored]
         returns = [_discounted(earned, self.gamma) for earned in rewards]
         if self.credit == "return":
-            advantages = _against_the_turn(returns)
+            advantages = _minus_turn_mean(returns)
         else:
             advantages = list(map(self._gae, rewards, _values(scored, returns)))
         size = max((abs(value) for turns in returns for value in turns), default=0.0)
         advantages = [[0.0 if is_tie([size, size + a]) else a for a in row] for row in advantages]
-        rows = iter(_carried_on(_scaled(advantages, returns) if scale else advantages))
+        rows = iter(_fill_lone_turns(_scaled(advantages, returns) if scale else advantages))
         return Credited(group, [None if e.reward is None else next(rows) for e in episodes])
 
     def _gae(self, rewards: ByTurn, values: ByTurn) -> ByTurn:
         ahead = [*values, 0.0][1:]
-        surprises = [
+        td_errors = [
             reward + self.gamma * then - now
             for reward, now, then in zip(rewards, values, ahead, strict=True)
         ]
-        return _discounted(surprises, self.gamma * self.gae_lambda)
+        return _discounted(td_errors, self.gamma * self.gae_lambda)
 
 
 def _turn_rewards(episode: Episode, problem: str) -> ByTurn:
-    """What each turn earned. The part of the reward that no turn claims falls on the last."""
+    """Each turn's reward. The last turn also gets the rest of the episode's reward."""
     turns, reward = len(episode.turns), episode.reward or 0.0
     earned = [as_reward(value) for value in episode.outcome.turn_rewards] or [0.0] * turns
     if len(earned) != turns:
@@ -102,15 +102,17 @@ def _discounted(values: ByTurn, discount: float) -> ByTurn:
     return sums
 
 
-def _against_the_turn(returns: Sequence[ByTurn]) -> list[ByTurn]:
+def _minus_turn_mean(returns: Sequence[ByTurn]) -> list[ByTurn]:
     means = [fmean(turn) for turn in _by_turn(returns)]
     return [[value - mean for value, mean in zip(row, means, strict=False)] for row in returns]
 
 
 def _values(episodes: Sequence[Episode], returns: Sequence[ByTurn]) -> list[ByTurn]:
-    """Each turn's mean return over the other members that had its prompt, or else its number.
+    """GAE's value estimates: the mean return of the group's other episodes at the same turn.
 
-    A turn that no other member reached has only its own return.
+    Episodes with the same prompt at that turn are preferred, and a turn that no other episode
+    reached uses its own return. With no shared prompts, GAE acts as ``return`` with a discount of
+    gamma times lambda.
     """
     met: dict[Hashable, dict[int, float]] = defaultdict(dict)
     for member, episode in enumerate(episodes):
@@ -127,10 +129,10 @@ def _values(episodes: Sequence[Episode], returns: Sequence[ByTurn]) -> list[ByTu
 
 
 def _scaled(advantages: Sequence[ByTurn], returns: Sequence[ByTurn]) -> list[ByTurn]:
-    """Each turn by its own deviation, or the gradient of a noisy one would drown the others'.
+    """Normalise each turn separately, so that a noisy turn does not dominate the gradient.
 
-    That is the returns' deviation, so what a baseline has explained is not scaled up again, or
-    the advantages' own where that is larger, so that they stay small.
+    The divisor is the standard deviation of the returns, so variance that the baseline removed is
+    not scaled up again. If the advantages deviate more, their deviation is used.
     """
     deviations = [
         max(stdev(earned), math.hypot(*leads) / math.sqrt(len(leads) - 1)) if any(leads) else 1.0
@@ -139,10 +141,10 @@ def _scaled(advantages: Sequence[ByTurn], returns: Sequence[ByTurn]) -> list[ByT
     return [[a / size for a, size in zip(row, deviations, strict=False)] for row in advantages]
 
 
-def _carried_on(advantages: Sequence[ByTurn]) -> list[ByTurn]:
-    """Give the turns that no other member reached the advantage of the last that one did.
+def _fill_lone_turns(advantages: Sequence[ByTurn]) -> list[ByTurn]:
+    """Give turns that only one episode reached the advantage of its last comparable turn.
 
-    That turn's return holds all that they earned, and its baseline owes nothing to them.
+    That turn's return includes their rewards, and its baseline is independent of them.
     """
     compared = sum(len(turn) > 1 for turn in _by_turn(advantages))
     if not compared:

@@ -1,4 +1,4 @@
-"""The settings of a run that its user did not give, could not choose, or gave in vain."""
+"""Filling in a run's default and forced settings, and warning of settings with no effect."""
 
 import logging
 from collections import defaultdict
@@ -23,7 +23,7 @@ DEFAULT_ONLINE_RATIO = 0.2
 
 
 def with_mode_defaults(config: Config) -> Config:
-    """Fill in what ``--mode`` brings, which is needed before the task and the logs are read."""
+    """Fill in the defaults of ``--mode``, which are needed to read the task and the logs."""
     if config.hybrid_online_ratio is not None and config.mode != "hybrid":
         raise ConfigError("--hybrid-online-ratio needs --mode hybrid.")
     if config.task == "logs" and config.mode in ("online", "hybrid"):
@@ -48,13 +48,13 @@ def with_mode_defaults(config: Config) -> Config:
 
 
 def logs_builder(config: TrainConfig) -> LogsBuilder:
-    """That of the logs which a live task learns from. In hybrid mode, only for their rewards."""
+    """The builder of the logs added to a live task. Hybrid mode uses them only for RL."""
     of_the_task = {"eval_data", "split_seed", *(["method"] if config.mode == "hybrid" else [])}
     return config.part(LogsBuilder, without=of_the_task)
 
 
 def fixed_settings(given: TrainConfig) -> dict[str, Any]:
-    """The settings that the run has no choice in. One that was given otherwise is refused."""
+    """The values forced by the backend, extensions and task. A conflicting flag is an error."""
     of_extensions = [extension.limits(given) for extension in given.extensions]
     stated, fixed = given.stated(), {}
     for limits in filter(
@@ -71,7 +71,7 @@ def fixed_settings(given: TrainConfig) -> dict[str, Any]:
 
 
 def run_defaults(task: Task, logs: Task | None, given: TrainConfig) -> dict[str, Any]:
-    """The algorithms' and the task's, less those of the task that do not suit the given ones."""
+    """The algorithms' and the task's defaults, except those unsuited to the given settings."""
     for name in ("mode", "hybrid_online_ratio"):  # logs are read before the defaults are known
         if name in task.defaults:
             raise TaskError(f"A task's defaults cannot hold {name}. Give {flag(name)} instead.")
@@ -97,7 +97,7 @@ def run_defaults(task: Task, logs: Task | None, given: TrainConfig) -> dict[str,
 def warn_of_overruled(
     given: TrainConfig, of_task: Mapping[str, Any], fixed: Mapping[str, Any]
 ) -> None:
-    """Say where the run will differ from the same one on a backend that can do it all."""
+    """Warn of each default that the ``fixed`` settings override."""
     usual = {"constrain": True, **of_task}
     if not given.adapter:
         usual.setdefault("lora_alpha", 2 * given.lora_rank)
@@ -111,9 +111,9 @@ def warn_of_overruled(
 
 
 def warn_of_unused(given: TrainConfig, resolved: TrainConfig, of_task: Mapping[str, Any]) -> None:
-    """Name each given setting that will have no effect, once.
+    """Warn once of each given setting that will have no effect.
 
-    A saved config repeats Ratoon's defaults and those of the task, which nobody asked for.
+    Values equal to Ratoon's or the task's defaults are skipped, since a saved config lists them.
     """
     used = {name for stage in resolved.stages for name in STAGE_CONFIGS[stage].model_fields}
     idle: dict[str, list[str]] = defaultdict(list)

@@ -23,21 +23,17 @@ from ratoon.training.plan import Plan
 
 logger = logging.getLogger(__name__)
 
-# What a stage costs for each token, in forward passes.
-
 _PROBE_ROWS, _PROBE_PROMPT, _PROBE_ANSWER = 16, 24, 4
-
-PROBES = 16
-
+_PROBED_PROBLEMS = 16
 PROBE_SECONDS = 5
 
 
 def announce_duration(plan: Plan, backend: Backend, state: RunState) -> None:
-    """Say it as far as it can be known. A stage that plays tells its pace after its first step."""
+    """Log the estimated duration. Stages that sample are estimated after their first step."""
     config = plan.config
     if not (plan.recorded and plan.can_be_timed):
         return
-    reading, writing = _pace(backend)
+    reading, writing = _seconds_per_token(backend)
 
     def testing(problems: Sequence[Problem]) -> float | None:
         sample = random.Random(0).sample(list(problems), min(len(problems), BATCH))
@@ -53,10 +49,7 @@ def announce_duration(plan: Plan, backend: Backend, state: RunState) -> None:
     )
     seconds, unknown = 0.0 if state.stage else test or 0.0, ["the tests"] * (test is None)
     for stage in plan.stages[plan.stages.index(state.stage) if state.stage else 0 :]:
-        steps, batch = (
-            plan.config.of_stage(stage, "steps"),
-            plan.config.of_stage(stage, "batch_size"),
-        )
+        steps, batch = config.of_stage(stage, "steps"), config.of_stage(stage, "batch_size")
         left = steps - state.stage_step * (stage == state.stage)
         every = config.validation_interval(stage)
         seconds += (test or 0.0) + (validation or 0.0) * (every and -(-left // every))
@@ -69,8 +62,8 @@ def announce_duration(plan: Plan, backend: Backend, state: RunState) -> None:
     logger.info("This should take %s%s.", in_time(seconds), besides)
 
 
-def _pace(backend: Backend) -> tuple[float, float]:
-    """The seconds that it takes to read a token, and what writing one takes on top."""
+def _seconds_per_token(backend: Backend) -> tuple[float, float]:
+    """Measure the seconds per token of a forward pass, and of generation."""
     prompts = [(row,) * _PROBE_PROMPT for row in range(1, _PROBE_ROWS + 1)]
     scored = [Continuation(prompt, prompt[:_PROBE_ANSWER]) for prompt in prompts]
     backend.logprobs(scored[:1])  # the first pass also lays out the weights
@@ -96,16 +89,16 @@ class TokenEstimate:
     train: int = 0
 
 
-class _SeenError(Exception):
+class _PromptMeasuredError(Exception):
     """Ends an episode at its first call."""
 
 
 def estimate_tokens(plan: Plan, loop: EventLoop) -> TokenEstimate:
-    """Of all stages and of the tests around them. Validation is left out."""
+    """The tokens billed for all stages and tests. Validation is left out."""
     config, found = plan.config, TokenEstimate()
 
     def play(problems: Sequence[Problem], episodes: float) -> int:
-        prompt = loop.run(_prompt_length(plan, problems[:PROBES]))
+        prompt = loop.run(_prompt_length(plan, problems[:_PROBED_PROBLEMS]))
         found.prefill += round(episodes * prompt)
         found.sample += round(episodes * config.max_tokens)
         return round(episodes * (prompt + config.max_tokens))
@@ -144,14 +137,14 @@ def _mean_size(groups: Sequence[Group]) -> float:
 
 
 async def _prompt_length(plan: Plan, problems: Sequence[Problem]) -> float:
-    """The mean of the first prompts, or the limit if the task does not show them."""
+    """The mean length of the episodes' first prompts, or ``max_length`` if none can be seen."""
     lengths = []
 
     async def measure(
         messages: Sequence[Message], tools: Sequence[Tool] = (), **_: Any
     ) -> NoReturn:
         lengths.append(len(plan.model.renderer.prompt(messages, tools).tokens))
-        raise _SeenError
+        raise _PromptMeasuredError
 
     config = plan.config
     if not config.builder.shares_world:  # which playing would reset

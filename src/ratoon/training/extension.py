@@ -1,4 +1,4 @@
-"""How an outside system joins a training run, which knows none of them by name."""
+"""The hooks by which an integration, such as Ray or vLLM, takes part in a training run."""
 
 from contextlib import ExitStack
 from typing import Any
@@ -14,23 +14,23 @@ class Extension(Settings):
     """
 
     def prepare(self, config: Config) -> Config:
-        """Change the run's settings before anything is made of them."""
+        """Change the run's settings before the run is planned."""
         return config
 
     def limits(self, config: Any) -> Limits | None:
-        """The settings that it fixes. It may also refuse the run's, which it is given whole."""
+        """The settings that the extension forces. It may also raise on the run's ``config``."""
         return None
 
     def check(self, plan: Any) -> None:
         """Refuse what could not start, without starting it. A dry run ends after this."""
 
     def connect(self, plan: Any, stack: ExitStack) -> None:
-        """Begin what must come before the weights are read. It ends with ``stack``."""
+        """Do any setup needed before the model loads. Register its cleanup on ``stack``."""
 
     def join(self, session: Any) -> None:
         """Take over a part of the run, such as its sampler, or listen to its metrics."""
 
     @property
     def shares_work(self) -> bool:
-        """Whether other processes do some of the updates' work, whose pace is then unknown."""
+        """Whether other processes share the training work, which makes its speed unpredictable."""
         return False

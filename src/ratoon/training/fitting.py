@@ -15,20 +15,18 @@ STEPS_PER_EPOCH = 200
 """A batch grows only while an epoch keeps this many steps. Few large steps learn less."""
 
 LEAST_BATCH, MOST_BATCH_ON_CPU, MOST_BATCH = 8, 32, 128
-
 EPOCHS = 3
 
 STEPS_FOR_LABELS, MOST_EPOCHS_FOR_LABELS = 300, 8
-"""A model may give one label to everything for over a hundred steps before it finds the rule, so
-labels get this many whatever the capacity. Unlike text, they can be repeated with little harm."""
+"""Classification gets this many steps whatever the time budget: a model may predict one label for
+over a hundred steps before it learns the rule, and repeating labels does little harm."""
 
 RATES = {"adamw": 1e-3, "muon": 3e-3}
 
 RATES_WIDTH = 576
-"""They suit an adapter on a model this wide, and fall in proportion for a wider one."""
+"""`RATES` suit an adapter on a model of this hidden size, and shrink in proportion for wider."""
 
 LEAST_TEST = 200
-
 _SAMPLED_ROWS = 256
 
 
@@ -43,7 +41,7 @@ def learning_rate(optimizer: str, capacity: Capacity) -> float:
 
 
 def epochs(groups: Sequence[Group], batch: int, capacity: Capacity) -> int:
-    """As many as help and fit the capacity. There is always one, so no row is left out."""
+    """Up to `EPOCHS` within the token budget, at least one, and more for small labelled sets."""
     least = 1
     if groups[0].problem.label is not None:
         needed = math.ceil(STEPS_FOR_LABELS / math.ceil(len(groups) / batch))
@@ -53,12 +51,12 @@ def epochs(groups: Sequence[Group], batch: int, capacity: Capacity) -> int:
 
 
 def most_tested(groups: Sequence[Group], batch: int, capacity: Capacity) -> int:
-    """How many problems like these can be tested in about a sixth of that time."""
+    """How many such problems can be tested in about a sixth of the training time budget."""
     return max(round(capacity.tokens / 3 / tokens_per_group(groups, batch)), LEAST_TEST)
 
 
 def tokens_per_group(groups: Sequence[Group], batch: int) -> float:
-    """The mean, where those that the groups of a batch share count once."""
+    """The mean tokens per group, counting a prefix that is shared within a batch once."""
     sample = random.Random(0).sample(list(groups), min(len(groups), _SAMPLED_ROWS))
     tokens = 0
     for start in range(0, len(sample), batch):

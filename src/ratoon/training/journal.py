@@ -70,7 +70,7 @@ def _as_line(record: Mapping[str, Any]) -> str:
 
 
 def _rewind(path: Path, step: int) -> None:
-    """What follows ``step`` was never synced, so a crash may have left anything there."""
+    """Truncate a file after ``step``. Later lines were never synced, and may be corrupt."""
     path.touch()
     with path.open("r+b") as file:
         size = damaged = 0

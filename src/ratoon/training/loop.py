@@ -87,9 +87,9 @@ class Stage:
     validate_every: int
     """0 for never."""
     levels: tuple[str, ...] = ()
-    """Those whose share of each batch is recorded."""
+    """The difficulty levels whose share of each batch is logged."""
     estimates_pace: bool = False
-    """Its time could not be known beforehand, so it is estimated from the first step."""
+    """Whether to estimate the stage's duration from its first step."""
 
 
 @dataclass
@@ -100,15 +100,16 @@ class RunState:
     step: int = 0
     """Steps made over all stages."""
     updates: int = 0
-    """Those that changed the weights."""
+    """Steps that changed the weights, logged as ``train/successful_steps``."""
     groups: int = 0
+    """Groups drawn, logged as ``windows_processed``."""
     stage: str | None = None
     stage_step: int = 0
     synced_at: int | None = None
     """The stage's step at which a lagging sampler last took the weights."""
     stopped_early: bool = False
     validation_owed: bool = False
-    """The last step is whole, but its validation did not finish."""
+    """The last step completed, but its validation did not, so a resume must run it."""
     source: dict[str, Any] = field(default_factory=dict)
     method: dict[str, Any] = field(default_factory=dict)
     best_step: int | None = None
@@ -118,7 +119,7 @@ class RunState:
 
 @dataclass(kw_only=True)
 class Trainer:
-    """Takes a backend through stages."""
+    """Runs training stages on a backend."""
 
     backend: Backend
     state: RunState
@@ -142,7 +143,7 @@ class Trainer:
                 self._save()
             self._train(stage)
         except ServiceError:
-            if self.state.stage_step:  # or else the stage before left the last whole step
+            if self.state.stage_step:  # otherwise the previous stage saved the last step
                 with suppress(ServiceError):  # the server that failed may hold the weights
                     self._save()
             raise
@@ -232,7 +233,7 @@ class Trainer:
         return {"seconds/validation": seconds, "validation/score": result.score}
 
     def _warn(self, stage: Stage, step: StepRecord) -> None:
-        """Name each trouble of a stage once."""
+        """Log each diagnosed problem once per stage."""
         lines = self.journal.lines[-self.state.stage_step :]
         troubles = diagnose(lines, finished=self._finished(stage))
         if errors := [e.error for group in step.groups for e in group.episodes if e.error]:

@@ -1,6 +1,6 @@
-"""The numbers that describe a step, and the troubles that they show.
+"""Per-step training metrics, and the diagnosis of common failures from them.
 
-A mean over tokens leaves out those that a constraint forced, which would only dilute it.
+Means over tokens leave out the tokens that constrained decoding forced.
 """
 
 import math
@@ -30,17 +30,19 @@ ON_EVERY_LINE = (
     "tied_share",
     "logprob_gap",
 )
+"""Keys on every line of ``metrics.jsonl``, null if not measured. ``train/grad_norm`` is before
+clipping. ``train/pos_logp`` and ``train/neg_logp`` split tokens by the sign of their advantage.
+``logprob_gap`` is the mean absolute gap between the sampler's and the trainer's logprobs."""
 
 WINDOW = 3
-"""Steps in a row that a symptom must last."""
+"""How many steps in a row a symptom must last before `diagnose` reports it."""
 
 COLLAPSED_ENTROPY = 0.02
-
 MUCH_CLIPPED = 0.25
 
 
 def rollout_metrics(groups: Sequence[Credited]) -> Metrics:
-    """Describe sampled groups."""
+    """Metrics of sampled groups. ``reward/<part>`` is the part before its weight is applied."""
     episodes = [episode for credited in groups for episode in credited.group.episodes]
     turns = [turn for episode in episodes for turn in episode.turns]
     parts = [episode.outcome.parts for episode in episodes]
@@ -51,7 +53,7 @@ def rollout_metrics(groups: Sequence[Credited]) -> Metrics:
         "avg_score": _mean(episode.reward for episode in episodes),
         **{f"reward/{name}": _mean(part.get(name) for part in parts) for name in names},
         # The mean surprise of sampled tokens estimates entropy on any backend.
-        "entropy": _mean(-value for turn in turns for value in _chosen(turn, turn.logprobs)),
+        "entropy": _mean(-value for turn in turns for value in _unforced(turn, turn.logprobs)),
         "tied_share": _mean(not each.has_signal for each in groups if _is_comparable(each.group)),
         "cut_off_share": _mean(turn.cut_off for turn in turns),
         "unscored_share": _mean(episode.reward is None for episode in episodes),
@@ -68,7 +70,7 @@ def level_shares(groups: Sequence[Group], levels: Sequence[str]) -> Metrics:
 def example_metrics(examples: Sequence[Example], logprobs: Sequence[Logprobs]) -> Metrics:
     """Describe trained turns, given their log-probabilities before the update."""
     sampled = [example.advantage for example in examples if example.sampled_logprobs]
-    chosen = (_chosen(*pair) for pair in zip(examples, logprobs, strict=True))
+    chosen = (_unforced(*pair) for pair in zip(examples, logprobs, strict=True))
     return {
         "num_samples": len(examples),
         "logprobs_mean": _mean(value for turn in chosen for value in turn),
@@ -77,7 +79,6 @@ def example_metrics(examples: Sequence[Example], logprobs: Sequence[Logprobs]) -
 
 
 def advantage_metrics(advantages: Sequence[float]) -> Metrics:
-    """The mean advantage of the turns that did well, and of those that did badly."""
     return {
         "pos_advantage_mean": _mean(advantage for advantage in advantages if advantage > 0),
         "neg_advantage_mean": _mean(advantage for advantage in advantages if advantage < 0),
@@ -88,7 +89,7 @@ def update_metrics(
     examples: Sequence[Example], results: Sequence[StepResult], update: Update
 ) -> Metrics:
     """Describe one or more updates on the same examples."""
-    fresh = [(e, _chosen(e, own)) for e, own in zip(examples, results[0].logprobs, strict=True)]
+    fresh = [(e, _unforced(e, own)) for e, own in zip(examples, results[0].logprobs, strict=True)]
     loss = fmean(result.loss for result in results)
     return {
         "train/loss": loss,
@@ -97,16 +98,16 @@ def update_metrics(
         "train/neg_logp": _mean(v for e, logprobs in fresh if e.advantage < 0 for v in logprobs),
         "loss": loss,
         **example_metrics(examples, results[0].logprobs),
-        "logprob_gap": _mean(abs(drift) for _, drift in _drifts(examples, results[0])),
+        "logprob_gap": _mean(abs(log_ratio) for _, log_ratio in _log_ratios(examples, results[0])),
         "clipped_share": _mean(
-            _is_clipped(advantage, drift, update)
+            _is_clipped(advantage, log_ratio, update)
             for result in results
-            for advantage, drift in _drifts(examples, result)
+            for advantage, log_ratio in _log_ratios(examples, result)
         ),
     }
 
 
-def _chosen(item: Continuation, logprobs: Logprobs | None) -> list[float]:
+def _unforced(item: Continuation, logprobs: Logprobs | None) -> list[float]:
     return [logprobs[place] for place in item.choice_places] if logprobs else []
 
 
@@ -114,7 +115,7 @@ def _is_comparable(group: Group) -> bool:
     return sum(episode.reward is not None for episode in group.episodes) > 1
 
 
-def _drifts(examples: Sequence[Example], result: StepResult) -> list[tuple[float, float]]:
+def _log_ratios(examples: Sequence[Example], result: StepResult) -> list[tuple[float, float]]:
     """Each sampled token's advantage, and its log-ratio of trainer to sampler."""
     return [
         (example.advantage, logprobs[place] - example.sampled_logprobs[place])
@@ -124,10 +125,10 @@ def _drifts(examples: Sequence[Example], result: StepResult) -> list[tuple[float
     ]
 
 
-def _is_clipped(advantage: float, drift: float, update: Update) -> bool:
+def _is_clipped(advantage: float, log_ratio: float, update: Update) -> bool:
     if advantage > 0:
-        return drift > math.log1p(update.clip_eps_high)
-    return advantage < 0 and drift < math.log1p(-update.clip_eps)
+        return log_ratio > math.log1p(update.clip_eps_high)
+    return advantage < 0 and log_ratio < math.log1p(-update.clip_eps)
 
 
 def _mean(values: Iterable[float | None]) -> float | None:
@@ -140,7 +141,7 @@ def diagnose(lines: Sequence[Mapping[str, Any]], *, finished: bool = False) -> d
 
     A ``finished`` stage is judged even if it was shorter than the window.
     """
-    lines = [line for line in lines if line.get("online/groups") != 0]  # those played nothing
+    lines = [line for line in lines if line.get("online/groups") != 0]  # no live groups
     if len(lines) < WINDOW and not finished:
         return {}
 

@@ -19,21 +19,21 @@ NEGLIGIBLE = 1e-6
 """The probability below which a bad answer is not worth a backward pass."""
 
 LIVE_SIZE_STEPS = 5
-"""About how many of the latest steps tell the size of a live advantage."""
+"""The span, in steps, of the moving average of the live advantages' magnitude."""
 
 
 @dataclass(frozen=True)
 class Outcomes(Method):
-    """A policy gradient on group advantages, for answers that another model wrote.
+    """An off-policy policy gradient on logged answers. It needs no logged logprobs and has no KL.
 
-    Lowering a log-probability pays without limit, which wrecks a model that is pushed away from
-    answers that it would not give anyway. So a negative advantage is multiplied by the answer's
-    present probability, as in tapered off-policy REINFORCE (Le Roux et al., 2025).
+    Pushing down a log-probability is unbounded, and wrecks a model that would not give the answer
+    anyway. So a negative advantage is multiplied by the answer's current probability, as in tapered
+    off-policy REINFORCE (Le Roux et al., 2025).
     """
 
     advantages: Callable[[Sequence[float | None]], list[float | None]] = group_advantages
     temperature: float = 1.0
-    """That of the update, where it is shared with sampled answers."""
+    """The temperature of the update, which in hybrid mode is the sampling temperature."""
 
     def step(
         self, backend: Backend, source: GroupSource, batch_size: int, update: Update
@@ -46,7 +46,7 @@ class Outcomes(Method):
         return step
 
     def examples(self, backend: Backend, draw: Draw, count: int, step: StepRecord) -> list[Example]:
-        """Draw a batch, put it on record, and give the turns to train."""
+        """Draw a batch, record it in ``step``, and return the turns to train on."""
         step.groups = draw(count)
         credited = [pair for group in step.groups for pair in self._credit(group)]
         # Each episode's shares add up to its advantage, so episodes count equally.
@@ -81,20 +81,20 @@ def _tapered(backend: Backend, examples: Sequence[Example], temperature: float) 
 
 @dataclass(kw_only=True)
 class Hybrid(Method):
-    """Gives a share of each batch to the stage's source, and the rest to the logs.
+    """Trains on batches that mix live groups from the stage's source with groups from logs.
 
-    Each kind's loss is what it would be alone, times its share of the batch, so that a live group
-    counts as much as a logged one however long their episodes are. The logs' rewards have units of
-    their own, so where the live advantages keep theirs, the logs' are brought to that size.
+    Each kind's loss is weighted by its share of the batch, so a live group counts as much as a
+    logged one whatever their lengths. If live advantages are not normalised, the logs' loss is
+    scaled to match them, by ``offline/scale``. Clipping and KL apply only to sampled answers.
     """
 
     online: Grpo
-    """Also makes the update, and so decides its temperature. Its entropy bonus is for it alone."""
+    """Also makes the update, at its temperature. Only live groups get its entropy bonus."""
     offline: Grpo | Outcomes
-    """One that scales its rewards."""
+    """Computes the logs' advantages, which it must normalise."""
     logs: GroupSource
     hybrid_online_ratio: float
-    """The share of live groups. The run so far is never more than half a group from it."""
+    """The target share of live groups. ``online_share`` logs the actual share so far."""
     _drawn: int = 0
     _live_size: float | None = None
 
@@ -147,7 +147,7 @@ class Hybrid(Method):
 
 
 def _exactly(source: GroupSource, count: int) -> list[Group]:
-    """Draw on past the end of an epoch, where a short batch would upset the ratio."""
+    """Draw exactly ``count`` groups, even across an epoch's end, to keep the live ratio."""
     groups: list[Group] = []
     while missing := count - len(groups):
         groups += source.next_groups(missing)

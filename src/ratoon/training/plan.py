@@ -50,8 +50,8 @@ class Plan:
         problems: In offline mode, those to train on are the logs'. The test has none that
             the weights will have been trained on.
         recorded: The groups of each stage that replays answers. A hybrid one also plays.
-        trained_on: The marks of all that the weights will have met, in this run or before it.
-        leaks: A warning for each test, this run's or another, whose problems they will have met.
+        trained_on: Hashes of all that the weights are trained on, in this run or earlier.
+        leaks: A warning for each test set, of this run or another, that overlaps with training.
     """
 
     def __init__(self, asked: TrainConfig, context: BuildContext) -> None:
@@ -85,7 +85,7 @@ class Plan:
 
     @property
     def can_be_timed(self) -> bool:
-        """Whether recorded stages go at the pace of a model in this process."""
+        """Whether timing the local model predicts the speed of the stages on recorded data."""
         is_shared = any(extension.shares_work for extension in self.config.extensions)
         return not (self.model.is_hosted or is_shared or self.config.mode == "hybrid")
 
@@ -119,7 +119,7 @@ class Plan:
         return (*self.task.warnings, *(self.logs.warnings if self.logs else ()))
 
     def _keep_test_unseen(self, config: TrainConfig) -> tuple[set[str], list[str]]:
-        """Leave out of the test what is trained on. Returns the marks of that, and the warnings."""
+        """Drop trained-on problems from the test. Returns the training marks, and warnings."""
         trained = [] if self.logs and config.mode == "offline" else list(self.problems["train"])
         marks = marks_of(self.task, trained)
         marks |= read_trained_on(config.model, None if config.reset_adapter else config.adapter)
@@ -130,7 +130,7 @@ class Plan:
         return marks, leaks(trained) + left_out
 
     def _set_labels(self) -> None:
-        """A classifier keeps the labels that it had. One that learns another task is none."""
+        """Add a classifier's new labels to its old ones. Training on another task clears them."""
         renderer = self.model.renderer
         if isinstance(self.task, ClassifyTask):
             before = () if self.model.config.reset_adapter else renderer.labels
@@ -140,7 +140,7 @@ class Plan:
             renderer.labels = ()
 
     def _read_logs(self, config: TrainConfig, context: BuildContext) -> LogsTask:
-        """The logs as a task that is all for training, less what the live task holds out."""
+        """Read the logs as training data, except for the problems that the live task holds out."""
         if config.offline != "resample":
             config.refuse("only --offline resample would use it", "reward")
         tested = (*self.problems["validation"], *self.problems["test"])
@@ -189,7 +189,7 @@ class Plan:
         return recorded
 
     def _epoch(self, stage: str, config: TrainConfig) -> int:
-        """The groups in an epoch. That of a hybrid stage lasts until the logs have gone round."""
+        """The groups in an epoch. A hybrid stage's epoch is one pass over the logs."""
         ratio = config.hybrid_online_ratio
         if self.logs and ratio is not None and config.algorithm(stage).learns_from == "rewards":
             logged = self.recorded.get(stage) or self.logs.problems("train")
@@ -243,7 +243,7 @@ class Plan:
 
 
 def _content(recording: Recording) -> tuple[object, ...]:
-    """Names an outcome's fields, so that a new one does not keep saved runs from resuming."""
+    """What is fingerprinted. Fields are listed, so adding one to `Outcome` breaks no resume."""
     outcome = recording.outcome
     scored = outcome.reward, outcome.parts, outcome.turn_rewards, outcome.prediction, outcome.valid
     return recording.calls, scored, recording.imitate

@@ -1,4 +1,4 @@
-"""A training run, from its settings to its evidence."""
+"""A training run: planning, resuming, testing around each stage, and saving the results."""
 
 import logging
 import re
@@ -156,7 +156,7 @@ class Run:
                 return self._publish(backend, evidence, journal)
 
     def _begin(self, backend: Backend) -> None:
-        """Take over the folder, and the checkpoint in it."""
+        """Check that no other process has used the folder, and load its checkpoint, if any."""
         plan, folder, state = self.plan, self._folder, self._state
         if not self._resuming:
             folder.check_unused()  # another run may have begun while the model loaded
@@ -253,7 +253,11 @@ def _new_folder(task: str, run_id: str) -> RunFolder:
 
 
 def check_resumable(plan: Plan, folder: RunFolder, state: RunState) -> None:
-    """Refuse other problems or settings. A stage that is not yet behind may change its length."""
+    """Refuse a resume with changed problems or settings.
+
+    Only `Mark.MAY_CHANGE` settings and the steps of the current and later stages may differ. A chat
+    template that prints today's date also keeps a resume from being exact.
+    """
     if not state.step:
         if not folder.finished:
             return  # nothing was learned yet, so nothing can be lost

@@ -1,4 +1,4 @@
-"""A run at work: who samples, plays and learns, and the stages that the loop goes through."""
+"""Assembling a run's sampler, players, learner and stages once the model is loaded."""
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -35,9 +35,9 @@ class Session:
         backend: The model in this process, or at a hosted backend.
         learner: What makes the updates.
         sampler: What draws answers from the latest weights.
-        make_player: Gives what plays for training, from the sampler that it is to use.
+        make_player: Builds the training player from a sampler.
         make_tester: The same for tests and validation.
-        make_source: Gives a played stage's groups, from its name and its order of problems.
+        make_source: Builds a live stage's source of groups from its name and problem sampler.
         listeners: Each is called with every line of metrics.
         services: The programs that were started for the run.
         stack: Whatever is entered on it ends with the run.
@@ -140,11 +140,11 @@ class Session:
 
 
 class LaggingSampler:
-    """A `Sampler` that takes the backend's weights at its first sample in each interval of steps.
+    """A `Sampler` whose weights are synced at the first sample in each interval of steps.
 
-    A step may draw nothing, as when its groups all come from logs or wait in a server's queue.
-
-    The weights are a frozen version, so a checkpoint holds them and a resume lags the same.
+    Not every step samples: its groups may come from logs or a server's queue. The weights are a
+    frozen version, so checkpoints hold them and a resume is exact. The clipped ratio corrects for
+    the lag. Tests and validation always use the latest weights.
     """
 
     def __init__(self, backend: Backend, weight_sync_interval: int, state: RunState) -> None:

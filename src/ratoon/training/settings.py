@@ -113,7 +113,7 @@ class TrainConfig(PlayConfig, TaskConfig, TuningConfig):
         return usual if self.validate_every is None else self.validate_every
 
     def without_logs(self) -> Self:
-        """The settings as the task should see them, where ``data`` and the like are the logs'."""
+        """The live task's settings, without those such as ``data`` that describe the added logs."""
         if not self.adds_logs:
             return self
         shared = {
@@ -133,11 +133,11 @@ class TrainConfig(PlayConfig, TaskConfig, TuningConfig):
             self.algorithm(stage).check()
 
     def to_toml(self) -> str:
-        """The settings, less the run's folder, so that they can start the same run anew."""
+        """The settings as TOML, without ``output``, so that the file can start a new run."""
         if self.database_url:
             from ratoon.store.database import parse_url
 
-            parse_url(self.database_url)  # only in a URL that can be read is the password found
+            parse_url(self.database_url)  # a malformed URL could hide its password from saved()
         try:
             return tomli_w.dumps(self.model_copy(update={"output": None}).saved())
         except TypeError as error:

@@ -13,9 +13,7 @@ from ratoon.core.validation import first_fault
 from ratoon.services.json_server import JsonServer
 
 MASKED = -100
-
 MASKED_LOGPROB = 1.0
-
 MAX_CHOICES = 256
 
 TokenId = Annotated[int, Field(ge=0, strict=True)]
@@ -29,11 +27,11 @@ _Place = Annotated[
 MAX_BATCH_BYTES = 500_000_000
 
 ENDLESS = 2**31 - 1
-"""An environment stops after the batches that its trainer announces, and stale ones count too."""
+"""Announced as ``num_steps``: environments stop after that many batches, even discarded ones."""
 
 
 class ScoredGroup(BaseModel):
-    """A row for each episode. Rows are unshifted, and as long as their ``tokens``."""
+    """A row per episode, unshifted. An environment's ``advantages`` are ignored for ``scores``."""
 
     tokens: Annotated[list[list[TokenId]], Field(min_length=1)]
     masks: list[list[int]]
@@ -60,7 +58,7 @@ class ScoredGroup(BaseModel):
 
 
 def chained(episode: Episode) -> list[Turn]:
-    """The last turn, and those that its prompt holds unchanged, which are all that fit a row."""
+    """The turns that fit one token row: the last, and those that are a prefix of it."""
     last = episode.turns[-1]
     row = last.prompt + last.tokens
     return [t for t in episode.turns if row[: len(t.prompt + t.tokens)] == t.prompt + t.tokens]
@@ -140,7 +138,7 @@ class Generate(BaseModel):
 
 
 class Generated(BaseModel):
-    """Its answer. Each place of each choice maps the token that was drawn to its logarithm."""
+    """The reply of ``/generate``: for each choice and position, ``{token id: logprob}``."""
 
     logprobs: Annotated[list[list[_Place]], Field(min_length=1)]
     finish_reasons: list[Any]

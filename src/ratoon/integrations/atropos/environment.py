@@ -27,7 +27,6 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 POLL_SECONDS = 0.2
-
 MAX_FRUITLESS = 50
 
 
@@ -73,7 +72,10 @@ def deliver(
     loop: EventLoop,
     progress: Progress,
 ) -> OfferResult:
-    """Deliver so many groups, or else as many as the trainer has steps for."""
+    """Deliver ``groups`` groups, or else as many as the trainer has steps for.
+
+    It pauses while two batches are queued, and ends if the trainer has gone and is owed no more.
+    """
     result = OfferResult()
 
     def register_env() -> Registration | None:

@@ -1,4 +1,4 @@
-"""Training on groups that environments play, against weights that are served to them meanwhile."""
+"""Training on groups from Atropos environments, which sample from this run's ``/generate``."""
 
 import asyncio
 import logging
@@ -36,9 +36,7 @@ logger = logging.getLogger(__name__)
 
 
 MAX_WAITING = 4096
-
 MAX_BODY_BYTES = 2_000_000
-
 POLL_SECONDS = 0.05
 
 MAX_AGE = 8
@@ -53,7 +51,7 @@ class _Job:
 
 
 class Generations:
-    """A server's thread submits, and the trainer's answers. Only the latter touches the model.
+    """Queues the server thread's requests for the trainer thread, which alone uses the model.
 
     Args:
         sampling: The run's. A request may end its answers otherwise, or ask for the likeliest
@@ -145,10 +143,11 @@ def generate_app(generations: Generations, is_over: Callable[[], bool]) -> ASGIA
 
 @dataclass(kw_only=True)
 class Feed:
-    """What arrives from the API, checked and dated.
+    """Validates the groups that arrive from the API, and tracks how stale they are.
 
-    Atropos does not say which weights drew a group, so each answer served is remembered with the
-    number of ``updates`` that those had had.
+    Atropos does not say which weights sampled a group, so each answer served is remembered with the
+    update count at the time. A row that the environment changed counts as fresh. A resumed run gets
+    new groups, so it differs from an unbroken one.
     """
 
     refused: list[str]
@@ -185,7 +184,9 @@ class Feed:
                 service.check()
             for request, answer in self.generations.answer(sampler, self.rows):
                 for logprobs in (answer.logprobs, None):  # an environment may not send them on
-                    self._drawn_at[_mark(request.prompt, answer.tokens, logprobs)] = self.updates()
+                    self._drawn_at[_answer_key(request.prompt, answer.tokens, logprobs)] = (
+                        self.updates()
+                    )
             time.sleep(POLL_SECONDS)
             return None
         self._arrived += 1
@@ -205,7 +206,7 @@ class Feed:
 
     def _age(self, turn: Turn) -> int:
         now = self.updates()
-        return now - self._drawn_at.get(_mark(turn.prompt, turn.tokens, turn.logprobs), now)
+        return now - self._drawn_at.get(_answer_key(turn.prompt, turn.tokens, turn.logprobs), now)
 
     def _why_starved(self) -> str:
         if self.refused:
@@ -237,7 +238,7 @@ class AtroposPlayer:
         return [Group(problem, self._with_logprobs(next(arriving))) for problem in problems]
 
     def _with_logprobs(self, episodes: list[Episode]) -> tuple[Episode, ...]:
-        """Where none came, the present weights' stand in, so that clipping and KL still work."""
+        """Fill in missing logprobs from the current weights, so that clipping and KL still work."""
         bare = [turn for episode in episodes for turn in episode.turns if not turn.logprobs]
         found = iter(self.sampler.logprobs(bare, temperature=self.temperature))
         return tuple(
@@ -248,7 +249,7 @@ class AtroposPlayer:
 
 @dataclass(frozen=True)
 class AtroposTester:
-    """Scores the present weights alone. A group's mean counts as one trial."""
+    """Tests on groups sampled by the current weights only. A group's mean is one trial."""
 
     task: Task
     feed: Feed
@@ -263,7 +264,7 @@ class AtroposTester:
         return groups
 
 
-def _mark(prompt: Tokens, tokens: Tokens, logprobs: Logprobs | None) -> int:
+def _answer_key(prompt: Tokens, tokens: Tokens, logprobs: Logprobs | None) -> int:
     return hash((prompt, tokens, logprobs))
 
 

@@ -1,4 +1,8 @@
-"""The simulator behind the bridge protocol."""
+"""The simulator behind Babylon's bridge protocol.
+
+It adds ``engine`` and ``seed`` to /health, and ``ticksLeft``, ``maxStake``, ``recentPosts`` and
+``reputation`` to a scenario.
+"""
 
 import secrets
 from collections.abc import Callable
@@ -27,11 +31,8 @@ from ratoon.serve.http import Guard, read_body
 from ratoon.services.bridge_messages import SEEDS, Name, Order, Wire
 
 MAX_BODY_BYTES = 100_000
-
 MAX_NPCS = 256
-
 MAX_PAGE = 1000
-
 MAX_REASONING_CHARS = 2000
 
 Body = TypeVar("Body", bound=Wire)
@@ -80,7 +81,7 @@ def bridge_app(
 
 
 class _Routes:
-    """All run on one event loop, and none waits while it changes the world."""
+    """The handlers. They need no lock, since none awaits while it changes the world."""
 
     def __init__(self, difficulty: str, stopping: Callable[[], bool]) -> None:
         self._difficulty = difficulty

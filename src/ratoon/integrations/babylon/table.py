@@ -47,7 +47,10 @@ class BabylonTable:
         self._database.close()
 
     def add(self, batch: Sequence[Logged]) -> dict[str, DataError | None]:
-        """As `Store.add`. A row that breaks one of the table's rules is refused alone."""
+        """As `Store.add`, but a row that breaks a constraint is refused alone.
+
+        Top-level fields without a column are dropped, and ``llm_call_logs`` is not filled.
+        """
 
         def insert_each(connection: sql.Connection) -> dict[str, DataError | None]:
             outcomes: dict[str, DataError | None] = {}

@@ -25,7 +25,6 @@ if TYPE_CHECKING:
     from ratoon.services.bridge import BridgeClient
 
 DEFAULT_TICKS = 4
-
 SIZES: dict[Split, int] = {"train": 10_000, "validation": 30, "test": 1000}
 
 _UNLISTED = (
@@ -69,7 +68,7 @@ class BridgedTradingTask(Task):
     """A problem is a seed. Its group plays as the NPCs of one new world, while the others wait.
 
     Each tick all look before any acts. The reward is the change in an NPC's wealth, in units of
-    the stake limit, as the simulator's is and the default settings expect.
+    the stake limit, as in the simulator. The server's own ``pnl`` can be random, and is not used.
 
     Args:
         client: Of a bridge that nothing else uses meanwhile.
@@ -105,7 +104,7 @@ class BridgedTradingTask(Task):
         await self._client.verify()
 
     async def play(self, problem: Problem, policy: Policy) -> Outcome:
-        """A group's episodes all begin in one pass of the event loop, and its world in the next."""
+        """Join the group. Its episodes all join in one event loop pass, before the world starts."""
         if (key := (problem.id, problem.seed)) not in self._forming:
             self._forming[key] = [], asyncio.create_task(self._play_group(problem))
         members, world = self._forming[key]
@@ -161,7 +160,7 @@ class BridgedTradingTask(Task):
         return Move(prompt, reply, read, receipt)
 
     async def _cash_out(self, npc: str) -> float:
-        """Cash can be trusted where a position's size cannot, which may include borrowed money."""
+        """Close positions to measure wealth. A position's size may include borrowed money."""
         for held in (await self._client.observe(npc)).holdings:
             if (await self._client.act(npc, Decision("close_position", held.id))).refusal:
                 self._warnings.add(_UNCLOSED)

@@ -19,7 +19,7 @@ from ratoon.services.bridge_messages import MESSAGE_TYPES, SEEDS, Order
 Json = dict[str, Any]
 
 _LISTED = 50
-"""Of posts and of messages, the latest."""
+"""How many of the latest posts and messages a scenario lists."""
 
 _ACTIONS = {kind: action for action, kind in MESSAGE_TYPES.items()} | {
     "reply_chat": "group_message",
@@ -27,11 +27,8 @@ _ACTIONS = {kind: action for action, kind in MESSAGE_TYPES.items()} | {
 }
 
 ACTIONS_PER_TICK = 50
-
 _STAKING = ("buy", "open_perp", "trade", "tip")
-
 KEPT = 10_000
-
 POLL_SECONDS = 0.1
 
 
@@ -127,7 +124,6 @@ def market_changes(before: Observation, after: Observation) -> list[Json]:
 
 
 def now() -> str:
-    """The time, as the protocol writes it."""
     return datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
@@ -200,7 +196,7 @@ class EndlessWorld:
 
 
 class Records:
-    """No id is given twice, so that a reader's place outlasts a new world."""
+    """A buffer of executed actions. Ids are never reused, so a reader's cursor survives a reset."""
 
     def __init__(self, stopping: Callable[[], bool]) -> None:
         self.kept: deque[Json] = deque(maxlen=KEPT)

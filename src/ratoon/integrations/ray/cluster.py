@@ -19,11 +19,8 @@ from ratoon.core.task import Task
 from ratoon.tasks.user_code import Passed, Reference, UserCode
 
 LOCAL = "local"
-
 PROBE_SECONDS = 5
-
 _HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
-
 _SETTINGS_FRAME = b"\x04"
 
 

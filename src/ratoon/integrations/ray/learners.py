@@ -1,7 +1,7 @@
-"""Several learners that make one update.
+"""Data-parallel updates over several learners.
 
-A loss is a plain sum over weighted tokens, so the gradients of a batch's shares add up to its own.
-This process takes a share, adds the others' gradients to its own, and alone has an optimizer.
+The loss is a sum over weighted tokens, so the shards' gradients add up to the batch's, but for
+rounding. This process computes one shard, sums the gradients, and has the only optimizer.
 """
 
 from collections.abc import Callable, Sequence

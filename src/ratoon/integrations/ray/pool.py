@@ -1,4 +1,4 @@
-"""Ray actors that hold nothing of value, so that any of them can take over another's job."""
+"""A pool of stateless Ray actors, any of which can redo the job of one that died."""
 
 import logging
 from collections.abc import Callable, Mapping
@@ -18,7 +18,7 @@ Held = TypeVar("Held")
 T = TypeVar("T")
 
 MAX_ATTEMPTS = 3
-"""A job that ends each process which it is given to must end the run."""
+"""Ends the run if a job keeps killing the actors that it is sent to."""
 
 
 class _Host:
@@ -27,7 +27,7 @@ class _Host:
 
     @cached_property
     def _held(self) -> object:
-        """Built in a call, whose error reaches the caller as itself, unlike a constructor's."""
+        """Built lazily, because Ray reports a constructor's error only as a dead actor."""
         return self._build()
 
     def do(self, work: Callable[..., T], *arguments: Any) -> T:
@@ -79,7 +79,7 @@ class ActorPool(Generic[Held]):
         return ray.put(value)
 
     def start(self, work: Callable[..., T], *arguments: object) -> Callable[[], T]:
-        """Have an actor call ``work(its own, *arguments)``. What is returned waits for that."""
+        """Run ``work(built object, *arguments)`` on an actor. Call the result to wait for it."""
         first = self._send(work, arguments)
 
         def wait() -> T:
@@ -108,9 +108,9 @@ class ActorPool(Generic[Held]):
         return _Actor(actor, actor.do.remote(bool))
 
     def _replace_the_dead(self, known: _Actor) -> None:
-        """A lost machine takes many, and a job must not spend its attempts on those.
+        """Replace all dead actors at once, so a job does not use up its attempts on a lost machine.
 
-        Actors that still load are not asked, since they may have no place to run.
+        Actors that are still loading are not probed, since they may be waiting for resources.
         """
         ray.kill(known.handle)
         answers = {actor: actor.handle.do.remote(bool) for actor in {known, *self._loaded()}}

@@ -31,7 +31,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Worker:
-    """What each of those processes holds. The player samples from the replica."""
+    """The state of one rollout process. The player samples from the replica."""
 
     replica: Replica
     player: Player
@@ -89,7 +89,7 @@ class Workers:
 
 
 class PlaysAhead(Protocol):
-    """Plays without being waited for. Weights go by the number of updates that they have had."""
+    """Plays asynchronously. Weights are identified by their number of updates."""
 
     def keep(self, updates: int) -> None:
         """Remember the present weights under this number."""
@@ -117,10 +117,10 @@ class _Batch:
 
 @dataclass(kw_only=True)
 class AheadSource:
-    """Has ``max_staleness`` batches played while the present one is learned from.
+    """Keeps ``max_staleness`` batches playing while the trainer learns from the current one.
 
-    Each step takes the oldest batch and schedules one more, with the weights that it begins with.
-    So no group is staler than that, and which weights play a batch never depends on timing.
+    Each step takes the oldest batch and schedules a new one with the step's starting weights. So
+    staleness is bounded, and which weights play a batch never depends on timing.
     """
 
     player: PlaysAhead
@@ -129,7 +129,7 @@ class AheadSource:
     group_size: int
     batch_size: int
     steps: int
-    """Of the stage. A batch for a later one is scheduled, in case of a resume, but not played."""
+    """The stage's length. Batches beyond it are scheduled, for a longer resume, but not played."""
     max_staleness: int
 
     def __post_init__(self) -> None:

@@ -18,7 +18,7 @@ from ratoon.core.files import publishing
 from ratoon.services.json_server import JsonServer
 
 PARTING_SECONDS = 5
-"""For the last request, which may follow a hang or Ctrl-C."""
+"""The timeout for unloading the last adapter, which may follow a hang or Ctrl-C."""
 
 _NO_OTHER_SAMPLING = {"top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0}
 """Unless a request says otherwise, vLLM takes these from the model's generation config."""

@@ -1,4 +1,4 @@
-"""What the loop needs from a way of learning, and what Ratoon asks of an algorithm."""
+"""The base classes of training algorithms."""
 
 import time
 from abc import ABC, abstractmethod
@@ -63,13 +63,13 @@ class Algorithm(Settings, Method):
     """
 
     learns_from: ClassVar[Signal]
-    """Decides its groups: a task's demonstrations, recorded pairs, or episodes with rewards."""
+    """Which groups it gets: demonstrations, preference pairs, or episodes with rewards."""
     defaults: ClassVar[Mapping[str, float]] = {}
     """Its ``steps``, ``batch_size`` and ``lr``. Those left out are fitted to the data."""
     full_tuning_lr: ClassVar[float] = 1e-5
     """Its learning rate where all weights are trained."""
     cost: ClassVar[float] = 2.6
-    """The time that a token of a recorded group takes, in forward passes."""
+    """The time to train on a recorded token, in forward passes, for the duration estimate."""
 
     def billed_passes(self, *, played: bool) -> int:
         """How often a hosted backend reads each token of a played or a recorded group."""

@@ -1,4 +1,4 @@
-"""Direct preference optimisation: widen the lead of each better answer over a worse one."""
+"""Direct preference optimisation (DPO)."""
 
 from collections.abc import Sequence
 from statistics import fmean
@@ -42,7 +42,9 @@ class Dpo(Algorithm):
         step = StepRecord(source.next_groups(batch_size), updated=True)
         pairs = [pair for group in step.groups for pair in group.pairs()]
         with step.timed("reference"):
-            leads = zip(*(_leads(backend, pairs, v) for v in (CURRENT, REFERENCE)), strict=True)
+            leads = zip(
+                *(_logprob_gaps(backend, pairs, v) for v in (CURRENT, REFERENCE)), strict=True
+            )
             margins = [self.dpo_beta * (now - at_first) for now, at_first in leads]
         examples = [
             Example(
@@ -60,7 +62,7 @@ class Dpo(Algorithm):
         return step
 
 
-def _leads(backend: Backend, pairs: Pairs, version: str) -> list[float]:
+def _logprob_gaps(backend: Backend, pairs: Pairs, version: str) -> list[float]:
     """For each pair, the log-probability of the better episode less that of the worse."""
     turns = [turn for pair in pairs for episode in pair for turn in episode.turns]
     logprobs = dict(zip(turns, map(sum, backend.logprobs(turns, version=version)), strict=True))

@@ -23,15 +23,13 @@ from ratoon.training.credit import CreditConfig, Credited, group_advantages
 from ratoon.training.metrics import rollout_metrics, update_metrics
 
 MIN_WEIGHT, MAX_WEIGHT = 1e-4, 10.0
-
 ADAPTATION_RATE = 0.2
 
 
 def mean_kl(examples: Sequence[Example], present: Sequence[Logprobs] | None = None) -> float:
-    """The KL from the reference of the weights that drew the examples.
+    """Estimate the sampling policy's KL from the reference, per token.
 
-    Given the ``present`` weights' log-probabilities, it is theirs: each token then counts by how
-    much likelier they are to draw it.
+    Given the ``present`` policy's logprobs, estimate that policy's KL by importance sampling.
     """
     own = present or [example.sampled_logprobs or () for example in examples]
     return fmean(
@@ -103,7 +101,7 @@ class Grpo(Algorithm, CreditConfig, PlayConfig):
         return step
 
     def examples(self, backend: Backend, draw: Draw, count: int, step: StepRecord) -> list[Example]:
-        """Play a batch, put it on record, and give the turns to train."""
+        """Sample a batch, record it in ``step``, and return the turns to train on."""
 
         def play(groups: int) -> list[Credited]:
             return [self.credited(group) for group in draw(groups)]
@@ -132,13 +130,13 @@ class Grpo(Algorithm, CreditConfig, PlayConfig):
             kl_weight=self._kl_weight,
             entropy_bonus=self.entropy_bonus,
         )
-        held = self._measures_kl and any(example.sampled_logprobs for example in examples)
+        has_kl = self._measures_kl and any(example.sampled_logprobs for example in examples)
         stale = any(group.staleness for group in step.groups)
-        if held:
+        if has_kl:
             with step.timed("reference"):
                 examples = self._with_reference(backend, examples)
                 kl = mean_kl(examples)
-                if stale and self.kl_max is not None:  # or else it can wait for the update's pass
+                if stale and self.kl_max is not None:  # the limit needs the current KL now
                     kl = mean_kl(examples, backend.logprobs(examples, temperature=self.temperature))
             if self.kl_max is not None and kl > self.kl_max:
                 self._note_kl(kl, step)
@@ -146,7 +144,7 @@ class Grpo(Algorithm, CreditConfig, PlayConfig):
                 return []
         with step.timed("update"):
             results = self._updates(backend, examples, update)
-        if held:
+        if has_kl:
             self._note_kl(mean_kl(examples, results[0].logprobs) if stale else kl, step)
         step.metrics |= update_metrics(examples, results, update)
         step.updated = True
@@ -164,7 +162,7 @@ class Grpo(Algorithm, CreditConfig, PlayConfig):
 
     @property
     def _measures_kl(self) -> bool:
-        """Measuring it costs a pass through the reference."""
+        """KL is measured only when needed, since it costs a forward pass of the reference."""
         return self._kl_weight > 0 or self.kl_max is not None
 
     def credited(self, group: Group) -> Credited:
@@ -182,14 +180,14 @@ class Grpo(Algorithm, CreditConfig, PlayConfig):
         first, more = backend.train_step(examples, update), range(1, self.updates_per_batch)
         try:
             return [first, *(backend.train_step(examples, update) for _ in more)]
-        except ServiceError as error:  # on which the loop would save the weights as a whole step's
+        except ServiceError as error:  # the loop would checkpoint the half-made step
             raise RunError(f"{error}\nA step was half made. Go on with --resume.") from error
 
     def _weighted(self, groups: Sequence[Credited]) -> list[Example]:
-        """The turns to train, weighted so that the loss is a mean over the batch's tokens.
+        """The turns to train on, weighted so that the loss is a mean over the batch's tokens.
 
-        Forced tokens and tied groups count in that mean. The former have no loss, and the latter
-        are computed only for an entropy bonus.
+        Forced tokens and tied groups count in the denominator. Forced tokens have no loss, and tied
+        groups are trained on only if there is an entropy bonus.
         """
         credited: list[tuple[Turn, float]] = []
         tokens = 0
