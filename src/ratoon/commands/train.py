@@ -109,6 +109,7 @@ class SweepResult:
         }
 
 
+@needing_memory()
 def sweep(
     config: str | Path | None = None,
     *,
