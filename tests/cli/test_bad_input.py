@@ -33,6 +33,8 @@ def refused(monkeypatch, tmp_path):
         (["--stepz", "3"], "--stepz"),
         (["--steps", "many"], "many"),
         (["--lr", "nan"], "lr"),
+        (["--lr", "0"], "--lr: input should be greater than 0"),
+        (["--reward-range", "5", "1"], "--reward-range: value error, give the least"),
         (["--method", "ppo"], "ppo"),
         (["--chat-template-args", "{enable_thinking"], "chat-template-args"),
         (["--steps", "2", "--epochs", "1"], "--steps or --epochs, not both"),

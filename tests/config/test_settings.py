@@ -3,6 +3,9 @@
 import pytest
 
 import ratoon
+from ratoon.config.settings import Positive, extended_by
+from ratoon.training.algorithms.grpo import Grpo
+from ratoon.training.settings import TrainConfig
 from tests.runs import code
 
 
@@ -40,7 +43,7 @@ def test_a_stage_setting_overrides_the_general_one_beside_it(resolve):
 
 def test_the_file_overrides_the_defaults_of_the_task(resolve):
     config = resolve("method = 'grpo'\nsteps = 3", task="should-respond", data=None)
-    assert (config.method, config.grpo_steps, config.max_tokens) == ("grpo", 3, 40)
+    assert (config.method, config.grpo_steps, config.max_tokens) == ("grpo", 3, 8)
 
 
 def test_chats_are_imitated_unless_there_is_a_reward(resolve):
@@ -70,3 +73,26 @@ def test_a_tasks_rates_go_with_its_optimizer_and_its_few_grpo_steps_with_its_met
     config = ratoon.dry_run(**settings, optimizer="adamw").config
 
     assert (config.grpo_lr, config.grpo_steps) == (1e-4, 50)
+
+
+class Clipped(Grpo):
+    """An algorithm in one class."""
+
+    clipped_at: Positive = 1.0
+
+    def compare(self, rewards):
+        return [min(lead, self.clipped_at) for lead in super().compare(rewards)]
+
+
+def test_a_registered_part_brings_its_settings_and_gets_them_back():
+    config = extended_by(Clipped)(TrainConfig).read({"clipped_at": 0.5, "scale_rewards": False})
+
+    assert config.part(Clipped).advantages([0, None, 4]) == [-2, None, 0.5]
+
+
+def test_a_part_cannot_declare_a_setting_that_another_has():
+    class Clashing(Grpo):
+        max_steps: int = 3
+
+    with pytest.raises(TypeError, match="Clashing declares max_steps"):
+        extended_by(Clashing)(TrainConfig)

@@ -11,6 +11,7 @@ from cyclopts import Argument
 from ratoon.cli.parsing import command_of, parser_of
 
 _FLAG_WIDTH = 28
+_SPECIAL = {"--columns": "PART=NAME,...", "--reward-range": "LEAST MOST"}
 _PLACEHOLDERS = {"Path": "PATH", "int": "N", "float": "X", "str": "TEXT", "dict": "JSON"}
 
 
@@ -60,7 +61,7 @@ def usage_of(argument: Argument) -> tuple[str, str]:
         name = f"{name}, --no-{name[2:]}" if default is True else name
         notes += ["On by default."] if default is True else []
     elif name.startswith("-"):
-        special = "CHOICE" if choices else "PART=NAME,..." if name == "--columns" else ""
+        special = "CHOICE" if choices else _SPECIAL.get(name)
         name += " " + (special or _placeholder(argument.hint))
         if default not in (None, (), {}):
             notes.append(f"Default: {f'{default:g}' if isinstance(default, float) else default}.")

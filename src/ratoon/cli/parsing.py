@@ -5,9 +5,11 @@ import logging
 import os
 import sys
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
+from operator import or_
 from pkgutil import resolve_name
-from typing import Annotated, Any
+from types import UnionType
+from typing import Annotated, Any, Union, get_args, get_origin
 
 from cyclopts import App, CycloptsError, Parameter, UnusedCliTokensError
 from dotenv import load_dotenv
@@ -36,7 +38,9 @@ def parser_of(name: str) -> App:
             setting,
             inspect.Parameter.KEYWORD_ONLY,
             default=field.get_default(call_default_factory=True),
-            annotation=Annotated[field.annotation, Parameter(help=field.description)],
+            annotation=Annotated[
+                _unconstrained(field.annotation), Parameter(help=field.description)
+            ],
         )
         for setting, field in settings.model_fields.items()
     ]
@@ -54,6 +58,15 @@ def parser_of(name: str) -> App:
         help_flags=(),
         version_flags=(),
     )
+
+
+def _unconstrained(hint: Any) -> Any:
+    """A type without its bounds, which the library checks and explains better than the parser."""
+    if get_origin(hint) is Annotated:
+        return _unconstrained(get_args(hint)[0])
+    if get_origin(hint) in (Union, UnionType):
+        return reduce(or_, map(_unconstrained, get_args(hint)))
+    return hint
 
 
 def parse(words: Sequence[str]) -> Callable[[], int]:
@@ -87,7 +100,7 @@ def _without_columns(flags: Sequence[str]) -> tuple[list[str], str]:
         else:
             others.append(word)
         inside = name == "--columns" or (inside and word not in others[-1:])
-    return others, " ".join(pairs) or " " * len(pairs)
+    return others, " ".join(pairs).strip() or " " * len(pairs)
 
 
 def _without_stops(flags: Sequence[str]) -> tuple[list[str], list[str]]:

@@ -10,6 +10,7 @@ settings with `Settings.part`.
 """
 
 import difflib
+import inspect
 import os
 import re
 import tomllib
@@ -272,6 +273,11 @@ def extended_by(
     """A class decorator that adds the fields of registered parts, but none of their methods."""
 
     def extend(kind: type[Config]) -> type[Config]:
+        owners = {name: set(_declaring(kind, name)) for name in kind.model_fields}
+        for part, name in ((each, name) for each in parts for name in each.model_fields):
+            owner = next(_declaring(part, name))
+            if owner not in owners.setdefault(name, {owner}):
+                raise TypeError(f"{owner.__name__} declares {name}, which is another's setting.")
         fields: dict[str, Any] = {
             name: (field.annotation, field)
             for part in parts
@@ -283,6 +289,11 @@ def extended_by(
         return extended
 
     return extend
+
+
+def _declaring(kind: type[Settings], name: str) -> Iterator[type]:
+    classes = (base for each in (kind, *kind.PARTS) for base in each.__mro__)
+    return (base for base in classes if name in inspect.get_annotations(base))
 
 
 def flag(name: str) -> str:

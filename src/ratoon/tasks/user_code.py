@@ -138,6 +138,9 @@ def _definition(thing: object) -> Any:
 def _run(file: Path) -> ModuleType:
     if not file.is_file():
         raise ConfigError(f"{file} does not exist.")
+    script = sys.modules["__main__"]
+    if Path(getattr(script, "__file__", "")).resolve() == file:
+        return script  # which would start the same run again, if it ran once more
     spec = importlib.util.spec_from_file_location(f"ratoon_user_{derive_seed(str(file))}", file)
     assert spec is not None
     assert spec.loader is not None

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import zip_longest
@@ -16,7 +16,17 @@ from ratoon.core.errors import TaskError
 ByTurn = list[float]
 
 
-def group_advantages(rewards: Sequence[float | None], *, scale: bool = True) -> list[float | None]:
+def less_the_mean(rewards: Sequence[float]) -> list[float]:
+    mean = fmean(rewards)
+    return [reward - mean for reward in rewards]
+
+
+def group_advantages(
+    rewards: Sequence[float | None],
+    *,
+    scale: bool = True,
+    compare: Callable[[Sequence[float]], Sequence[float]] = less_the_mean,
+) -> list[float | None]:
     """Each reward less the group's mean and, with ``scale``, over its standard deviation.
 
     Each episode counts once, however many turns it has. One without a score stays out of the
@@ -25,8 +35,8 @@ def group_advantages(rewards: Sequence[float | None], *, scale: bool = True) -> 
     scored = [reward for reward in rewards if reward is not None]
     if len(scored) < 2 or is_tie(scored):
         return [None if reward is None else 0.0 for reward in rewards]
-    mean, spread = fmean(scored), stdev(scored) if scale else 1.0
-    return [None if reward is None else (reward - mean) / spread for reward in rewards]
+    leads, spread = iter(compare(scored)), stdev(scored) if scale else 1.0
+    return [None if reward is None else next(leads) / spread for reward in rewards]
 
 
 @dataclass(frozen=True)

@@ -46,7 +46,8 @@ class LogsTaskConfig(DataConfig, ScoringConfig, CallsConfig, LogsConfig):
     offline: Literal["outcomes", "resample"] | None = None
     """For logs: train the recorded calls by how they turned out (default), or fresh answers."""
     top_share: Annotated[float, Field(gt=0, le=1), _NOT_IN_HYBRID] = 1.0
-    """For logs: supervised training imitates this share of each group, from its best."""
+    """For logs: supervised training imitates this share of each group, from its best.
+    It is 0.5 unless given."""
 
 
 class LogsBuilder(TaskBuilder, LogsTaskConfig, RewardConfig):

@@ -19,7 +19,7 @@ from ratoon.core.backend import Backend, Example, Logprobs, StepResult, Update
 from ratoon.core.episodes import Draw, Group, GroupSource, Turn
 from ratoon.core.errors import ConfigError, RunError, ServiceError
 from ratoon.training.algorithms.base import REFERENCE, Algorithm, PlayConfig, StepRecord
-from ratoon.training.credit import CreditConfig, Credited, group_advantages
+from ratoon.training.credit import CreditConfig, Credited, group_advantages, less_the_mean
 from ratoon.training.metrics import rollout_metrics, update_metrics
 
 MIN_WEIGHT, MAX_WEIGHT = 1e-4, 10.0
@@ -77,9 +77,13 @@ class Grpo(Algorithm, CreditConfig, PlayConfig):
 
     _adapted_kl_weight: float | None = None
 
+    def compare(self, rewards: Sequence[float]) -> Sequence[float]:
+        """Each reward less its baseline, for the two or more scored episodes of an untied group."""
+        return less_the_mean(rewards)
+
     def advantages(self, rewards: Sequence[float | None]) -> list[float | None]:
         """How much better each episode of a group did than the rest. ``None`` is no score."""
-        return group_advantages(rewards, scale=self.scale_rewards)
+        return group_advantages(rewards, scale=self.scale_rewards, compare=self.compare)
 
     def check(self) -> None:
         if self.kl_target and not self.kl_weight:
