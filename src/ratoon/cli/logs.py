@@ -102,6 +102,8 @@ def windows(*, as_json: Json = False, **settings: Any) -> int:
 
 def _show_import(result: "ImportResult") -> None:
     print(_TOTALS[result.mode].format_map(result.summary()))
+    if result.unfinished:
+        print(f"Left out, as they are still being recorded: {result.unfinished}.")
 
 
 def _show_migration(result: "MigrateResult") -> None:
@@ -110,7 +112,7 @@ def _show_migration(result: "MigrateResult") -> None:
 
 
 def _show_windows(result: "WindowsResult") -> None:
-    from ratoon.store.selection import describe_reasons
+    from ratoon.store.selection import advice_on, describe_reasons
 
     rows = [
         [
@@ -130,6 +132,8 @@ def _show_windows(result: "WindowsResult") -> None:
     )
     if not result.enough:
         print(f"Training needs at least {result.min_trajectories}.")
+        if advice := advice_on(result.left_out):
+            print(advice)
 
 
 @takes("ratoon.commands.settings:ScoreConfig")

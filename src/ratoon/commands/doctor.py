@@ -100,7 +100,7 @@ def _database() -> Check:
     try:
         with closing(open_database(StoreConfig(), must_exist=True)) as store:
             if not isinstance(store, Store):
-                return Check("database", True, f"{store.name}, which is Babylon's")
+                return Check("database", True, f"{store.name}, which is {store.owner}'s")
             if 0 < store.version < LATEST:
                 return Check("database", False, f"{store.name} is older. Run: ratoon migrate")
             state = f"at version {store.version}" if store.version else "made on first use"

@@ -12,7 +12,13 @@ from ratoon.core.progress import Progress, no_progress
 from ratoon.core.task import EventLoop
 from ratoon.core.trajectories import Cohort, OutcomeName
 from ratoon.rewards import Archetype, score_outcomes, score_trajectories
-from ratoon.rewards.builder import build_scorer, choose_outcomes, outcome_of
+from ratoon.rewards.builder import (
+    UNREWARDED,
+    are_unrewarded,
+    build_scorer,
+    choose_outcomes,
+    outcome_of,
+)
 from ratoon.store.selection import load_cohorts
 
 logger = logging.getLogger(__name__)
@@ -81,7 +87,10 @@ def score(*, progress: Progress = no_progress, **settings: Any) -> ScoreResult:
     config = ScoreConfig.read(settings)
     scorer = build_scorer(config)
     logs = load_cohorts(config, progress)
-    cohorts = choose_outcomes([*logs.cohorts, *logs.evaluation], config)
+    cohorts = [*logs.cohorts, *logs.evaluation]
+    if scorer.method == "outcome" and are_unrewarded(cohorts):
+        logger.warning(UNREWARDED)
+    cohorts = choose_outcomes(cohorts, config)
     with closing(EventLoop()) as loop:
         outcomes = loop.run(scorer.score_cohorts(cohorts, progress))
     if scorer.warning:

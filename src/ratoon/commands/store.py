@@ -10,7 +10,8 @@ from typing import Any, Literal
 from ratoon.core.errors import ConfigError, DataError
 from ratoon.core.progress import Progress, no_progress
 from ratoon.formats import Logged
-from ratoon.store.database import Database, StoreError
+from ratoon.store.database import LOCAL_URL, Database, StoreError
+from ratoon.store.foreign import ForeignTable
 from ratoon.store.importing import check_batch, import_batch, read_batches, rehearse_batch
 from ratoon.store.records import Table
 from ratoon.store.selection import Seen, Window, existing, left_out, open_logs, survey
@@ -32,6 +33,8 @@ class ImportResult:
     duplicates: int
     """Records that the store held already. In a check, those that match their rows."""
     refused: tuple[str, ...]
+    unfinished: int = 0
+    """Records that were still being written. A later import takes them once they have ended."""
 
     @property
     def rejected(self) -> int:
@@ -39,10 +42,10 @@ class ImportResult:
 
     @property
     def read(self) -> int:
-        return self.imported + self.duplicates + self.rejected
+        return self.imported + self.duplicates + self.rejected + self.unfinished
 
     def summary(self) -> dict[str, Any]:
-        names = ("store", "mode", "read", "imported", "duplicates", "rejected")
+        names = ("store", "mode", "read", "imported", "duplicates", "rejected", "unfinished")
         return {name: getattr(self, name) for name in names} | {"refused": self.refused}
 
 
@@ -72,10 +75,10 @@ def import_logs(
     sources = [existing(Path(path)) for path in paths or [DEFAULT_SOURCE]]
     counts: Counter[str] = Counter()
     refused, seen = [], Seen()
-    with closing(open_database(StoreConfig.read(settings))) as table:
-        _require_consent(table, babylon, check)
+    with closing(open_database(StoreConfig.read(settings))) as opened:
+        table = _to_import_into(opened, babylon, check)
         for batch in read_batches(sources, progress):
-            sound = [item for item in batch if isinstance(item, Logged)]
+            sound = [item for item in batch if isinstance(item, Logged) and not item.is_unfinished]
             if check:
                 outcomes = check_batch(table, sound)
             else:
@@ -83,25 +86,33 @@ def import_logs(
                     rehearse_batch(table, sound, seen) if dry_run else import_batch(table, sound)
                 )
             for item in batch:
-                outcome = item if isinstance(item, DataError) else outcomes[item.id]
+                outcome = (
+                    item if isinstance(item, DataError) else outcomes.get(item.id, "unfinished")
+                )
                 if isinstance(outcome, DataError):
                     logger.warning("%s", outcome)
                     refused.append(str(outcome))
                     continue
                 counts[outcome] += 1
                 if verbose:
-                    said = "matches" if check else "new" if outcome == "imported" else outcome
-                    logger.info("%s: %s", item.origin, said)
+                    said = {"imported": "new", "duplicate": "matches" if check else "duplicate"}
+                    logger.info("%s: %s", item.origin, said.get(outcome, outcome))
     return ImportResult(
         store=table.name,
         mode="check" if check else "dry-run" if dry_run else "import",
         imported=counts["imported"],
         duplicates=counts["duplicate"],
         refused=tuple(refused),
+        unfinished=counts["unfinished"],
     )
 
 
-def _require_consent(table: Table, babylon: bool, check: bool) -> None:
+def _to_import_into(table: Store | ForeignTable, babylon: bool, check: bool) -> Table:
+    if not isinstance(table, Table):
+        raise ConfigError(
+            f"{table.name} is {table.owner}'s database, which Ratoon only reads. "
+            f"Name a store to import into, as in --database-url {LOCAL_URL}."
+        )
     if babylon and isinstance(table, Store):
         raise ConfigError(f"--babylon: {table.name} does not have Babylon's trajectories table.")
     if not isinstance(table, Store) and not (babylon or check):
@@ -109,6 +120,7 @@ def _require_consent(table: Table, babylon: bool, check: bool) -> None:
             f"{table.name} is Babylon's database. Add --babylon to import into its table, "
             "or name a store with --database-url."
         )
+    return table
 
 
 @dataclass(frozen=True)

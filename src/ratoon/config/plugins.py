@@ -49,8 +49,11 @@ EXTENSIONS = {
 }
 """Subclasses of `Extension`, in the order in which they join a run."""
 
-DATABASES = {"Babylon": "ratoon.integrations.babylon.table:BabylonTable"}
-"""Other programs' tables of trajectories, which are read where they are."""
+DATABASES = {
+    "Babylon": "ratoon.integrations.babylon.table:BabylonTable",
+    "ElizaOS": "ratoon.integrations.elizaos.table:ElizaTable",
+}
+"""Subclasses of `ForeignTable`, by the program that writes the table."""
 
 _MODULES = {"mlx": "mlx_lm", "qlora": "bitsandbytes"}
 

@@ -1,9 +1,10 @@
-"""What a market agent's reply asks for, in any of the four dialects that agents write.
+"""What a market agent's reply asks for, in any of the five dialects that agents write.
 
 - flat: ``<think>…</think>{"action": "buy", "market": "m1", "amount": 50}``
 - Babylon's agents: ``{"thought": "…", "action": "TRADE", "parameters": {…}, "isFinish": false}``
 - Babylon's traders: ``{"action": "trade", "trade": {"action": "buy_yes", "market": "m1", …}}``
 - Babylon's NPCs: ``<decisions><decision><action>buy_yes</action>…</decision></decisions>``
+- TOON, as ElizaOS 2 asks for: any of the JSON objects, with a ``key: value`` on each line
 """
 
 import json
@@ -17,6 +18,7 @@ from ratoon.core.errors import DataError
 
 _NPC_ELEMENTS = ("action", "ticker", "marketId", "positionId", "amount", "reasoning")
 _OBJECT_START = re.compile(r'\{\s*"')
+_TOON_LINE = re.compile(r"( *)(\w+):(?: +(.*))?")
 _FENCE = re.compile(r"```\w*")
 
 
@@ -43,7 +45,7 @@ def parse_reply(reply: str) -> ParsedReply:
     try:
         if "<think>" in thinking + body or "</think>" in body:
             raise DataError("the think block is repeated or never closed")
-        entries, around = _read_xml(body) if "<decisions>" in body else _read_json(body)
+        entries, around = _read_xml(body) if "<decisions>" in body else _read_object(body)
         reasons = [e.get("thought") or e.get("reasoning") or e.get("reason") for e in entries]
         parsed = ParsedReply(
             reasoning=parsed.reasoning or " ".join(r for r in reasons if isinstance(r, str)),
@@ -60,8 +62,43 @@ def _decision(fields: Fields) -> Decision:
     return read_babylon_decision(fields) if is_babylons else read_decision(fields)
 
 
-def _read_json(body: str) -> tuple[list[Fields], str]:
+def _read_object(body: str) -> tuple[list[Fields], str]:
     """The action's fields under their flat names, and the text around it."""
+    fields, around = (toon, "") if (toon := _read_toon(body)) else _read_json(body)
+    if word(fields.get("action")) == "trade" and isinstance(trade := fields.get("trade"), dict):
+        market = trade.get("market")
+        fields |= {"action": None, "ticker": market, "size": trade.get("amount")} | trade
+    position = fields.get("positionId") or fields.get("ticker") or fields.get("market")
+    return [{"position": position} | fields], around
+
+
+def _read_toon(body: str) -> dict[str, Any] | None:
+    """The fields, if the whole text is TOON that names an action. Indented lines are nested."""
+    fields: dict[str, Any] = {}
+    holders = [(-1, fields)]
+    for line in filter(str.strip, _FENCE.sub("", body).strip().split("\n")):
+        if not (found := _TOON_LINE.fullmatch(line.rstrip())):
+            return None
+        indent, key, text = len(found[1]), found[2], found[3]
+        while holders[-1][0] >= indent:
+            holders.pop()
+        if key in (holder := holders[-1][1]):
+            return None
+        holder[key] = {} if text is None else _toon_value(text)
+        if text is None:
+            holders.append((indent, holder[key]))
+    return fields if word(fields.get("action")) else None
+
+
+def _toon_value(text: str) -> Any:
+    """Numbers, truth values and quoted text are written as in JSON, and other text is bare."""
+    try:
+        return json.loads(text)
+    except (RecursionError, ValueError):
+        return text
+
+
+def _read_json(body: str) -> tuple[dict[str, Any], str]:
     if not (start := _OBJECT_START.search(body)):
         raise DataError("there is no action")
     try:
@@ -70,11 +107,7 @@ def _read_json(body: str) -> tuple[list[Fields], str]:
         raise DataError("the action is not valid JSON") from None
     if _OBJECT_START.search(body, end):
         raise DataError("there is more than one JSON object")
-    if word(fields.get("action")) == "trade" and isinstance(trade := fields.get("trade"), dict):
-        market = trade.get("market")
-        fields |= {"action": None, "ticker": market, "size": trade.get("amount")} | trade
-    position = fields.get("positionId") or fields.get("ticker") or fields.get("market")
-    return [{"position": position} | fields], body[: start.start()] + body[end:]
+    return fields, body[: start.start()] + body[end:]
 
 
 def _read_xml(body: str) -> tuple[list[Fields], str]:

@@ -14,6 +14,9 @@ from ratoon.core.episodes import Message, Tool
 
 OutcomeName = Literal["resolved_reward", "profit", "total_reward", "judge_reward", "final_pnl"]
 
+FAILED_ENDINGS = ("error", "timeout", "terminated")
+"""The values of ``finalStatus`` that ElizaOS counts as errors."""
+
 
 def archetype_name(spelled: str) -> str:
     """The one spelling under which an archetype is stored and looked up."""
@@ -101,8 +104,16 @@ class Trajectory:
 
     @property
     def failed(self) -> bool:
-        """Whether the log says that it did not pass its scenario's checks."""
-        return self.metadata.get("scenarioStatus") in ("failed", "skipped")
+        """Whether the log says that it ended in an error, or failed its scenario's checks."""
+        is_rejected = self.metadata.get("scenarioStatus") in ("failed", "skipped")
+        return is_rejected or self.metrics.get("finalStatus") in FAILED_ENDINGS
+
+    @property
+    def has_default_reward(self) -> bool:
+        """Whether its only outcome is the reward of 0 with which ElizaOS begins every log."""
+        is_untouched = self.extra.get("rewardComponents") == {"environmentReward": 0}
+        others = (self.final_pnl, self.judge_reward)
+        return is_untouched and self.total_reward == 0 and others == (None, None)
 
     @property
     def opening_pnl(self) -> float | None:

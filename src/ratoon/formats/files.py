@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
+from typing import IO, TypeVar
 
 from ratoon.core.errors import DataError
 from ratoon.formats.chats import PROMPT_ROLES, to_chat_row, to_preference_row
@@ -60,14 +60,24 @@ def file_records(
             yield from parquet_snippets(file, path)
             return
         data = gzip.GzipFile(fileobj=file) if start.startswith(_GZIP_MAGIC) else file
-        # Bytes that are not UTF-8 become surrogates, so that only their own record is refused.
-        with io.TextIOWrapper(data, encoding="utf-8-sig", errors="surrogateescape") as text:
-            scanner = Scanner(text, path)
-            _require_utf8(scanner.ahead(1), path)
-            if is_json(scanner):
-                yield from json_snippets(scanner, split)
-            else:
-                yield from csv_records(_whole_text(scanner), path, known_columns)
+        yield from text_records(data, path, known_columns, split)
+
+
+def text_records(
+    data: IO[bytes] | gzip.GzipFile,
+    path: Path,
+    known_columns: tuple[str, ...],
+    split: Callable[[Scanner], Iterator[T]],
+) -> Iterator[Snippet | Record | DataError | T]:
+    """As `file_records`, for the bytes of a JSON or CSV file that is open already."""
+    # Bytes that are not UTF-8 become surrogates, so that only their own record is refused.
+    with io.TextIOWrapper(data, encoding="utf-8-sig", errors="surrogateescape") as text:
+        scanner = Scanner(text, path)
+        _require_utf8(scanner.ahead(1), path)
+        if is_json(scanner):
+            yield from json_snippets(scanner, split)
+        else:
+            yield from csv_records(_whole_text(scanner), path, known_columns)
 
 
 def _whole_text(scanner: Scanner) -> str:

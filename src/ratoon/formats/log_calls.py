@@ -11,6 +11,7 @@ from pydantic import TypeAdapter
 from typing_extensions import TypedDict
 
 from ratoon.core.errors import DataError
+from ratoon.core.trajectories import FAILED_ENDINGS
 from ratoon.core.validation import validate
 from ratoon.formats.json_text import MAX_RECORD_CHARS, TOO_LONG, Snippet
 from ratoon.formats.log_episodes import STEPS_FIELDS, content_id
@@ -63,6 +64,7 @@ class _Place(TypedDict, total=False):
     trajectoryScore: Amount
     judgeScore: Amount
     scenarioStatus: str | None
+    status: Any
     stepReward: Amount
     actionType: str | None
     actionSuccess: bool | None
@@ -126,7 +128,7 @@ def calls_episode(records: Any) -> dict[str, Any]:
         steps[call.step].append(call)
     times = [time for call in calls if (time := call.place.get("timestamp"))]
     status, judged = _first_value(calls, "scenarioStatus"), _first_value(calls, "judgeScore")
-    score = _first_value(calls, "trajectoryScore")
+    score, ending = _first_value(calls, "trajectoryScore"), _first_value(calls, "status")
     by_status = {"passed": 1.0 if judged is None else judged, "failed": 0.0}.get(status)
     return {
         "trajectoryId": _first_value(calls, "trajectoryId") or content_id(records),
@@ -136,6 +138,7 @@ def calls_episode(records: Any) -> dict[str, Any]:
         "endTime": max(times, default=None),
         "totalReward": by_status if score is None else score,
         "aiJudgeReward": judged,
+        "metrics": {"finalStatus": ending} if ending in FAILED_ENDINGS else None,
         "metadata": {"scenarioStatus": status} if status else None,
         "steps": [_step(number, calls) for number, calls in steps.items()],
     }

@@ -128,13 +128,14 @@ _STAGES = TypeAdapter(list[_Stage])
 
 def stages_episode(record: Mapping[str, Any]) -> dict[str, Any]:
     """A step for each stage that called a model or ran a tool."""
-    if record.get("status") == "running":
-        raise DataError("is still being recorded; read it again when it has ended")
+    metrics = validate(_OBJECT, record.get("metrics"), "metrics") or {}
+    ending = {"finalStatus": "error"} if record.get("status") == "errored" else {}
     stages = enumerate(validate(_STAGES, record["stages"], "stages"))
     return {
         **{name: record[name] for name in record if name != "stages"},
         "startTime": record.get("startedAt"),
         "endTime": record.get("endedAt"),
+        "metrics": metrics | ending,
         "steps": [_step(n, one) for n, one in stages if one.get("model") or one.get("tool")],
     }
 

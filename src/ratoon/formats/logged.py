@@ -19,7 +19,8 @@ from ratoon.formats.log_chats import (
     stages_episode,
     with_scored_answer,
 )
-from ratoon.formats.log_episodes import STEPS_FIELDS, Checked, check_episode
+from ratoon.formats.log_eliza import HOW_TO_EXPORT, is_row, is_summary, is_unfinished, row_episode
+from ratoon.formats.log_episodes import STEPS_FIELDS, Checked, as_object, check_episode
 
 GIVEN_ID = "ratoon_id"
 """The field in which Ratoon stores a record's id when that differs from its content hash."""
@@ -58,6 +59,8 @@ class Logged:
     final_pnl: float | None
     is_training_data: bool
     is_evaluation: bool
+    is_unfinished: bool = False
+    """Whether the agent was still at work, so that a later record will have the same id."""
 
     @cached_property
     def trajectory(self) -> Trajectory:
@@ -103,6 +106,7 @@ def to_logged(text: str, record: Mapping[str, Any], origin: str) -> Logged:
         final_pnl=outline.final_pnl,
         is_training_data=outline.is_training_data,
         is_evaluation=outline.is_evaluation,
+        is_unfinished=is_unfinished(record),
     )
 
 
@@ -127,6 +131,8 @@ def _as_episode(record: Mapping[str, Any]) -> Mapping[str, Any]:
         # The calls beside the trajectory repeat those in its steps.
         repeated = ("trajectory", "llmCalls", "llm_calls")
         return {name: record[name] for name in record if name not in repeated} | inner
+    if is_row(record):
+        return row_episode(record)
     if any(name in record for name in STEPS_FIELDS):
         return with_scored_answer(record)
     if record.get("format") == GATHERED:
@@ -143,6 +149,8 @@ def _as_episode(record: Mapping[str, Any]) -> Mapping[str, Any]:
         return chat_episode(record)
     if "stages" in record:
         return stages_episode(record)
+    if is_summary(record):
+        raise DataError(f"only counts a trajectory's calls; {HOW_TO_EXPORT}")
     if "trajectoryId" in record or "trajectory_id" in record:
         return record
     found = reprlib.repr(list(record))
@@ -193,7 +201,9 @@ def calls_of(
 
 def _is_complete(call: Call) -> bool:
     asked = any(message["content"].strip() for message in call.messages)
-    return asked and call.response != REDACTED and bool(call.response.strip() or call.tool_calls)
+    details = as_object(call.extra.get("responseDetails")) or call.extra
+    is_answer = call.response != REDACTED and details.get("finishReason") != "error"
+    return asked and is_answer and bool(call.response.strip() or call.tool_calls)
 
 
 def _answer(call: Call, think: bool) -> Message:

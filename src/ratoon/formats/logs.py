@@ -10,13 +10,16 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from zipfile import ZipInfo
 
 from ratoon.core.errors import DataError
+from ratoon.formats.archives import Archive
 from ratoon.formats.babylon import COLUMNS
-from ratoon.formats.files import file_records
+from ratoon.formats.files import file_records, text_records
 from ratoon.formats.json_files import JSON_SUFFIXES, Scanner, too_long
 from ratoon.formats.json_text import Snippet, parse_json, to_json
 from ratoon.formats.log_calls import Gatherer, check_call, is_call
+from ratoon.formats.log_eliza import HOW_TO_EXPORT, index_files
 from ratoon.formats.log_schema import babylon_names, spellings
 from ratoon.formats.logged import REDACTED, Logged, to_logged, with_id
 from ratoon.formats.rows import NAMES, Record, plain
@@ -28,9 +31,10 @@ _SINGLE_RECORD_KEYS = babylon_names(
     ("trajectory", "trajectoryId", "steps", "llmCalls", "messages", "prompt", "request", "calls")
 )
 _LIST_OF_OBJECTS = re.compile(r"\[\s*\{")
-_SUFFIXES = (*sorted(JSON_SUFFIXES), ".csv", ".tsv", ".parquet", ".gz")
+_TEXT_SUFFIXES = (*sorted(JSON_SUFFIXES), ".csv", ".tsv")
+_SUFFIXES = (*_TEXT_SUFFIXES, ".parquet", ".gz", ".zip")
 _CSV_NAMES = {name.lower(): name for name in COLUMNS}
-_CSV_COLUMNS = ("prompt", "messages", "stepsjson", "steps_json", "user_prompt")
+_CSV_COLUMNS = ("prompt", "messages", "stepsjson", "steps_json", "user_prompt", "llm_call_count")
 _NUMERIC_COLUMNS = {*map(plain, NAMES["score"]), "finalpnl", "finalbalance", "aijudgereward"} - {
     "weight"
 }
@@ -106,41 +110,71 @@ def read_trajectories(paths: Iterable[Path]) -> Iterator[Logged | DataError]:
     """
     for path in map(Path, paths):
         for file in _log_files(path) if path.is_dir() else [path]:
-            is_empty = True
-            for item in [file] if isinstance(file, DataError) else _read_file(file):
-                is_empty = False
-                yield item
-            if is_empty:
-                logger.warning("%s holds no records.", file)
+            if isinstance(file, DataError):
+                yield file
+            elif file.suffix.lower() == ".zip":
+                yield from _read_archive(file)
+            else:
+                yield from _read_file(file, file_records(file, _CSV_COLUMNS, members))
 
 
 def _log_files(folder: Path) -> Iterator[Path | DataError]:
     errors: list[OSError] = []
-    found, others = 0, []
+    files = []
     for parent, folders, names in os.walk(folder, onerror=errors.append):
         folders[:] = sorted(name for name in folders if not name.startswith("."))
         for link in filter(Path.is_symlink, (Path(parent, name) for name in folders)):
             logger.warning("%s is a link to a folder, and is read only if you name it.", link)
-        for name in sorted(name for name in names if not name.startswith(".")):
-            if name.lower().endswith(_SUFFIXES):
-                found += 1
-                yield Path(parent, name)
-            else:
-                others.append(name)
+        files += [Path(parent, name) for name in sorted(names) if not name.startswith(".")]
     for error in errors:
         yield DataError(f"cannot be read: {error.strerror}", error.filename)
-    if not found:
-        yield DataError(f"holds no file that ends in {', '.join(_SUFFIXES)}", str(folder))
-    elif others:
+    try:
+        yield from _logs_among(files, folder, _SUFFIXES)
+    except DataError as error:
+        yield error
+
+
+def _logs_among(files: list[Path], holder: Path, suffixes: tuple[str, ...]) -> list[Path]:
+    """The files of a folder or an archive that are to be read."""
+    others = [file for file in files if not file.name.lower().endswith(suffixes)]
+    if len(others) == len(files):
+        raise DataError(f"holds no file that ends in {', '.join(suffixes)}", str(holder))
+    if others:
         notice = "Files in %s that are not named like logs, such as %s, were left out: %d."
-        logger.info(notice, folder, others[0], len(others))
+        logger.info(notice, holder, others[0].name, len(others))
+    left_out = index_files(files).union(others)
+    return [file for file in files if file not in left_out]
 
 
-def _read_file(path: Path) -> Iterator[Logged | DataError]:
+def _read_archive(path: Path) -> Iterator[Logged | DataError]:
+    def records(file: Path, info: ZipInfo) -> Iterator[_Item]:
+        with archive.open(file, info) as data:
+            yield from text_records(data, file, _CSV_COLUMNS, members)
+
+    try:
+        with closing(Archive(path)) as archive:
+            logs = set(_logs_among([file for file, _ in archive.files], path, _TEXT_SUFFIXES))
+            for file, info in archive.files:
+                if file in logs:
+                    yield from _read_file(file, records(file, info))
+    except DataError as error:
+        yield error
+
+
+def _read_file(path: Path, items: Iterable[_Item]) -> Iterator[Logged | DataError]:
+    is_empty = True
+    for item in _read_items(path, items):
+        is_empty = False
+        yield item
+    if is_empty:
+        logger.warning("%s holds no records.", path)
+
+
+def _read_items(path: Path, items: Iterable[_Item]) -> Iterator[Logged | DataError]:
     counts: Counter[str] = Counter()
     with closing(Gatherer(path)) as gatherer:
         try:
-            for item in file_records(path, _CSV_COLUMNS, members):
+            for item in items:
                 yield from _read_item(item, gatherer, counts)
         except DataError as error:
             ending = "" if error.origin == str(path) else "; the rest of the file was not read"
@@ -175,7 +209,7 @@ def _read_item(
 def _logged(snippet: Snippet, record: dict[str, Any], scenario: str | None) -> Logged:
     logged = to_logged(snippet.text, record, snippet.origin)
     if REDACTED in logged.text and _answers(logged) == {REDACTED}:
-        raise DataError(f"its calls are all {REDACTED}; export again with includePrompts: true")
+        raise DataError(f"its calls are all {REDACTED}; {HOW_TO_EXPORT}")
     if logged.scenario_id or not scenario:
         return logged
     filed = {"scenarioId": scenario}

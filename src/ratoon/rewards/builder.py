@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from ratoon.backends.settings import ModelConfig
 from ratoon.config.settings import Mark, Needs, NonNegative, Settings
@@ -19,6 +19,12 @@ from ratoon.rewards.scorer import Scorer
 from ratoon.store.settings import StoreConfig
 
 logger = logging.getLogger(__name__)
+
+UNREWARDED = (
+    "Every reward in these logs is ElizaOS's default of 0, so nothing tells good from bad. To "
+    "imitate the calls, train with --method sft. To rank them, give --judge-model. To score fresh "
+    "answers, train with --offline resample and --reward."
+)
 
 
 class RoleConfig(Settings):
@@ -62,8 +68,11 @@ def choose_outcomes(cohorts: Sequence[Cohort], config: ScoringConfig) -> list[Co
     """The cohorts, marked with ``--outcome`` if it is given. Logs which outcomes they go by."""
     if config.judge_model and config.outcome not in (None, "final_pnl"):
         raise ConfigError("Episodes are scored by --outcome or by --judge-model, not both.")
+    changes: dict[str, Any] = {"outcome": config.outcome}
+    if not config.outcome and are_unrewarded(cohorts):
+        changes["total_reward"] = None  # a score of 0 would mark every answer as bad
     marked = [
-        replace(c, trajectories=tuple(replace(t, outcome=config.outcome) for t in c.trajectories))
+        replace(c, trajectories=tuple(replace(t, **changes) for t in c.trajectories))
         for c in cohorts
     ]
     if marked and not config.judge_model:
@@ -77,6 +86,11 @@ def choose_outcomes(cohorts: Sequence[Cohort], config: ScoringConfig) -> list[Co
             advice = "They have no score; --outcome names another."
             logger.warning("Trajectories that lack their group's outcome: %d. %s", lacking, advice)
     return marked
+
+
+def are_unrewarded(cohorts: Sequence[Cohort]) -> bool:
+    """Whether nothing has set a reward in these logs, as is so in a stock ElizaOS agent."""
+    return {t.has_default_reward for cohort in cohorts for t in cohort.trajectories} == {True}
 
 
 def outcome_of(cohort: Cohort) -> OutcomeName | None:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import is_dataclass
 from datetime import datetime
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
 
 import sqlalchemy as sql
 
@@ -38,10 +38,13 @@ class Entry(NamedTuple):
     """For captured calls, the name in the registry of the model that answered."""
     awaits_reward: bool = False
     """Whether this is a captured trajectory that has no reward yet."""
+    is_unfinished: bool = False
 
     @classmethod
     def of(cls, logged: Logged) -> Self:
-        return cls(*(getattr(logged, name) for name in LOGGED_FIELDS))
+        return cls(
+            *(getattr(logged, name) for name in LOGGED_FIELDS), is_unfinished=logged.is_unfinished
+        )
 
 
 LOGGED_FIELDS = tuple(name for name in Entry._fields if name not in Entry._field_defaults)
@@ -98,8 +101,9 @@ def _close(ours: Any, theirs: Any, tolerance: float) -> bool:
         return False
 
 
+@runtime_checkable
 class Table(Protocol):
-    """A table of trajectories, Ratoon's or another program's. `Store` documents the methods."""
+    """A table that trajectories can be imported into. `Store` documents the methods."""
 
     name: str
 

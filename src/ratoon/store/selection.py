@@ -15,13 +15,15 @@ from ratoon.core.errors import DataError
 from ratoon.core.progress import Progress, no_progress
 from ratoon.core.trajectories import Cohort, Trajectory, archetype_name
 from ratoon.formats import Logged, read_trajectories
-from ratoon.store.records import Entry, Table
+from ratoon.store.foreign import ForeignTable
+from ratoon.store.records import Entry
 from ratoon.store.settings import LogsConfig
 from ratoon.store.store import Store, open_database
 
 logger = logging.getLogger(__name__)
 
 _UNDATED = datetime.min.replace(tzinfo=UTC)
+_TOO_FEW_PEERS = "in a group smaller than --min-agents"
 
 T = TypeVar("T")
 
@@ -141,6 +143,13 @@ def describe_reasons(reasons: Counter[str]) -> str:
     return ", ".join(f"{count} {reason}" for reason, count in reasons.most_common())
 
 
+def advice_on(reasons: Counter[str]) -> str:
+    """What to do if too few are ready because they have no peers, or else nothing."""
+    if not any(reason.startswith(_TOO_FEW_PEERS) for reason in reasons):
+        return ""
+    return "To use those without peers, give --min-agents 1, and train with --method sft."
+
+
 def _window(entries: list[Entry], config: LogsConfig, since: datetime | None) -> Window:
     start = min((entry.start for entry in entries if entry.start), default=None)
     captured = entries[0].served_by is not None
@@ -151,12 +160,13 @@ def _window(entries: list[Entry], config: LogsConfig, since: datetime | None) ->
         else:
             (window.evaluation if entry.is_evaluation else window.ready).append(entry.id)
     if len(window.ready) < config.min_agents and not captured:
-        reason = f"in a group smaller than --min-agents {config.min_agents}"
-        _leave_out(window, window.ready, reason)
+        _leave_out(window, window.ready, f"{_TOO_FEW_PEERS} {config.min_agents}")
     return window
 
 
 def _exclusion_reason(entry: Entry, config: LogsConfig, since: datetime | None) -> str | None:
+    if entry.is_unfinished:
+        return "still being recorded"
     if not (entry.is_training_data or entry.is_evaluation):
         return "marked as not training data"
     if config.served_by is not None and entry.served_by != config.served_by:
@@ -207,7 +217,7 @@ def _leave_out(window: Window, ids: list[str], reason: str, first: int | None = 
     del ids[:first]
 
 
-Source = LogFiles | Table
+Source = LogFiles | Store | ForeignTable
 
 
 @dataclass(frozen=True)
@@ -293,7 +303,7 @@ def survey(
 def _entries(
     source: Source, since: datetime | None, only: Collection[str]
 ) -> Iterator[Entry | DataError]:
-    if only and not isinstance(source, LogFiles | Store):  # other tables have no cheap index
+    if only and isinstance(source, ForeignTable):  # which has no cheap index
         return (row if isinstance(row, DataError) else Entry.of(row) for row in source.read(only))
     return source.entries(since)
 
@@ -319,7 +329,10 @@ def _require_enough(windows: list[Window], config: LogsConfig, origin: str) -> N
         others = left_out(windows)
         others += Counter({"marked for evaluation": sum(len(w.evaluation) for w in windows)})
         problem = f"{ready} trajectories are ready, of at least {config.min_trajectories} needed"
-        raise DataError(problem + (f"; {describe_reasons(others)}" if others else ""), origin)
+        problem += f"; {describe_reasons(others)}" if others else ""
+        raise DataError(
+            f"{problem}. {advice}" if (advice := advice_on(others)) else problem, origin
+        )
 
 
 def _counted(items: Iterable[T], progress: Progress) -> Iterator[T]:

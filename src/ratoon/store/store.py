@@ -1,5 +1,6 @@
 """Ratoon's own tables, and opening the database that the settings name."""
 
+import logging
 import os
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack
@@ -15,20 +16,22 @@ from ratoon.formats.logged import with_id
 from ratoon.store.captures import Captures, captured_entries, captured_ids, captured_texts
 from ratoon.store.database import LOCAL_URL, Database, StoreError
 from ratoon.store.evidence import Evidence
+from ratoon.store.foreign import ForeignTable
 from ratoon.store.ledger import Ledger
 from ratoon.store.records import (
     LOGGED_FIELDS,
     MAX_ID_CHARS,
     Entry,
-    Table,
     difference,
     paged,
     restore,
 )
 from ratoon.store.registry import Registry
-from ratoon.store.schema import Tables, refuse_foreign
+from ratoon.store.schema import VERSION_TABLE, Tables, refuse_foreign
 from ratoon.store.settings import StoreConfig
 from ratoon.store.tables import trajectories, verdicts
+
+logger = logging.getLogger(__name__)
 
 
 class Verdicts:
@@ -82,6 +85,7 @@ class Store:
         self.registry = Registry(self._tables)
         self.evidence = Evidence(self._tables)
         self.ledger = Ledger(self._tables)
+        self._has_warned = False
 
     def __enter__(self) -> Self:
         return self
@@ -144,6 +148,10 @@ class Store:
 
     def entries(self, since: datetime | None = None) -> Iterator[Entry]:
         """An entry for every trajectory. ``since`` is ignored, as the index is cheap to read."""
+        if not self._has_warned and (other := _other_program(self._database)):
+            self._has_warned = True
+            notice = "%s is a Ratoon store, so %s's table in it is not read. Import its export."
+            logger.warning(notice, self.name, other)
         query = sql.select(*(trajectories.c[name] for name in LOGGED_FIELDS))
         yield from (Entry(**row._asdict()) for row in self._tables.rows(query))
         yield from captured_entries(self._tables)
@@ -175,11 +183,15 @@ def _difference(logged: Logged, stored: str, tolerance: float) -> str | None:
 
 
 def owner_of(database: Database) -> str | None:
-    """The program whose table of trajectories is in the database, if it is not Ratoon."""
+    """The other program whose database this is. One with Ratoon's tables stays a store."""
+    return None if database.columns(VERSION_TABLE) else _other_program(database)
+
+
+def _other_program(database: Database) -> str | None:
     return next((name for name, kind in load_all(DATABASES).items() if kind.is_in(database)), None)
 
 
-def open_database(config: StoreConfig, *, must_exist: bool = False) -> Table:
+def open_database(config: StoreConfig, *, must_exist: bool = False) -> Store | ForeignTable:
     """Open the store that the settings name, or a known program's table. The caller closes it.
 
     A missing SQLite file reads as an empty store. So commands that only read pass ``must_exist``,
@@ -194,7 +206,9 @@ def open_database(config: StoreConfig, *, must_exist: bool = False) -> Table:
                 f"There is no store {database.file}. Check the path, or make it: ratoon migrate"
             )
         owner = owner_of(database)
-        opened: Table = load(DATABASES, owner)(database) if owner else Store(database)
+        opened: Store | ForeignTable = (
+            load(DATABASES, owner)(database) if owner else Store(database)
+        )
         if isinstance(opened, Store):
             refuse_foreign(database)  # now, and not when the work's result is to be written
         on_failure.pop_all()

@@ -1,7 +1,7 @@
 """Babylon's own ``trajectories`` table, whose schema is never altered."""
 
 import logging
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
@@ -11,13 +11,11 @@ from ratoon.core.errors import DataError
 from ratoon.core.trajectories import Trajectory
 from ratoon.formats import Logged, to_babylon_row, to_trajectory
 from ratoon.formats.babylon import COLUMNS
-from ratoon.formats.json_text import to_json
-from ratoon.store.database import Database, reason
-from ratoon.store.records import TOLERANCE, Entry, difference, paged, restore
+from ratoon.store.database import reason
+from ratoon.store.foreign import ForeignTable
+from ratoon.store.records import TOLERANCE, difference, paged
 
 logger = logging.getLogger(__name__)
-
-_TABLE = "trajectories"
 
 _NOT_FROM_THE_LOG = {
     *("id", "aiJudgeReward", "aiJudgeReasoning", "judgedAt", "usedInTraining", "trainedInBatch")
@@ -25,26 +23,14 @@ _NOT_FROM_THE_LOG = {
 """Babylon sets these itself, mostly after the episode."""
 
 
-class BabylonTable:
-    """The table in whichever revision it has. All but `add` need only the right to SELECT."""
+class BabylonTable(ForeignTable):
+    """Babylon's table, to which rows can also be added."""
 
-    def __init__(self, database: Database) -> None:
-        self.name = database.name
-        self._database = database
-        self._table = database.transact(
-            lambda connection: sql.Table(
-                _TABLE, sql.MetaData(), autoload_with=connection, resolve_fks=False
-            )
-        )
-        self._key = self._table.c.trajectoryId
-        self._has_warned = False
+    owner = "Babylon"
+    key_column = "trajectoryId"
+    steps_column = "stepsJson"
 
-    @staticmethod
-    def is_in(database: Database) -> bool:
-        return database.columns(_TABLE) >= {"trajectoryId", "stepsJson"}
-
-    def close(self) -> None:
-        self._database.close()
+    _has_warned = False
 
     def add(self, batch: Sequence[Logged]) -> dict[str, DataError | None]:
         """As `Store.add`. A row that breaks one of the table's rules is refused alone."""
@@ -84,25 +70,8 @@ class BabylonTable:
                 differences[row.trajectoryId] = error.field
         return differences
 
-    def entries(self, since: datetime | None = None) -> Iterator[Entry | DataError]:
-        """A line on each row. The steps of those that began before ``since`` are not fetched."""
-        columns: dict[str, sql.ColumnElement[Any]] = dict(self._table.c.items())
-        if since:
-            old = self._table.c.startTime < since.astimezone(UTC).replace(tzinfo=None)
-            columns["stepsJson"] = sql.case((old, "[]"), else_=self._table.c.stepsJson)
-        query = sql.select(*(column.label(name) for name, column in columns.items()))
-        for item in self._read(query, None):
-            yield item if isinstance(item, DataError) else Entry.of(item)
-
-    def read(self, ids: Collection[str] | None = None) -> Iterator[Logged | DataError]:
-        """Stream the trajectories with these ids, or all."""
-        return self._read(self._table.select(), ids)
-
-    def _read(
-        self, query: sql.Select[Any], ids: Collection[str] | None
-    ) -> Iterator[Logged | DataError]:
-        for row in paged(self._database, query, self._key, ids):
-            yield restore(to_json(row._asdict()), f"{self.name}, row {row.trajectoryId!r}")
+    def _began_before(self, time: datetime) -> sql.ColumnElement[bool]:
+        return self._table.c.startTime < time.astimezone(UTC).replace(tzinfo=None)
 
     def _insert(self, connection: sql.Connection, trajectory: Trajectory) -> bool:
         row = self._row(trajectory)

@@ -16,7 +16,13 @@ from ratoon.formats import calls_of
 from ratoon.formats.logged import CallExample
 from ratoon.rewards import Scorer
 from ratoon.rewards.archetypes import load_archetypes
-from ratoon.rewards.builder import ScoringConfig, build_scorer, choose_outcomes
+from ratoon.rewards.builder import (
+    UNREWARDED,
+    ScoringConfig,
+    are_unrewarded,
+    build_scorer,
+    choose_outcomes,
+)
 from ratoon.store.settings import CallsConfig, LogsConfig
 from ratoon.tasks.builder import BuildContext, DataConfig, RewardConfig, SavedProblems, TaskBuilder
 from ratoon.tasks.chat import TRIAL_REPLY, try_rewards
@@ -168,6 +174,11 @@ def _read(
 
     only = context.pinned or context.only
     logs = load_cohorts(config, context.progress, only=only, to_test=context.only_test)
+    by_outcome = _use(config) in ("outcomes", "dpo") and not (
+        config.judge_model or config.archetype
+    )
+    if by_outcome and not context.only_test and are_unrewarded(logs.cohorts):
+        raise DataError(UNREWARDED)
     if context.only_test:
         everything = [*logs.cohorts, *logs.evaluation]
         return {"train": [], "validation": [], "test": everything}, logs.refused
@@ -199,7 +210,8 @@ def _read(
     if not splits["train"]:
         raise DataError(
             "No window is left to train on after holding the latest out for the test. The logs "
-            "need at least two windows or scenarios; `ratoon windows` lists them."
+            "need at least two windows or scenarios; `ratoon windows` lists them. To imitate the "
+            "calls of one window, write them with `ratoon dataset`, and train on that file."
         )
     return splits, refused
 

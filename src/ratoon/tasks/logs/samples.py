@@ -68,7 +68,7 @@ def scored_samples(config: DatasetConfig, refused: list[str], progress: Progress
         needs_score = config.outcome or {*scores} != {None}
         for one, outcome, score in zip(cohort.trajectories, scored, scores, strict=True):
             if one.failed and config.format != "preference":
-                left_out["that did not pass their scenario"] += 1
+                left_out["that ended in an error or did not pass their scenario"] += 1
             elif score is None and config.judge_model:
                 refuse(DataError("the judge gave no verdict", f"trajectory {one.id!r}"), refused)
             elif score is None and needs_score:
