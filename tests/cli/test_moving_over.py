@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 
-from ratoon.integrations.elizaos.old_trainer import RETIRED
+from ratoon.integrations.elizaos.old_trainer import RETIRED, RETIRED_BY_COMMAND, translate
 
 
 @pytest.fixture(autouse=True)
@@ -74,3 +74,18 @@ def test_resume_with_a_path_says_what_replaced_it(train, tmp_path):
 def test_doctor_makes_no_store(cli, tmp_path):
     assert cli("doctor").code == 0
     assert not (tmp_path / ".ratoon").exists()
+
+
+@pytest.mark.parametrize("command", RETIRED_BY_COMMAND)
+def test_the_flags_of_the_other_scripts_say_what_replaced_them(cli, command):
+    for flag, advice in RETIRED_BY_COMMAND[command].items():
+        finished = cli(command, *flag.split())
+        assert finished.code == 2
+        assert advice in " ".join(finished.err.split())
+
+
+def test_a_flag_is_translated_only_for_its_own_command():
+    ranking = ["score", "--input", "logs.jsonl", "--model=judge"]
+    assert translate(ranking) == ["score", "--data", "logs.jsonl", "--judge-model", "judge"]
+    for words in (["import", "--verbose"], ["watch", "--mode", "hybrid", "--model", "m"]):
+        assert translate(words) == words

@@ -3,7 +3,7 @@
 import json
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,11 +28,15 @@ _OF_TRAINING = {
     "--no-validate": "--validate-every 0",
 }
 
-RENAMED = {
+RENAMED: dict[str, dict[str, str]] = {
     "train": _ANYWHERE | _OF_TRAINING,
     "sweep": _ANYWHERE | _OF_TRAINING | {"--output-dir": "--output"},
-    "eval": _ANYWHERE | {"--count": "--eval-size"},
+    "eval": _ANYWHERE | {"--count": "--eval-size", "--iterations": "--samples"},
     "chat": _ANYWHERE,
+    "compare": {"--num-runs": "--samples"},
+    "score": {"--input": "--data", "--model": "--judge-model"},
+    "import": {"-v": "--verbose"},
+    "watch": {},
 }
 """By command."""
 
@@ -40,7 +44,11 @@ _COMPARE = "Give it to eval as --adapter, or test two with `ratoon compare A B`.
 
 _IN_THE_RUN = "The run's folder, --output, holds metrics.jsonl and the logs of its servers."
 
+_ARCHETYPES = "`ratoon sweep` trains every archetype. docs/learn-from-logs.md lists them."
+
 RETIRED = {
+    "--list": _ARCHETYPES,
+    "--list-archetypes": _ARCHETYPES,
     "--list-profiles": "Ratoon fits itself to the GPU: see `ratoon doctor`. --profile reads yours.",
     "--scoring-mode": "Rules score by default. For a judge, give --judge-model.",
     "--skip-validation": "Settings and data are always checked. --dry-run does only that.",
@@ -57,6 +65,41 @@ RETIRED = {
     "--parallel": "A sweep trains its archetypes in turn. --workers spreads each run over Ray.",
     "--verbose": "Progress and refused records are always shown. `eval --dump` keeps the answers.",
 }
+
+_AS_ARGUMENTS = "Give the two models as arguments: `ratoon compare A B --task trading`."
+
+_SIMULATE = "watch learns from the logs that it finds. `ratoon simulate` writes some."
+
+_ONE_STORE = "import merges into the store. `ratoon dataset --format trajectories` writes it out."
+
+RETIRED_BY_COMMAND: dict[str, Mapping[str, str]] = {
+    "compare": {
+        "--model-a": _AS_ARGUMENTS,
+        "--model-b": _AS_ARGUMENTS,
+        "--vllm-url": "Give a served model as A or B, as in http://localhost:9001/v1#MODEL.",
+        "--output-dir": "--json prints the whole result.",
+        "--archetypes": "Compare one at a time, with --task trading --archetype NAME.",
+        **dict.fromkeys(("--verbose", "-v"), RETIRED["--verbose"]),
+    },
+    "score": {
+        "--output": "`ratoon dataset --judge-model NAME --output FILE` writes scored rows.",
+        "--apikey": "The judge's key is read from OPENAI_API_KEY.",
+        "--rubric": "Put the text in a file of archetypes, and give --rubrics and --archetype.",
+    },
+    "import": {
+        **dict.fromkeys(("--output", "-o"), _ONE_STORE),
+        "--validate": "Every record is checked. --dry-run does only that.",
+    },
+    "watch": {
+        **RETIRED,
+        **dict.fromkeys(("--agents", "--ticks", "--mode generate"), _SIMULATE),
+        **dict.fromkeys(("--mode full", "--mode train"), "`watch --once` trains and tests once."),
+        "--mode benchmark": "`ratoon eval` scores a model.",
+        "--window-id": "A round takes every closed window that no round has used.",
+        "--archetypes": "Give them with commas, as --archetype trader,degen.",
+    },
+}
+"""For these commands, in place of `RETIRED`. A key may be a flag with one of its values."""
 
 _UNREAD = {"BASE_MODEL": "--model", "JUDGE_MODEL": "--judge-model"}
 """A run's model and its costs should not depend on a variable that was set for something else."""
@@ -78,13 +121,16 @@ def translate(arguments: Sequence[str]) -> list[str]:
     renamed = RENAMED.get(arguments[0]) if arguments else None
     if renamed is None:
         return list(arguments)
+    retired = RETIRED_BY_COMMAND.get(arguments[0], RETIRED)
     words = []
     for before, word in zip(["", *arguments], arguments, strict=False):
         name, has_value, value = word.partition("=")
-        if before == "--stop" or "--" in words or not (name in renamed or name in RETIRED):
+        spellings = (name, f"{name} {value}", f"{before} {word}")
+        gone = next(filter(retired.__contains__, spellings), None)
+        if before == "--stop" or "--" in words or not (name in renamed or gone):
             words.append(word)
-        elif name in RETIRED:
-            raise ConfigError(f"Ratoon has no {name}. {RETIRED[name]}")
+        elif gone:
+            raise ConfigError(f"`ratoon {arguments[0]}` has no {gone}. {retired[gone]}")
         else:
             logger.info("%s is read as %s.", name, renamed[name])
             words += [*renamed[name].split(), *([value] if has_value else [])]
