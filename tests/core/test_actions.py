@@ -199,3 +199,16 @@ def test_a_trade_or_a_forecast_may_have_a_side_and_a_trade_an_amount():
     assert parse_reply(given % "trade").decisions == (Decision("trade", "m1", 5, "no"),)
     assert parse_reply(given % "predict").decisions == (Decision("predict", "m1", None, "no"),)
     assert parse_reply('{"action":"trade","market":"m1"}').decisions == (Decision("trade", "m1"),)
+
+
+def test_toon_is_read_like_the_json_that_it_stands_for():
+    parameters = {"marketId": "m1", "side": "buy_no", "amount": 25}
+    same = json.dumps({"thought": "Dear: sell.", "action": "TRADE", "parameters": parameters})
+    toon = (
+        "thought: Dear: sell.\naction: TRADE\n"
+        'parameters:\n  marketId: "m1"\n  side: buy_no\n  amount: 25\nisFinish: false'
+    )
+    assert parse_reply(toon) == parse_reply(f"```toon\n{toon}\n```") == parse_reply(same)
+    assert parse_reply(toon).decisions[0].amount == 25
+    assert parse_reply("action: wait\naction: buy").fault
+    assert parse_reply("I would say\naction: wait").fault

@@ -180,7 +180,7 @@ def test_stages_are_steps():
     action = done.trajectory.steps[1].action
     assert (action.type, action.parameters, action.success) == ("LOOK", {"at": "sky"}, False)
     assert done.window_id == "2026-01-01T09:00"
-    assert "still being recorded" in str(running)
+    assert running.is_unfinished
 
 
 def test_a_lifetime_profit_without_its_start_has_no_score_beside_those_that_have_one(caplog):

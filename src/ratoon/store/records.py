@@ -42,9 +42,7 @@ class Entry(NamedTuple):
 
     @classmethod
     def of(cls, logged: Logged) -> Self:
-        return cls(
-            *(getattr(logged, name) for name in LOGGED_FIELDS), is_unfinished=logged.is_unfinished
-        )
+        return cls(**{name: getattr(logged, name) for name in (*LOGGED_FIELDS, "is_unfinished")})
 
 
 LOGGED_FIELDS = tuple(name for name in Entry._fields if name not in Entry._field_defaults)

@@ -147,7 +147,9 @@ def advice_on(reasons: Counter[str]) -> str:
     """What to do if too few are ready because they have no peers, or else nothing."""
     if not any(reason.startswith(_TOO_FEW_PEERS) for reason in reasons):
         return ""
-    return "To use those without peers, give --min-agents 1, and train with --method sft."
+    return (
+        "To use those without peers, give --min-agents 1. Training imitates them with --method sft."
+    )
 
 
 def _window(entries: list[Entry], config: LogsConfig, since: datetime | None) -> Window:

@@ -195,6 +195,8 @@ def _read(
     if overlap := len(logs.cohorts) - len(cohorts):
         logger.warning("Groups left out of training because the test has them too: %d.", overlap)
 
+    if _use(config) == "sft":
+        cohorts = _with_a_success(cohorts)
     if context.held_out is not None:
         if test:
             logger.warning("Logged groups left out for being marked for evaluation: %d.", len(test))
@@ -214,6 +216,16 @@ def _read(
             "calls of one window, write them with `ratoon dataset`, and train on that file."
         )
     return splits, refused
+
+
+def _with_a_success(cohorts: Sequence[Cohort]) -> list[Cohort]:
+    """The cohorts that have something to imitate, so that no split is made of failures alone."""
+    kept = [cohort for cohort in cohorts if not all(t.failed for t in cohort.trajectories)]
+    if cohorts and not kept:
+        raise DataError("Every trajectory is marked as failed, so there is nothing to imitate.")
+    if left_out := len(cohorts) - len(kept):
+        logger.warning("Groups left out because all their trajectories failed: %d.", left_out)
+    return kept
 
 
 def _unseen(cohorts: Sequence[Cohort], held_out: Collection[str]) -> list[Cohort]:
