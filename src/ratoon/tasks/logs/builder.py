@@ -16,7 +16,13 @@ from ratoon.formats import calls_of
 from ratoon.formats.logged import CallExample
 from ratoon.rewards import Scorer
 from ratoon.rewards.archetypes import load_archetypes
-from ratoon.rewards.builder import ScoringConfig, build_scorer, choose_outcomes
+from ratoon.rewards.builder import (
+    UNREWARDED,
+    ScoringConfig,
+    are_unrewarded,
+    build_scorer,
+    choose_outcomes,
+)
 from ratoon.store.settings import CallsConfig, LogsConfig
 from ratoon.tasks.builder import BuildContext, DataConfig, RewardConfig, SavedProblems, TaskBuilder
 from ratoon.tasks.chat import TRIAL_REPLY, try_rewards
@@ -169,6 +175,11 @@ def _read(
 
     only = context.pinned or context.only
     logs = load_cohorts(config, context.progress, only=only, to_test=context.only_test)
+    by_outcome = _use(config) in ("outcomes", "dpo") and not (
+        config.judge_model or config.archetype
+    )
+    if by_outcome and not context.only_test and are_unrewarded(logs.cohorts):
+        raise DataError(UNREWARDED)
     if context.only_test:
         everything = [*logs.cohorts, *logs.evaluation]
         return {"train": [], "validation": [], "test": everything}, logs.refused
@@ -185,6 +196,8 @@ def _read(
     if overlap := len(logs.cohorts) - len(cohorts):
         logger.warning("Groups left out of training because the test has them too: %d.", overlap)
 
+    if _use(config) == "sft":
+        cohorts = _with_a_success(cohorts)
     if context.held_out is not None:
         if test:
             logger.warning("Logged groups left out for being marked for evaluation: %d.", len(test))
@@ -200,9 +213,20 @@ def _read(
     if not splits["train"]:
         raise DataError(
             "No window is left to train on after holding the latest out for the test. The logs "
-            "need at least two windows or scenarios; `ratoon windows` lists them."
+            "need at least two windows or scenarios; `ratoon windows` lists them. To imitate the "
+            "calls of one window, write them with `ratoon dataset`, and train on that file."
         )
     return splits, refused
+
+
+def _with_a_success(cohorts: Sequence[Cohort]) -> list[Cohort]:
+    """The cohorts that have something to imitate, so that no split is made of failures alone."""
+    kept = [cohort for cohort in cohorts if not all(t.failed for t in cohort.trajectories)]
+    if cohorts and not kept:
+        raise DataError("Every trajectory is marked as failed, so there is nothing to imitate.")
+    if left_out := len(cohorts) - len(kept):
+        logger.warning("Groups left out because all their trajectories failed: %d.", left_out)
+    return kept
 
 
 def _unseen(cohorts: Sequence[Cohort], held_out: Collection[str]) -> list[Cohort]:
