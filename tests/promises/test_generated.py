@@ -2,12 +2,12 @@
 
 import hashlib
 
-from ratoon.integrations.elizaos.should_respond import ShouldRespondTask
+from ratoon.integrations.elizaos.should_respond import PromptTemplate, ShouldRespondTask
 
 
 def test_the_should_respond_cases_are_those_that_stored_runs_began_with():
-    """New cases need a setting that selects them, which an old run's config lacks."""
-    task = ShouldRespondTask()
+    """Those of --no-view, which a saved config without that setting stands for."""
+    task = ShouldRespondTask(template=PromptTemplate())
     chats = [p.demonstration for split in ("train", "test") for p in task.problems(split)]
     text = "".join(message["content"] for chat in chats for message in chat.messages)
 

@@ -168,11 +168,12 @@ MOVES: dict[Setting, dict[Move, float]] = {
 
 # For views, which leave the model free to learn more: a name anywhere in a line, and crowds.
 _NAMED_INSIDE = {
-    Move("addressed", "calls", about="agent"): 16,
+    Move("addressed", "calls", about="agent"): 22,
     Move("other addressed", "calls", about="other"): 5,
     Move("stop", "named_stops", about="agent"): 7,
     Move("other told to stop", "named_stops", about="other"): 2,
-    Move("talked about", "mentions", about="agent"): 6,
+    Move("talked about", "mentions", about="agent"): 12,
+    Move("innocent stop word", "innocent_requests", to="agent"): 4,
     Move("ambient", "nouns", about="agent"): 1.5,
 }
 _IN_A_CROWD: dict[Move, float] = {

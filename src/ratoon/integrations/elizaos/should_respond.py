@@ -90,8 +90,14 @@ _GENERATED_SETTINGS = {
 }
 
 
-_VIEW_SETTINGS = {"method": "sft", "max_tokens": 8, "sft_batch_size": 16, "sft_lr": 3e-3}
-_VIEW_STEPS, _MOST_STEPS_ON_FILES = 400, 500
+_VIEW_SETTINGS = {
+    "method": "sft",
+    "max_tokens": 8,
+    "sft_batch_size": 16,
+    "sft_lr": 3e-3,
+    "lora_layers": 16,
+}
+_VIEW_STEPS, _MOST_STEPS_ON_FILES = 450, 600
 _GENERATED_SHARE = 0.25
 """Of a file's rows, where it lacks an action and the generator supplies that."""
 
@@ -332,7 +338,8 @@ def _read(path: Path, *, columns: Mapping[str, str], min_score: float | None) ->
         if isinstance(item, DataError):
             refused.append(item)
             continue
-        for number, call in enumerate(calls_of(item.trajectory), 1):
+        calls = () if item.trajectory.failed else calls_of(item.trajectory)
+        for number, call in enumerate(calls, 1):
             if read_room(call.chat.messages[:-1]):
                 rows.append(ChatRow(call.chat, None, {}, f"{item.origin}, call {number}"))
     if not rows:
