@@ -178,13 +178,15 @@ _NAMED_INSIDE = {
 }
 _IN_A_CROWD: dict[Move, float] = {
     Move("addressed", "calls", about="agent"): 6,
-    Move("addressed", "advice", to="agent"): 4,
-    Move("addressed", "reports", to="agent"): 4,
-    Move("other addressed", "advice", to="other"): 8,
-    Move("other addressed", "reports", to="other"): 6,
+    Move("addressed", "advice", to="agent"): 2,
+    Move("addressed", "reports", to="agent"): 2,
+    Move("addressed", "details", to="agent"): 5,
+    Move("other addressed", "details", to="other"): 4,
+    Move("other addressed", "advice", to="other"): 4,
+    Move("other addressed", "reports", to="other"): 3,
     Move("stop", "stops", to="agent"): 6,
 }
-_CROWDS = 0.35
+_CROWDS = 0.4
 """The share of group chats in which several conversations cross."""
 
 
@@ -357,6 +359,8 @@ class _Writer:
                 goes_on = move.phrases in ("follow_ups", "advice", "reports")
                 phrase = sequels.pop() if goes_on and sequels else next(self._decks[move.phrases])
                 lead = self._phrase("ambient") if not goes_on and self._typist.chance(0.15) else ""
+                if move.phrases == "details":
+                    lead = self._phrase("details") if self._typist.chance(0.4) else ""
                 template = self._typist.template(
                     scene.channel, self._on_topic(phrase), addressed=move.to is not None, lead=lead
                 )
@@ -456,7 +460,8 @@ class _Writer:
         moves: dict[Move, float] = {**_IN_A_CROWD}
         if is_named or last_other == partner:  # or else a reader could not tell either
             phrases = "reports" if pairs[0][0] == scene.speaker else "advice"
-            moves[Move("thread" if with_agent else "other thread", phrases)] = 45
+            kind = "thread" if with_agent else "other thread"
+            moves |= {Move(kind, phrases): 25, Move(kind, "details"): 30}
         if not with_agent:
             moves[Move("ambient", "problems")] = 6
         return lines, moves
@@ -469,7 +474,8 @@ class _Writer:
         lines = []
         for speaker, phrases, to in turns[start : start + self._rng.randint(1 + start, 3 + start)]:
             named = bool(to) and self._typist.chance(0.55)
-            template = self._typist.template("group", self._phrase(phrases), addressed=named)
+            phrase = self._phrase("details" if self._typist.chance(0.3) else phrases)
+            template = self._typist.template("group", phrase, addressed=named)
             lines.append((speaker, self._typist.fill(template, to, "")))
         return lines
 

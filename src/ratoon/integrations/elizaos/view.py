@@ -2,7 +2,7 @@
 
 A small model is poor at matching names, and pays for every token. So the view does the matching:
 the agent is always Bot, the author of the last line is Ann, and everybody else is Tom. It keeps
-only the lines that bear on whom the last one is for.
+the agent's latest line and the last two, and notes whom the author calls or has been talking with.
 """
 
 import re
@@ -18,12 +18,14 @@ ACTIONS: tuple[Action, ...] = get_args(Action)
 AGENT, AUTHOR, OTHER = "Bot", "Ann", "Tom"
 LINES_READ = 12
 
-_RECENT_LINES = 2
 _EARLIER_CHARS, _AGENT_CHARS, _LAST_CHARS = 30, 60, 160
 _TITLES = {"the", "its", "mrs", "miss", "sir", "aunt", "uncle", "captain", "professor", "doctor"}
 # Chinese, Japanese and Korean put no space beside a name, so their letters do not continue one.
 _LETTER = r"[^\W\u2e80-\uffff]"
 _ROLE = re.compile(rf"\b({AGENT}|{AUTHOR}|{OTHER})\b")
+_CALLED = re.compile(
+    rf"^({AGENT}|{OTHER}) ?[,:>;-]|^@({AGENT}|{OTHER})\b[,:]?|(?:, | @)({AGENT}|{OTHER})(?=\W*$)"
+)
 
 
 class Room(NamedTuple):
@@ -35,20 +37,25 @@ class Room(NamedTuple):
 
 
 def view(room: Room) -> str:
-    """The room in about 50 tokens."""
+    """The room in about 40 tokens."""
     lines = room.lines[-LINES_READ:]
     roles = {speaker: OTHER for speaker, _ in lines} | {lines[-1][0]: AUTHOR, room.agent: AGENT}
     rename = _renamer(roles)
     *earlier, (_, last) = [(roles[speaker], rename(text)) for speaker, text in lines]
     latest_of = {speaker: index for index, (speaker, _) in enumerate(earlier)}
-    kept = {latest_of.get(AGENT), *range(len(earlier))[-_RECENT_LINES:]}
+    kept = {latest_of.get(AGENT), len(earlier) - 1}
     shown: list[str] = [room.channel]
     for index, (speaker, text) in enumerate(earlier):
         if index in kept:
             most = _AGENT_CHARS if speaker == AGENT else _EARLIER_CHARS
             shown.append(f"{speaker}: {_shortened(text, most)}")
-    partners = " and ".join(role for role in (AGENT, OTHER) if _talk(earlier, role))
-    author = f"{AUTHOR} (with {partners})" if partners else AUTHOR
+    notes = [f"with {role}" for role in (AGENT, OTHER) if _talk(earlier, role)]
+    if [speaker for speaker, _ in earlier if speaker != AUTHOR][-1:] == [AGENT]:
+        notes.append(f"after {AGENT}")
+    author = f"{AUTHOR} ({', '.join(notes)})" if notes else AUTHOR
+    if called := _CALLED.search(last):  # which settles whom it is for, whatever came before
+        author = f"{AUTHOR} to {called[1] or called[2] or called[3]}"
+        last = _CALLED.sub("", last, count=1).strip()
     return "\n".join([*shown, f"{author}: {_shortened(last, _LAST_CHARS)}"])
 
 
