@@ -51,7 +51,7 @@ def test_grpo_starts_on_policy_and_at_its_reference(should_respond):
 
 def test_stock_peft_loads_the_adapter_and_gives_our_log_probabilities(should_respond):
     adapter = should_respond.adapter
-    chats = [problem.demonstration for problem in ShouldRespondTask().problems("train")[:4]]
+    chats = [problem.demonstration for problem in ShouldRespondTask().problems("test")[:4]]
     turns = [Renderer.load(SMOLLM).turns(chat)[0] for chat in chats]
     ours = TorchBackend(TorchSettings(model=SMOLLM, adapter=adapter)).logprobs(turns)
 

@@ -100,7 +100,7 @@ def test_eval_scores_the_whole_file_with_an_interval(cli, tiny, chats):
 
 
 def test_eval_shows_a_confusion_table_where_there_are_labels(cli, tiny):
-    finished = cli("eval", "--task", "should-respond", *tiny, "--eval-size", 6)
+    finished = cli("eval", "--task", "should-respond", "--no-view", *tiny, "--eval-size", 6)
 
     assert finished.code == 0
     assert "NONE" in finished.out

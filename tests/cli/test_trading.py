@@ -108,8 +108,8 @@ def test_a_sweep_goes_on_past_a_failure_reports_it_and_can_be_resumed(cli, short
     ("flags", "message"),
     [
         (
-            ["train", "--task", "should-respond", "--no-constrain"],
-            "it is for --task classify or trading",
+            ["train", "--task", "logs", "--no-constrain"],
+            "it is for --task classify or should-respond or trading",
         ),
         (["train", "--task", "should-respond", "--difficulty", "hard"], "it is for --task trading"),
         (["train", "--task", "trading", "--judge-model", "m"], "--judge-model does not apply"),

@@ -68,7 +68,7 @@ def test_settings_of_a_stage_that_will_not_run_are_named(sft, caplog):
 
 
 def test_a_tasks_rates_go_with_its_optimizer_and_its_few_grpo_steps_with_its_method(tiny_model):
-    settings = {"task": "should-respond", "model": tiny_model, "method": "grpo"}
+    settings = {"task": "should-respond", "view": False, "model": tiny_model, "method": "grpo"}
 
     config = ratoon.dry_run(**settings, optimizer="adamw").config
 

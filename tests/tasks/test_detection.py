@@ -133,7 +133,7 @@ def test_real_cases_get_the_prompt_that_generated_ones_do(tmp_path):
     first = task.problems("test")[0]
 
     assert first.label == "RESPOND"
-    assert first.row["messages"][0]["content"].endswith("group\n[RECENT_MESSAGES]\nBo: Ada, 0?")
+    assert first.row["messages"][0]["content"] == "group\nAnn to Bot: 0?"
     assert "a.jsonl:4: action" in task.refused[0]
 
 

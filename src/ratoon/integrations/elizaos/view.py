@@ -21,7 +21,7 @@ LINES_READ = 12
 _EARLIER_CHARS, _AGENT_CHARS, _LAST_CHARS = 30, 60, 160
 _TITLES = {"the", "its", "mrs", "miss", "sir", "aunt", "uncle", "captain", "professor", "doctor"}
 # Chinese, Japanese and Korean put no space beside a name, so their letters do not continue one.
-_LETTER = r"[^\W\u2e80-\uffff]"
+_LETTER = re.compile(r"[^\W\u2e80-\uffff]")
 _ROLE = re.compile(rf"\b({AGENT}|{AUTHOR}|{OTHER})\b")
 _CALLED = re.compile(
     rf"^({AGENT}|{OTHER}) ?[,:>;-]|^@({AGENT}|{OTHER})\b[,:]?|(?:, | @)({AGENT}|{OTHER})(?=\W*$)"
@@ -82,9 +82,12 @@ def _renamer(roles: dict[str, str]) -> Callable[[str], str]:
         *map(re.escape, short),
         r"(?<=@)\w+",
     ]
-    names = re.compile(rf"(?<!{_LETTER})@?({'|'.join(patterns)})(?!{_LETTER})")
+    names = re.compile(f"@?({'|'.join(patterns)})")
 
     def role_of(found: re.Match[str]) -> str:
+        text, start, end = found.string, found.start(), found.end()
+        if (start and _LETTER.match(text, start - 1)) or _LETTER.match(text, end):
+            return found[0]  # a part of a longer word
         role = whole.get(found[1].casefold()) or short.get(found[1], OTHER)
         return "@" * found[0].startswith("@") + role
 
