@@ -1,5 +1,6 @@
 import asyncio
 import json
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,6 +10,7 @@ from pydantic import BaseModel
 
 import ratoon
 from ratoon.formats.chat_completions import Choice, chunk, completion, last_chunks, usage_chunk
+from ratoon.formats.openai_responses import ResponseWriter, to_chat
 from ratoon.store.store import Store
 from tests.judges import endpoint
 from tests.runs import read_jsonl
@@ -27,7 +29,18 @@ def ask(text):
     return {"model": "m", "messages": [{"role": "user", "content": text}]}
 
 
+def respond(request):
+    status, body = answer(to_chat(request) | {"stream": False})
+    writer, head = ResponseWriter(request), {"id": f"resp_{uuid.uuid4().hex}"}
+    if not request.get("stream"):
+        return status, writer.whole(body | head)
+    events = [*writer.events(body | head), *writer.last_events()]
+    return status, "".join(f"data: {json.dumps(event)}\n\n" for event in events)
+
+
 def answer(request):
+    if "input" in request:
+        return respond({k: v for k, v in request.items() if k != "previous_response_id"})
     text = request["messages"][-1]["content"]
     choice = Choice("", (USED,), "tool_calls") if "tools" in request else Choice(echo(text))
     if text == "fail":
@@ -227,3 +240,35 @@ def test_rewarded_calls_are_ordinary_logs_and_the_others_are_never_scored_zero(
     rewards = json.loads((run.output / "run.json").read_text())["trajectories"].values()
     assert sorted(rewards) == [-2] * 5 + [-1] * 5
     assert run.after > run.before
+
+
+def test_responses_are_recorded_however_they_are_asked_for(address, tmp_path, caplog):
+    url, tool = f"sqlite:///{tmp_path}/s.sqlite", {"type": "function", **TOOL["function"]}
+
+    async def ask_async(client):
+        whole = await client.responses.create(model="m", input="d")
+        async with client.responses.stream(model="m", input="e") as events:
+            return [whole, await events.get_final_response()]
+
+    with ratoon.Recorder(database_url=url) as recorder:
+        client = recorder.wrap(openai.OpenAI(**address))
+        answers = [client.responses.create(model="m", input="a", instructions="Be brief.")]
+        answers.append(client.responses.parse(model="m", input="b", text_format=Echo))
+        with client.responses.stream(model="m", input="c") as events:
+            answers.append(events.get_final_response())
+        answers += asyncio.run(ask_async(recorder.wrap(openai.AsyncOpenAI(**address))))
+        history = [*answers[0].output, {"role": "user", "content": "f"}]
+        calling = client.responses.create(model="m", input=history, tools=[tool])
+        recorder.reward(1, call=answers[2].id)
+        assert not caplog.text
+        later = client.responses.create(model="m", input="g", previous_response_id=calling.id)
+    with Store(url) as store:
+        kept = {logged.id: logged.trajectory for logged in store.read()}
+    calls = [kept[answer.id].steps[0].calls[0] for answer in [*answers, calling]]
+    assert [call.response for call in calls] == [*map(echo, "abcde"), ""]
+    assert [message["content"] for message in calls[0].messages] == ["Be brief.", "a"]
+    assert [message["content"] for message in calls[5].messages] == [echo("a"), "f"]
+    assert [call["function"]["name"] for call in calls[5].tool_calls] == ["add"]
+    assert kept[answers[2].id].total_reward == 1
+    assert (later.output_text, len(kept)) == (echo("g"), 6)
+    assert "not recorded: previous_response_id" in caplog.text

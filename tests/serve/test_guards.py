@@ -56,7 +56,7 @@ def nested(depth):
         ({"response_format": {"type": "yaml"}}, "response_format"),
         ({"response_format": {"type": "json_object"}, "tools": [WEATHER]}, "response_format"),
         ({"response_format": {"type": "json_schema", "json_schema": HUGE}}, "response_format"),
-        ({"presence_penalty": 1}, "presence_penalty"),
+        ({"logit_bias": {"1": 5}}, "logit_bias"),
         ({"logprobs": True}, "logprobs"),
         ({"adapter": "runs/first/adapter"}, "adapter"),
         ({"user": "u" * 257}, "user"),
@@ -70,6 +70,8 @@ def test_a_bad_parameter_is_named(served, fields, param):
 
 def test_parameters_that_change_nothing_are_taken(served):
     ask(served, presence_penalty=0, logprobs=False, logit_bias={}, tools=None, stop=None, user="")
+    hints = {"reasoning_effort": "low", "verbosity": "low", "service_tier": "auto", "store": True}
+    ask(served, presence_penalty=0.7, frequency_penalty=0.7, max_tokens=8192, **hints)
 
 
 @pytest.mark.parametrize("body", [b"", b"{", b"[]", b"\xff", b"[" * 100_000, b'{"n":1,"n":2}'])

@@ -59,7 +59,7 @@ class ModelConfig(Settings):
     """Decides all randomness but the held-out split."""
     max_tokens: Count = 256
     """The longest answer."""
-    max_length: Count = 4096
+    max_length: Count = 8192
     """The longest prompt, or supervised prompt and answer, in tokens."""
     temperature: NonNegative = 0.0
     """0 takes the likeliest token."""

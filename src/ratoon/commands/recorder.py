@@ -125,9 +125,9 @@ class Recorder:
         self._store.captures.reward(value, call=call, episode=episode, user=user)
 
     def wrap(self, client: Client) -> Client:
-        """A copy of an ``openai`` client, sync or async, that records its chat completions.
+        """A copy of an ``openai`` client, sync or async, that records completions and responses.
 
-        The ``id`` of each completion, and of each chunk, is then the recorded call's. A call that
+        The ``id`` of each, and of each chunk, is then the recorded call's. A call that
         cannot be recorded is still answered, with a warning.
         """
         from ratoon.integrations.openai_client import recording

@@ -6,6 +6,7 @@ import socket
 import threading
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, suppress
+from dataclasses import replace
 from typing import Any
 
 from ratoon.commands.settings import BridgeServerConfig
@@ -13,11 +14,15 @@ from ratoon.continual.canary import local_service, upstream_service
 from ratoon.core.errors import describe
 from ratoon.dashboard.app import dashboard
 from ratoon.integrations.babylon.server import bridge_app
+from ratoon.integrations.elizaos.gate import GateKind
 from ratoon.serve.api import ApiSettings, api_app
+from ratoon.serve.embeddings import LocalEmbeddings
 from ratoon.serve.http import Server, key_for_host, listen, url_of
+from ratoon.serve.kinds import open_gate
 from ratoon.serve.routing import Router
 from ratoon.serve.settings import ServeConfig
 from ratoon.services.bridge_messages import DEFAULT_PORT, TOKEN_VARIABLE
+from ratoon.store.runs import locate_model
 from ratoon.store.store import Store, open_store
 
 logger = logging.getLogger(__name__)
@@ -80,8 +85,16 @@ async def _serve(
             await _attempt(refresh, service.router)
             polling = asyncio.create_task(_poll(refresh, service.router, config.poll_seconds))
             stack.callback(polling.cancel)
+        if config.embedding_model:
+            embed = LocalEmbeddings(locate_model(config.embedding_model), config.max_queue)
+            service = replace(service, embed=embed)
+        specialists = []
+        if config.gate:
+            gate = open_gate(config, config.gate, GateKind())
+            specialists.append(await stack.enter_async_context(gate))
+            service = replace(service, aliases=None)  # A stock agent asks for OpenAI's models.
         pages = dashboard(store, config.runs, config.name, service.router)
-        app = api_app(settings, service, store.captures, pages)
+        app = api_app(settings, service, store.captures, pages, specialists)
         listening(url_of(listener))
         await Server(app, GRACE_SECONDS, until).serve([listener])
 

@@ -92,17 +92,18 @@ async def upstream_service(config: ServeConfig, store: Store) -> AsyncIterator[S
     upstream = Upstream(config.upstream or "", read_token(KEY_VARIABLE), config.remote_timeout)
     async with aclosing(upstream):
         live = Contender(UpstreamModel(upstream, config.model), config.model or "upstream")
+        service = partial(Service, embed=partial(upstream.ask, "embeddings"))
         if not config.model:
-            yield Service(Router(Lineup(live)), None, listing=partial(upstream.ask, "models"))
+            yield service(Router(Lineup(live)), None, listing=partial(upstream.ask, "models"))
         elif name := config.canary_model:
             canary, share = Contender(UpstreamModel(upstream, name), name), config.canary_share
             router = Router(Lineup(live, canary, share, f"{config.name} {name}"))
             arms: dict[Answerer, bool] = {("live", BASE): False, ("canary", BASE): True}
             test = CanaryTest(config.reward_range)
             trial = CanaryTrial(store.captures, config.name, datetime.now(UTC), test, arms)
-            yield Service(router, (config.model,), partial(_judge, trial, router))
+            yield service(router, (config.model,), partial(_judge, trial, router))
         else:
-            yield Service(Router(Lineup(live)), (config.model,))
+            yield service(Router(Lineup(live)), (config.model,))
 
 
 async def _judge(trial: CanaryTrial, router: Router) -> None:

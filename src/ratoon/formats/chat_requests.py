@@ -20,8 +20,6 @@ MAX_STOP_CHARS = 256
 MAX_SCHEMA_CHARS = 100_000
 
 _NO_OP_VALUES: Json = {
-    "frequency_penalty": 0,
-    "presence_penalty": 0,
     "logit_bias": {},
     "logprobs": False,
     "top_logprobs": 0,
@@ -31,9 +29,10 @@ _NO_OP_VALUES: Json = {
 
 _IGNORED = {
     *("model", "stream", "stream_options", "user", "safety_identifier", "metadata", "store"),
-    *("service_tier", "prompt_cache_key", "prompt_cache_retention"),
+    *("service_tier", "prompt_cache_key", "prompt_cache_retention", "prediction"),
+    *("frequency_penalty", "presence_penalty", "reasoning_effort", "verbosity"),
 }
-"""Parameters that have no bearing on what is answered."""
+"""Parameters that have no bearing on what is answered, and hints that clients send by default."""
 
 
 class _Function(BaseModel):

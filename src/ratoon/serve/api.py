@@ -1,10 +1,12 @@
 """A model behind OpenAI's routes, with its calls captured and their rewards taken later."""
 
 import asyncio
+import logging
 import time
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import RedirectResponse
@@ -12,15 +14,21 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
 from ratoon.core.errors import DataError, RatoonError
-from ratoon.formats.chat_completions import completion_id, read_choices
+from ratoon.formats.chat_completions import Choice, completion_id, read_choices
 from ratoon.formats.chat_requests import Json
 from ratoon.formats.json_text import is_too_deep, parse_json
+from ratoon.formats.openai_responses import NoChatFormError, ResponseWriter, response_id, to_chat
 from ratoon.serve.calls import Call, read_reward
 from ratoon.serve.http import Guard, read_body
+from ratoon.serve.kinds import Specialist
 from ratoon.serve.responses import Answer, ApiError, error_response, json_response
-from ratoon.serve.routing import Service
+from ratoon.serve.routing import Contender, Service
 from ratoon.serve.scheduler import QueueFullError
-from ratoon.store.captures import Capture, Captures
+from ratoon.serve.upstream import NotThereError, UpstreamModel
+from ratoon.store.captures import Arm, Capture, Captures
+from ratoon.store.database import ConflictError
+
+logger = logging.getLogger(__name__)
 
 MAX_BODY_BYTES = 2_000_000
 MAX_DEPTH = 64
@@ -37,12 +45,25 @@ class ApiSettings:
     window_seconds: float
 
 
+class _Answerer(NamedTuple):
+    name: str
+    arm: Arm | None
+    contender: Contender
+
+
 def api_app(
-    settings: ApiSettings, service: Service, captures: Captures, dashboard: ASGIApp
+    settings: ApiSettings,
+    service: Service,
+    captures: Captures,
+    dashboard: ASGIApp,
+    specialists: Sequence[Specialist] = (),
 ) -> FastAPI:
     """An ASGI app, with the dashboard behind the same guard."""
-    routes, app = _Routes(settings, service, captures), FastAPI(openapi_url=None)
+    routes, app = _Routes(settings, service, captures, specialists), FastAPI(openapi_url=None)
     app.post("/v1/chat/completions")(routes.chat)
+    app.post("/v1/responses")(routes.responses)
+    app.api_route("/v1/responses/{_:path}", methods=["GET", "POST", "DELETE"])(_no_responses_kept)
+    app.post("/v1/embeddings")(routes.embeddings)
     app.post("/v1/rewards")(routes.reward)
     app.get("/v1/models")(routes.models)
     app.get("/v1/models/{name:path}")(routes.model)
@@ -63,18 +84,42 @@ def api_app(
 
 
 class _Routes:
-    def __init__(self, settings: ApiSettings, service: Service, captures: Captures) -> None:
+    def __init__(
+        self,
+        settings: ApiSettings,
+        service: Service,
+        captures: Captures,
+        specialists: Sequence[Specialist],
+    ) -> None:
+        self._specialists = specialists
         self._settings = settings
         self._service = service
         self._captures = captures
         self._started = int(time.time())
+        self._has_lacked_embeddings = False
 
     async def chat(self, request: Request) -> Response:
         call = Call(await _read(request))
         self._check_name(call.said.model)
         if (call.said.n or 1) > (most := self._settings.max_queue):
             raise DataError(f"must be at most {most}, the length of the queue", field="n")
-        return Answer(self._answer(call), stream=bool(call.said.stream))
+        return Answer(self._chat(call), stream=bool(call.said.stream))
+
+    async def responses(self, request: Request) -> Response:
+        body = await _read(request)
+        self._check_name(body.get("model"))
+        return Answer(self._respond(body), stream=body.get("stream") is True, named=True)
+
+    async def embeddings(self, request: Request) -> Response:
+        if not self._service.embed:
+            message = (
+                "This server has no embeddings. Start it with --embedding-model or --upstream."
+            )
+            if not self._has_lacked_embeddings:  # Some clients show only the status.
+                logger.warning("%s", message)
+            self._has_lacked_embeddings = True
+            raise ApiError(404, message)
+        return json_response(await self._service.embed(await _read(request)))
 
     async def reward(self, request: Request) -> Response:
         given = read_reward(await _read(request))
@@ -92,41 +137,119 @@ class _Routes:
         return json_response(self._entry(name))
 
     async def status(self) -> Response:
-        return json_response({"name": self._settings.name} | self._service.router.status())
+        status = {"name": self._settings.name} | self._service.router.status()
+        if self._specialists:
+            status["kinds"] = [specialist.status() for specialist in self._specialists]
+        return json_response(status)
 
-    async def _answer(self, call: Call) -> AsyncGenerator[Json, None]:
-        """Yield the response, holding back its final chunks until the call has been stored."""
+    @asynccontextmanager
+    async def _answerer(self, call: Call | None) -> AsyncIterator[_Answerer]:
+        """A specialist that has the answer, or else the model that the router chooses."""
         settings, router = self._settings, self._service.router
+        for specialist in self._specialists:
+            if call and (ready := await specialist.answer(call.body)):
+                call.stand_alone()
+                yield _Answerer(specialist.name, None, Contender(ready, specialist.name))
+                return
         if router.in_flight >= settings.max_queue:
             raise QueueFullError(
                 f"The server has {settings.max_queue} requests in hand. Try again shortly."
             )
-        own_id = {"id": completion_id()}  # an upstream's ids need not be unique
+        with router.route((call.user or call.labels["episode"]) if call else None) as chosen:
+            yield _Answerer(settings.name, *chosen)
+
+    async def _chat(self, call: Call) -> AsyncGenerator[Json, None]:
+        async with (
+            self._answerer(call) as by,
+            aclosing(self._complete(call, by, completion_id())) as bodies,
+        ):
+            async for body in bodies:
+                yield body
+
+    async def _respond(self, body: Json) -> AsyncGenerator[Json, None]:
+        """Pass a request on as it is, if an upstream takes it, and else answer its chat form."""
+        call, obstacle = None, None
+        try:
+            call = Call(to_chat(body))
+        except NoChatFormError as error:
+            obstacle = error
+        async with self._answerer(call) as by:
+            if isinstance(model := by.contender.model, UpstreamModel):
+                try:
+                    async with aclosing(self._pass_on(body, call, by, model)) as bodies:
+                        async for passed in bodies:
+                            if obstacle:
+                                logger.warning(
+                                    "A call is passed on, and not captured: %s", obstacle
+                                )
+                            obstacle = None
+                            yield passed
+                    return
+                except NotThereError as error:
+                    if obstacle:
+                        message = f"{error} Nor can it be asked as a chat. {obstacle}"
+                        raise ApiError(400, message, param=obstacle.field) from None
+            if call is None:
+                raise obstacle or AssertionError
+            async with aclosing(self._translate(body, call, by)) as bodies:
+                async for translated in bodies:
+                    yield translated
+
+    async def _pass_on(
+        self, body: Json, call: Call | None, by: _Answerer, model: UpstreamModel
+    ) -> AsyncGenerator[Json, None]:
+        """The response keeps the upstream's id, which a later request may refer to."""
+        own_id = None
+        async with aclosing(model.respond(body)) as answers:
+            async for answer, choice in answers:
+                response = answer.get("response", answer if not body.get("stream") else None)
+                if call and isinstance(response, dict):
+                    response["id"] = own_id = own_id or response_id(response.get("id"))
+                    try:
+                        await self._capture(call, by, response, [choice] if choice else [])
+                    except ConflictError:  # A cache may repeat a response, id and all.
+                        logger.warning("A call is not captured, since its id was seen: %s", own_id)
+                yield answer
+
+    async def _translate(self, body: Json, call: Call, by: _Answerer) -> AsyncGenerator[Json, None]:
+        writer = ResponseWriter(body)
+        async with aclosing(self._complete(call, by, response_id())) as parts:
+            async for part in parts:
+                for written in writer.events(part) if call.said.stream else [writer.whole(part)]:
+                    yield written
+        if call.said.stream:
+            for event in writer.last_events():
+                yield event
+
+    async def _complete(self, call: Call, by: _Answerer, key: str) -> AsyncGenerator[Json, None]:
+        """Yield the completion, holding back its final chunks until the call has been stored."""
+        own_id = {"id": key}  # an upstream's ids need not be unique
         sent: list[Json] = []
         held: list[Json] = []
-        with router.route(call.user or call.labels["episode"]) as (arm, contender):
-            if call.said.stream:
-                async with aclosing(contender.model.stream(call.body)) as chunks:
-                    async for chunk in chunks:
-                        if _is_final(chunk, after_an_end=bool(held)):
-                            held.append(chunk | own_id)
-                        else:
-                            sent.append(chunk | own_id)
-                            yield sent[-1]
-            else:
-                held.append(await contender.model.complete(call.body) | own_id)
-            if settings.capture and call.said.store is not False:
-                choices = read_choices([*sent, *held])
-                captures = call.captures(held[0], choices, settings.name, arm, contender.version)
-                await asyncio.to_thread(self._keep, captures)
+        if call.said.stream:
+            async with aclosing(by.contender.model.stream(call.body)) as chunks:
+                async for chunk in chunks:
+                    if _is_final(chunk, after_an_end=bool(held)):
+                        held.append(chunk | own_id)
+                    else:
+                        sent.append(chunk | own_id)
+                        yield sent[-1]
+        else:
+            held.append(await by.contender.model.complete(call.body) | own_id)
+        await self._capture(call, by, held[0], read_choices([*sent, *held]))
         for body in held:
             yield body
+
+    async def _capture(self, call: Call, by: _Answerer, head: Json, choices: list[Choice]) -> None:
+        if choices and self._settings.capture and call.said.store is not False:
+            captures = call.captures(head, choices, by.name, by.arm, by.contender.version)
+            await asyncio.to_thread(self._keep, captures)
 
     def _keep(self, captures: list[Capture]) -> None:
         for capture in captures:
             self._captures.add(capture, self._settings.window_seconds)
 
-    def _check_name(self, name: str | None) -> None:
+    def _check_name(self, name: object) -> None:
         own, aliases = self._settings.name, self._service.aliases
         if aliases is not None and name not in (None, own, *aliases):
             message = f"There is no model {name!r:.200}. This server's is {own!r}."
@@ -156,6 +279,10 @@ async def _read(request: Request) -> Json:
     if is_too_deep(body, MAX_DEPTH):
         raise DataError(f"The body is nested more than {MAX_DEPTH} levels deep.")
     return body
+
+
+async def _no_responses_kept() -> Response:
+    raise ApiError(404, "This server only creates responses. It cannot fetch or change one.")
 
 
 async def _explain(_: Request, error: Exception) -> Response:

@@ -54,6 +54,10 @@ class Call:
         if self.labels["episode"] and (said.n or 1) > 1:
             raise DataError("must be 1 in an episode, which goes on from one answer", field="n")
 
+    def stand_alone(self) -> None:
+        """Keep the call out of its episode, whose other calls another model answers."""
+        self.labels["episode"] = None
+
     def captures(
         self, head: Json, choices: Sequence[Choice], name: str, arm: Arm | None, version: int | str
     ) -> list[Capture]:

@@ -164,6 +164,7 @@ class Weights:
     def __init__(self, config: ServeConfig) -> None:
         self._setup = setup = ModelSetup(config)
         self.base, self.adapter = str(setup.config.model), setup.config.adapter
+        self.labels = setup.renderer.labels
         self._template = read_text(config.chat_template) if config.chat_template else None
         self._seeds = (derive_seed(config.seed, number) for number in count())
         self._scheduler = Scheduler(setup.live(), config.max_queue)

@@ -96,10 +96,14 @@ class Answer(Response):
     """Sends a generator's first body as JSON or, with ``stream``, each as a server-sent event.
 
     An error before the first body sets the HTTP status. A later one is sent as the last event.
+    With ``named``, each event is named by its ``type``, as those of the Responses API are.
     """
 
-    def __init__(self, bodies: AsyncGenerator[Json, None], *, stream: bool) -> None:
+    def __init__(
+        self, bodies: AsyncGenerator[Json, None], *, stream: bool, named: bool = False
+    ) -> None:
         super().__init__()
+        self._named = named
         self._bodies = bodies
         self._stream = stream
 
@@ -118,19 +122,23 @@ class Answer(Response):
             await self._bodies.aclose()
             return await json_response(first)(scope, receive, send)
 
-        async def event(data: str, more: bool = True) -> None:
-            body = f"data: {data}\n\n".encode()
-            await send({"type": "http.response.body", "body": body, "more_body": more})
+        async def write(text: str, more: bool = True) -> None:
+            await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
 
         await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
-        await event(to_json(first))
-        last = "[DONE]"
+        await write(self._event(first))
+        last = "" if self._named else "data: [DONE]\n\n"
         try:
             async for body in self._bodies:
-                await event(to_json(body))
+                await write(self._event(body))
         except Exception as error:
-            last = to_json(explain(error).body)
-        return await event(last, more=False)
+            body = explain(error).body
+            last = self._event(body["error"] | body | {"type": "error"} if self._named else body)
+        return await write(last, more=False)
+
+    def _event(self, body: Json) -> str:
+        name = f"event: {''.join(str(body.get('type')).split())}\n" if self._named else ""
+        return f"{name}data: {to_json(body)}\n\n"
 
 
 async def _disconnection(receive: Receive) -> None:

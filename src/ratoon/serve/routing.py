@@ -105,3 +105,5 @@ class Service:
     """Brings the router up to date."""
     listing: Callable[[], Awaitable[Json]] | None = None
     """Answers ``/v1/models``, where there is more to list than the server's own name."""
+    embed: Callable[[Json], Awaitable[Json]] | None = None
+    """Answers ``/v1/embeddings``."""

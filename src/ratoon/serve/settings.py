@@ -25,7 +25,7 @@ class ServeConfig(StoreConfig, ModelConfig):
     """Only cpu and cuda serve, with an adapter from any. By default a GPU if there is one."""
     max_tokens: Count = 256
     """The longest answer, for a request that does not say."""
-    max_length: Count = 4096
+    max_length: Count = 8192
     """The most tokens that a prompt and its answer may hold together."""
     temperature: NonNegative = 1.0
     """For a request that does not say. 0 takes the likeliest token."""
@@ -58,6 +58,16 @@ class ServeConfig(StoreConfig, ModelConfig):
     canary_share: Annotated[float, Field(gt=0, lt=1), Needs("canary_model")] = 0.1
     """The share of the users who get --canary-model."""
 
+    gate: Path | None = None
+    """Answer ElizaOS's should-respond calls with this run of the task should-respond."""
+    embedding_model: str | None = None
+    """A hub name or a folder, to answer /v1/embeddings here and not at --upstream."""
+
+    @staticmethod
+    def of_any_local_model() -> set[str]:
+        """The settings that apply to the gate as well."""
+        return {"backend", "precision"}
+
     @classmethod
     def unlisted(cls) -> set[str]:
         return {"cuda_graphs"}
@@ -66,6 +76,7 @@ class ServeConfig(StoreConfig, ModelConfig):
         """Refuse settings that cannot go together."""
         given = self.model_fields_set
         local = given & ModelConfig.model_fields.keys() - {"model", "remote_timeout"}
+        local -= self.of_any_local_model() if self.gate else set()
         if self.upstream and local:
             raise ConfigError(f"{flag(min(local))} has no effect on a model at --upstream.")
         if not self.upstream and (idle := sorted(given & {*self.unlisted(), "remote_timeout"})):

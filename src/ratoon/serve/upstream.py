@@ -8,9 +8,10 @@ import httpx
 
 from ratoon.core.errors import DataError, ServiceError
 from ratoon.core.servers import quote, read_address
-from ratoon.formats.chat_completions import read_choices
+from ratoon.formats.chat_completions import Choice, read_choices
 from ratoon.formats.chat_requests import Json
 from ratoon.formats.json_text import MAX_RECORD_CHARS, parse_json, to_json
+from ratoon.formats.openai_responses import ENDINGS, read_response
 from ratoon.serve.calls import LABELS
 from ratoon.serve.responses import ApiError
 
@@ -21,6 +22,11 @@ MAX_STREAM_BYTES = 100_000_000
 # Idle connections are dropped well before a server would, so that no request meets a closing one.
 _CONNECTIONS = httpx.Limits(max_connections=None, keepalive_expiry=2)
 _CLIENTS_FAULTS = (400, 404, 413, 422, 429)
+_NO_ROUTE = (404, 405, 501)
+
+
+class NotThereError(ApiError):
+    """The upstream lacks the route, or something that the request names."""
 
 
 class Upstream:
@@ -89,11 +95,12 @@ class Upstream:
             # What it says may hold a part of the key, which is not the client's.
             return ServiceError(f"The upstream answered {status}. Check {KEY_VARIABLE}.")
         if status not in _CLIENTS_FAULTS:
-            return ServiceError(said)
+            return NotThereError(502, said) if status in _NO_ROUTE else ServiceError(said)
         code, param = (error.get(name) and self._quote(error[name]) for name in ("code", "param"))
         wait = response.headers.get("Retry-After", "")
         headers = {"Retry-After": wait} if wait.isascii() and wait.isdecimal() else None
-        return ApiError(status, said, code=code, param=param, headers=headers)
+        refusal = NotThereError if status in _NO_ROUTE else ApiError
+        return refusal(status, said, code=code, param=param, headers=headers)
 
     def _quote(self, said: object) -> str:
         return quote(said, self._key, 500)
@@ -122,6 +129,23 @@ class UpstreamModel:
         if not has_ended:
             raise ServiceError("The upstream's stream ended before its answer did.")
 
+    async def respond(self, body: Json) -> AsyncGenerator[tuple[Json, Choice | None], None]:
+        """Pass on a request to the Responses API. Yields its response, or else its events.
+
+        Each comes with the answer, if it holds a finished one.
+        """
+        if not body.get("stream"):
+            response = await self.upstream.ask("responses", self._passed_on(body))
+            yield response, _answer_in(response)
+            return
+        async with aclosing(self.upstream.events("responses", self._passed_on(body))) as events:
+            async for event in events:
+                has_ended = event.get("type") in ENDINGS
+                yield event, _answer_in(event.get("response")) if has_ended else None
+                if has_ended or event.get("type") in ("response.failed", "error"):
+                    return
+        raise ServiceError("The upstream's stream ended before its answer did.")
+
     def _passed_on(self, body: Json) -> Json:
         """The body without Ratoon's labels, since OpenAI refuses metadata without ``store``."""
         metadata = {k: v for k, v in (body.get("metadata") or {}).items() if k not in LABELS}
@@ -135,6 +159,13 @@ def _endings(body: Json) -> list[str | None]:
         return [choice.finish_reason for choice in read_choices([body])]
     except DataError as error:
         raise ServiceError(f"The upstream sent no chat completion: {error}.") from None
+
+
+def _answer_in(response: object) -> Choice | None:
+    try:
+        return read_response(response)
+    except DataError as error:
+        raise ServiceError(f"The upstream sent no response: {error}.") from None
 
 
 def _object(content: bytes) -> Json | None:

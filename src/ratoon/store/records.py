@@ -22,6 +22,9 @@ _PAGE_ROWS = 50
 TOLERANCE = 0.001
 """How far a logged number may differ from the stored one when an import is checked."""
 
+GATE_SUFFIX = ":gate"
+"""Follows a server's name on the calls that its gate answered."""
+
 
 class Entry(NamedTuple):
     """Enough to select a trajectory by, without holding its steps."""

@@ -15,7 +15,7 @@ from ratoon.core.errors import DataError
 from ratoon.core.progress import Progress, no_progress
 from ratoon.core.trajectories import Cohort, Trajectory, archetype_name
 from ratoon.formats import Logged, read_trajectories
-from ratoon.store.records import Entry, Table
+from ratoon.store.records import GATE_SUFFIX, Entry, Table
 from ratoon.store.settings import LogsConfig
 from ratoon.store.store import Store, open_database
 
@@ -161,6 +161,8 @@ def _exclusion_reason(entry: Entry, config: LogsConfig, since: datetime | None) 
         return "marked as not training data"
     if config.served_by is not None and entry.served_by != config.served_by:
         return f"not --served-by {config.served_by}"
+    if config.served_by is None and (entry.served_by or "").endswith(GATE_SUFFIX):
+        return f"answered by a gate, without --served-by {entry.served_by}"
     if entry.awaits_reward and not config.unrewarded:
         return "awaiting a reward, or --unrewarded"
     if since and not entry.start:

@@ -1,0 +1,123 @@
+"""Answering a recurring sort of call with a small model, in place of the one that was asked."""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from contextlib import asynccontextmanager, closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from ratoon.core.errors import ConfigError, DataError, describe
+from ratoon.formats import chat_completions as wire
+from ratoon.formats.chat_completions import Choice
+from ratoon.formats.chat_requests import ChatRequest, Json, read_request
+from ratoon.serve.routing import Model
+from ratoon.serve.settings import ServeConfig
+from ratoon.store.records import GATE_SUFFIX
+from ratoon.store.settings import StoreConfig
+
+logger = logging.getLogger(__name__)
+
+PATIENCE_SECONDS = 20
+"""How long a call waits for the small model, before it goes to the large one."""
+
+_LIMITS = {"max_length": 1024, "cache_tokens": 8192}
+
+
+class CallKind(Protocol):
+    """A recurring sort of call."""
+
+    @property
+    def labels(self) -> Sequence[str]:
+        """The answers that its small model chooses from."""
+
+    def view(self, request: ChatRequest) -> str | None:
+        """What the small model reads, or ``None`` for a request that is not surely of this kind."""
+
+    def write(self, request: ChatRequest, answer: str) -> Choice | None:
+        """The small model's answer as the client asked for it, or ``None`` if it is not enough."""
+
+
+@dataclass(frozen=True)
+class Ready:
+    """A `Model` whose answer is known already."""
+
+    name: str
+    choice: Choice
+    usage: Json
+
+    async def complete(self, body: Json) -> Json:
+        return wire.completion(wire.heading(self.name), [self.choice], self.usage)
+
+    async def stream(self, body: Json) -> AsyncGenerator[Json, None]:
+        head = wire.heading(self.name)
+        yield wire.chunk(head, 0, {"role": "assistant", "content": ""})
+        for chunk in wire.last_chunks(head, 0, self.choice):
+            yield chunk
+        if (body.get("stream_options") or {}).get("include_usage"):
+            yield wire.usage_chunk(head, self.usage)
+
+
+@dataclass
+class Specialist:
+    """A small model for one kind of call. Its calls are answered and captured under its name."""
+
+    name: str
+    kind: CallKind
+    model: Model
+    answered: int = 0
+    failed: int = 0
+
+    async def answer(self, body: Json) -> Ready | None:
+        """``None`` leaves the call to the large model, as any failure does."""
+        try:
+            async with asyncio.timeout(PATIENCE_SECONDS):
+                ready = await self._answer(body)
+        except Exception as error:
+            self.failed += 1
+            logger.warning("%s failed, so the call is passed on: %s", self.name, describe(error))
+            return None
+        self.answered += ready is not None
+        return ready
+
+    def status(self) -> Json:
+        return {"name": self.name, "answered": self.answered, "failed": self.failed}
+
+    async def _answer(self, body: Json) -> Ready | None:
+        if not (read := await asyncio.to_thread(self._read, body)):
+            return None
+        request, view = read
+        completion = await self.model.complete(_asking(view))
+        choice = self.kind.write(request, wire.read_choices([completion])[0].content)
+        return Ready(self.name, choice, completion["usage"]) if choice else None
+
+    def _read(self, body: Json) -> tuple[ChatRequest, str] | None:
+        try:
+            request = read_request(body)
+        except DataError:  # The large model may know what it asks for.
+            return None
+        view = self.kind.view(request) if request.n == 1 else None
+        return (request, view) if view else None
+
+
+@asynccontextmanager
+async def open_gate(config: ServeConfig, gate: Path, kind: CallKind) -> AsyncIterator[Specialist]:
+    """Load a classifier on its own base model, which need not be the one that is served."""
+    from ratoon.serve.local import Weights  # it loads torch, which a proxy does not need
+
+    shared = config.model_fields_set & {*StoreConfig.model_fields, *config.of_any_local_model()}
+    settings = {name: getattr(config, name) for name in shared | {"max_queue"}}
+    with closing(Weights(ServeConfig(adapter=gate, **settings, **_LIMITS))) as weights:
+        if set(weights.labels) != set(kind.labels):
+            raise ConfigError(
+                f"--gate {gate} is not a classifier with the labels {', '.join(kind.labels)}. "
+                "Make one with: ratoon train --task should-respond --output gate"
+            )
+        model = (await weights.load("gate", weights.adapter)).model
+        await model.complete(_asking("Hello"))  # The first answer is the slowest.
+        yield Specialist(config.name + GATE_SUFFIX, kind, model)
+
+
+def _asking(view: str) -> Json:
+    return {"messages": [{"role": "user", "content": view}]}
