@@ -93,7 +93,8 @@ def test_it_answers_when_spoken_to_and_keeps_quiet_otherwise(talked):
     assert [read_room(call.messages) for call in talked.gated] == ROOMS
     assert talked.served.status()["kinds"][0]["failed"] == 0
     if talked.version == "next":
-        assert len(execute(talked.logs, "SELECT id FROM trajectories")) >= len(CHAT)
+        logged = "SELECT id FROM trajectories WHERE steps_json::text LIKE '%Decided by the gate%'"
+        assert len(execute(talked.logs, logged)) == len(CHAT)
 
 
 def test_the_gates_calls_are_known_as_its_own_and_not_trained_on(talked):
