@@ -85,18 +85,23 @@ def _earlier_lines(
     # The list of people is cached, and may lack somebody who has just come in.
     if names.setdefault(own[1], sender) != sender or sender == agent:
         return None
-    stamps = stamps[: stamps.index(own) + 1][-LINES_READ:]
-    speakers = {stamp[1] for stamp in stamps} | {k for k, name in names.items() if name == agent}
+    entries = [
+        (stamp[1], entry)
+        for stamp, following in pairwise(stamps[: stamps.index(own) + 1])
+        # Each time that the agent keeps quiet, it leaves an entry with no text.
+        if not (entry := conversation[stamp.end() : following.start()]).startswith(
+            f"({agent}'s actions: "
+        )
+    ][1 - LINES_READ :]
+    speakers = {own[1], *dict(entries), *(key for key, name in names.items() if name == agent)}
     if not speakers <= names.keys() or len({names[key] for key in speakers}) < len(speakers):
         return None
-    lines = []
-    for stamp, following in pairwise(stamps):
-        name, entry = names[stamp[1]], conversation[stamp.end() : following.start()]
-        if entry.startswith(f"{name}: "):
-            lines.append((name, _without_notes(entry.removeprefix(f"{name}: "), name, agent)))
-        elif not entry.lstrip().startswith(f"({name}'s actions: "):
-            return None
-    return lines
+    if not all(entry.startswith(f"{names[key]}: ") for key, entry in entries):
+        return None
+    return [
+        (names[key], _without_notes(entry.removeprefix(f"{names[key]}: "), names[key], agent))
+        for key, entry in entries
+    ]
 
 
 def _is_at(conversation: str, start: int, message: str) -> bool:
