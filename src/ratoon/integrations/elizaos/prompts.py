@@ -23,6 +23,7 @@ _HEADINGS = (
 )
 _PERSON = re.compile(r'^"(.{1,200}?)"(?: aka .*)?\nID: ([\w-]{36})$', re.MULTILINE)
 _STAMP = re.compile(r"^\d\d:\d\d \([^()\n]{1,40}\) \[([\w-]{36})\] ", re.MULTILINE)
+_LINE_END = re.compile(r"[^\S\n]{0,200}$", re.MULTILINE)
 _SENDER = re.compile(r"\*\*(.{1,200})\*\*")
 
 
@@ -105,8 +106,8 @@ def _earlier_lines(
 
 
 def _is_at(conversation: str, start: int, message: str) -> bool:
-    end = start + len(message)
-    return conversation.startswith(message, start) and not conversation[end : end + 1].strip()
+    ends_line = _LINE_END.match(conversation, start + len(message))
+    return ends_line is not None and conversation.startswith(message, start)
 
 
 def _without_notes(text: str, *names: str) -> str:
