@@ -125,7 +125,7 @@ class Recorder:
         self._store.captures.reward(value, call=call, episode=episode, user=user)
 
     def wrap(self, client: Client) -> Client:
-        """A copy of an ``openai`` client, sync or async, that records its chat completions.
+        """A copy of an ``openai`` client, sync or async, that records completions and responses.
 
         Each completion's and chunk's ``id`` is replaced by the recorded call's, since some servers
         repeat ids. A call that cannot be recorded is still answered, with a warning. Failed calls,
