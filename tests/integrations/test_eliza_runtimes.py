@@ -10,15 +10,18 @@ import pytest
 import ratoon
 from ratoon.backends.torch.embedder import Embedder
 from ratoon.core.errors import ConfigError
+from ratoon.integrations.elizaos.gate import REASON
 from ratoon.integrations.elizaos.prompts import read_room
+from ratoon.integrations.elizaos.should_respond import ShouldRespondTask
 from ratoon.integrations.elizaos.view import Room, view
 from ratoon.serve.local import LocalModel
 from ratoon.store.selection import select
 from ratoon.store.settings import LogsConfig
 from ratoon.store.store import Store
+from ratoon.tasks.dataset import Files
 from tests.eliza import REPLY, VERSIONS, run_agent, stand_in
 from tests.judges import endpoint
-from tests.postgres import execute
+from tests.runs import write_jsonl
 from tests.serve.support import ask, captured, stream, text_of
 from tests.serving import serving
 from tests.tools import free_port
@@ -92,9 +95,32 @@ def test_it_answers_when_spoken_to_and_keeps_quiet_otherwise(talked):
     assert any("embedding" in request["model"] for request in talked.passed_on)
     assert [read_room(call.messages) for call in talked.gated] == ROOMS
     assert talked.served.status()["kinds"][0]["failed"] == 0
-    if talked.version == "next":
-        logged = "SELECT id FROM trajectories WHERE steps_json::text LIKE '%Decided by the gate%'"
-        assert len(execute(talked.logs, logged)) == len(CHAT)
+
+
+def test_the_logs_that_it_writes_are_imported(talked, tmp_path):
+    if talked.version == "stable":
+        pytest.skip("only version 2 writes trajectories")
+    file, store = tmp_path / "logs.jsonl", f"sqlite:///{tmp_path}/store.sqlite"
+
+    ratoon.write_dataset(database_url=talked.logs, format="trajectories", output=file)
+    result = ratoon.import_logs(file, database_url=store)
+
+    with Store(store) as opened:
+        calls = [c for item in opened.read() for step in item.trajectory.steps for c in step.calls]
+    assert (result.imported, result.refused) == (len(CHAT), ())
+    assert sum(call.purpose == "should_respond" for call in calls) == len(CHAT)
+
+
+def test_its_logged_prompts_are_trained_on_as_views_unless_the_gate_answered(talked, tmp_path):
+    def chat(call, reply):
+        return {"messages": [*call.messages, {"role": "assistant", "content": reply}]}
+
+    rows = [chat(call, call.response.replace(REASON, "By a large model")) for call in talked.gated]
+    rows += [chat(call, call.response) for call in talked.gated]
+
+    task = ShouldRespondTask(Files(None, write_jsonl(tmp_path / "chats.jsonl", rows)))
+
+    assert [p.row["messages"][0]["content"] for p in task.problems("test")] == [*map(view, ROOMS)]
 
 
 def test_the_gates_calls_are_known_as_its_own_and_not_trained_on(talked):

@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 TOOL = "HANDLE_RESPONSE"
 
-_REASON = "Decided by the gate"
+REASON = "Decided by the gate"
 _RULES = re.compile(r"^(?:</providers>|rules\[\d+\]:)$", re.MULTILINE)
 _CONTEXTS = re.compile(r"(?<=^available_contexts:\n).*", re.MULTILINE)
 _EMPTY: Json = {"string": "", "array": [], "object": {}, "boolean": False, "number": 0}
@@ -25,7 +25,7 @@ _EMPTY: Json = {"string": "", "array": [], "object": {}, "boolean": False, "numb
 
 def _xml(agent: str, action: str) -> str:
     action = "IGNORE" if action == "STOP" else action  # Version 1 responds to anything else.
-    fields = {"name": re.sub("[<>&]", "", agent), "reasoning": _REASON, "action": action}
+    fields = {"name": re.sub("[<>&]", "", agent), "reasoning": REASON, "action": action}
     tags = "".join(f"<{name}>{value}</{name}>" for name, value in fields.items())
     return f"<response>{tags}</response>"
 
@@ -34,7 +34,7 @@ def _toon(agent: str, action: str) -> str:
     speak_up = 100 * (action == "RESPOND")  # Version 2 overrules an action that these contradict.
     fields = {
         "name": to_json(agent) if re.search(r"[^\w ]|^\d", agent) else agent,
-        "reasoning": _REASON,
+        "reasoning": REASON,
         "speak_up": speak_up,
         "hold_back": 100 - speak_up,
         "action": action,

@@ -25,6 +25,7 @@ from ratoon.formats import Logged, calls_of, read_chats, read_records, read_traj
 from ratoon.formats.files import read_rows
 from ratoon.formats.rows import ChatRow, Reading, Record
 from ratoon.integrations.elizaos.chats import generate
+from ratoon.integrations.elizaos.gate import REASON
 from ratoon.integrations.elizaos.prompts import read_room
 from ratoon.integrations.elizaos.view import ACTIONS, Action, Channel, Room, view
 from ratoon.tasks.builder import (
@@ -331,19 +332,29 @@ class ShouldRespondTask(LabelledTask):
 def _read(path: Path, *, columns: Mapping[str, str], min_score: float | None) -> Reading[Any]:
     if holds_cases(path):
         return read_rows(path, lambda r: _CaseRow(validate(_CASE, encodable(r.fields)), r.origin))
-    if not (path.is_dir() or (not columns and _holds_episodes(path))):
-        return read_chats(path, min_score=min_score, columns=columns)
+    if path.is_dir() or (not columns and _holds_episodes(path)):
+        reading = _read_calls(path)
+    else:
+        reading = read_chats(path, min_score=min_score, columns=columns)
+    rows = [row for row in reading.rows if REASON not in row.chat.messages[-1]["content"]]
+    if own := len(reading.rows) - len(rows):
+        logger.warning("%s: decisions left out because a gate made them: %d.", path, own)
+    return replace(reading, rows=rows)
+
+
+def _read_calls(path: Path) -> Reading[ChatRow]:
+    """The should-respond calls of agents' logs, but not those of episodes that failed."""
     rows, refused = [], []
     for item in read_trajectories([path]):
         if isinstance(item, DataError):
             refused.append(item)
-            continue
-        calls = () if item.trajectory.failed else calls_of(item.trajectory)
-        for number, call in enumerate(calls, 1):
-            if read_room(call.chat.messages[:-1]):
-                rows.append(ChatRow(call.chat, None, {}, f"{item.origin}, call {number}"))
+        elif not item.trajectory.failed:
+            for number, call in enumerate(calls_of(item.trajectory), 1):
+                if read_room(call.chat.messages[:-1]):
+                    rows.append(ChatRow(call.chat, None, {}, f"{item.origin}, call {number}"))
     if not rows:
-        raise DataError("holds no call with a should-respond prompt that can be read", str(path))
+        cause = f" The first record to be refused: {refused[0]}" if refused else ""
+        raise DataError(f"holds no should-respond call that can be read.{cause}", str(path))
     return Reading(rows, refused)
 
 
@@ -365,7 +376,7 @@ def _decision_in(message: Message) -> str:
 
 
 def _by_keywords(room: Room) -> str:
-    last = room.lines[-1][1].rpartition("User:")[2]
+    last = room.lines[-1][1].rpartition("User:")[2].strip().partition("\n")[0]
     if room.channel != "direct" and room.agent.casefold() not in last.casefold():
         return "IGNORE"
     return "STOP" if _STOP_WORDS.search(last) else "RESPOND"
