@@ -198,7 +198,7 @@ def seen(agent, *lines, channel="group"):
     ("agent", "text", "line"),
     [
         ("Ada", "ADA, are you there?", "Ann to Bot: are you there?"),
-        ("Ada", "what now, @ada?", "Ann to Bot: what now,?"),
+        ("Ada", "what now, @ada?", "Ann to Bot: what now?"),
         ("Ada", "ada's idea beats canada's", "Ann: Bot's idea beats canada's"),
         ("Dr. Byte", "thanks Byte, a byte is 8 bits", "Ann: thanks Bot, a byte is 8 bits"),
         ("Мира", "мира: привет", "Ann to Bot: привет"),

@@ -69,7 +69,7 @@ _PLACEHOLDER = re.compile(r"\{\{\s*(\w+)\s*\}\}")
 _PLACEHOLDERS = {"agentName", "providers"}
 
 GENERATED: dict[Split, int] = {"train": 4000, "validation": 48, "test": 240}
-GENERATED_VIEWS: dict[Split, int] = {"train": 8000, "validation": 200, "test": 600}
+GENERATED_VIEWS: dict[Split, int] = {"train": 8000, "validation": 100, "test": 600}
 DEFAULT_AGENT = "Eliza"
 """Whom a prompt without an answer is taken to be for, unless it says."""
 
@@ -91,14 +91,16 @@ _GENERATED_SETTINGS = {
 }
 
 
+_VIEW_BATCH = 16
 _VIEW_SETTINGS = {
     "method": "sft",
     "max_tokens": 8,
-    "sft_batch_size": 16,
+    "sft_batch_size": _VIEW_BATCH,
     "sft_lr": 3e-3,
     "lora_layers": 16,
 }
-_VIEW_STEPS, _MOST_STEPS_ON_FILES = 450, 600
+_VIEW_STEPS = 420
+"""Enough for the generated cases, and the most that a file gets unless epochs are asked for."""
 _GENERATED_SHARE = 0.25
 """Of a file's rows, where it lacks an action and the generator supplies that."""
 
@@ -268,8 +270,8 @@ class ShouldRespondTask(LabelledTask):
             logger.info(
                 "The data has no %s, so %d generated cases join it.", lacking[0], len(added)
             )
-        is_large = len(rows) > _MOST_STEPS_ON_FILES * 16
-        return {"sft_steps": _MOST_STEPS_ON_FILES} if is_large else {}
+        is_large = len(rows) > _VIEW_STEPS * _VIEW_BATCH
+        return {"sft_steps": _VIEW_STEPS} if is_large else {}
 
     def _generated(self, split: Split, count: int) -> list[Problem]:
         return [

@@ -24,7 +24,7 @@ _TITLES = {"the", "its", "mrs", "miss", "sir", "aunt", "uncle", "captain", "prof
 _LETTER = re.compile(r"[^\W\u2e80-\uffff]")
 _ROLE = re.compile(rf"\b({AGENT}|{AUTHOR}|{OTHER})\b")
 _CALLED = re.compile(
-    rf"^({AGENT}|{OTHER}) ?[,:>;-]|^@({AGENT}|{OTHER})\b[,:]?|(?:, | @)({AGENT}|{OTHER})(?=\W*$)"
+    rf"^({AGENT}|{OTHER}) ?[,:>;-]|^@({AGENT}|{OTHER})\b[,:]?|(?:, @?| @)({AGENT}|{OTHER})(?=\W*$)"
 )
 
 
