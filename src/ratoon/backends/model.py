@@ -1,6 +1,7 @@
 """From settings to a checked model: its renderer, its size, and the backend that runs it."""
 
 import logging
+import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Generic, TypeVar
@@ -60,6 +61,7 @@ class ModelSetup(Generic[Config]):
         )
         shape = self._builder.read_config(model)
         self.vocabulary: int = shape.get_text_config().vocab_size
+        self._layers: int = getattr(shape.get_text_config(), "num_hidden_layers", 1)
         precision = config.precision or machine.precision
         full = isinstance(config, TuningConfig) and not config.lora
         footprint = Footprint(loading.skeleton(shape), precision, full, config.qlora)
@@ -101,6 +103,10 @@ class ModelSetup(Generic[Config]):
         self.adapter_shape = (
             {"lora_rank": adapter.r, "lora_alpha": adapter.lora_alpha} if adapter else {}
         )
+
+    def share_trained(self, training: TuningConfig) -> float:
+        """The share of the layers that the backward pass goes through."""
+        return min((training.lora_layers or math.inf) / self._layers, 1.0)
 
     def sampling(self, temperature: float) -> Sampling:
         config = self.config

@@ -17,12 +17,14 @@ from ratoon.core.task import EventLoop
 from ratoon.evaluation.eval_sets import draw_problems
 from ratoon.evaluation.evaluator import BATCH, RECORDED_METRICS
 from ratoon.rollout.replay import demonstrate
+from ratoon.rollout.sources import RecordedSource
 from ratoon.training.fitting import tokens_per_group
 from ratoon.training.loop import RunState
 from ratoon.training.plan import Plan
 
 logger = logging.getLogger(__name__)
 
+_SAMPLED_BATCHES = 8
 _PROBE_ROWS, _PROBE_PROMPT, _PROBE_ANSWER = 16, 24, 4
 _PROBED_PROBLEMS = 16
 PROBE_SECONDS = 5
@@ -54,8 +56,11 @@ def announce_duration(plan: Plan, backend: Backend, state: RunState) -> None:
         every = config.validation_interval(stage)
         seconds += (test or 0.0) + (validation or 0.0) * (every and -(-left // every))
         if groups := plan.recorded.get(stage):
-            size = min(batch, len(groups)) * tokens_per_group(groups, batch)
-            seconds += left * size * reading * config.algorithm(stage).cost
+            source = RecordedSource(groups, 0)  # whose batches share tokens as the run's will
+            batches = [source.next_groups(batch) for _ in range(_SAMPLED_BATCHES)]
+            size = fmean(len(drawn) * tokens_per_group(drawn, batch) for drawn in batches)
+            backward = (config.algorithm(stage).cost - 1) * plan.model.share_trained(config)
+            seconds += left * size * reading * (1 + backward)
         else:
             unknown.append(f"the steps of {stage}")
     besides = f", besides {' and '.join(unknown)}" if unknown else ""
