@@ -200,7 +200,8 @@ def seen(agent, *lines, channel="group"):
         ("Ada", "ADA, are you there?", "Ann to Bot: are you there?"),
         ("Ada", "what now, @ada?", "Ann to Bot: what now?"),
         ("Ada", "ada's idea beats canada's", "Ann: Bot's idea beats canada's"),
-        ("Dr. Byte", "thanks Byte, a byte is 8 bits", "Ann: thanks Bot, a byte is 8 bits"),
+        ("Captain Nemo", "hey nemo or Nemo", "Ann: hey Bot or Bot"),
+        ("Code Helper", "thanks Code, my code works", "Ann: thanks Bot, my code works"),
         ("Мира", "мира: привет", "Ann to Bot: привет"),
         ("小明", "你好小明在吗", "Ann: 你好Bot在吗"),
         ("Ada", "@somebody hi", "Ann to Tom: hi"),
@@ -220,6 +221,8 @@ def test_the_view_keeps_the_agents_last_line_and_says_who_talks_with_whom():
         "Ann (with Bot): it worked",
     ]
     assert seen("Ada", ("Ada", "Anyone?"), ("Bo", "me"))[-1] == "Ann (after Bot): me"
+    both = ("Cy", "Bo, hi"), ("Bo", "Ada, how far?"), ("Ada", "A mile."), ("Bo", "and back?")
+    assert seen("Ada", *both)[-1] == "Ann (with Bot, after Bot): and back?"
 
 
 def test_a_long_line_is_cut_but_keeps_the_name_in_its_middle():

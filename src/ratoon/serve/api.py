@@ -187,7 +187,7 @@ class _Routes:
                     return
                 except NotThereError as error:
                     if obstacle:
-                        message = f"{error} Nor can it be asked as a chat. {obstacle}"
+                        message = f"{error}\nNor can it be asked as a chat. {obstacle}"
                         raise ApiError(400, message, param=obstacle.field) from None
             if call is None:
                 raise obstacle or AssertionError

@@ -27,7 +27,7 @@ from ratoon.formats.rows import ChatRow, Reading, Record
 from ratoon.integrations.elizaos.chats import generate
 from ratoon.integrations.elizaos.gate import REASON
 from ratoon.integrations.elizaos.prompts import read_room
-from ratoon.integrations.elizaos.view import ACTIONS, Action, Channel, Room, view
+from ratoon.integrations.elizaos.view import ACTIONS, Action, Channel, Line, Room, view
 from ratoon.tasks.builder import (
     BuildContext,
     ConstrainConfig,
@@ -168,10 +168,16 @@ class PromptTemplate:
         return f"<response>{''.join(asked)}</response>"
 
 
+def _pair(line: object) -> object:
+    if not isinstance(line, list | tuple):
+        raise ValueError('write each line as ["speaker", "text"]')
+    return line
+
+
 class _Case(BaseModel):
     agent: Annotated[str, Field(min_length=1)]
     channel: Annotated[Channel, BeforeValidator(lambda text: str(text).strip().lower())] = "group"
-    lines: Annotated[tuple[tuple[str, str], ...], Field(min_length=1)]
+    lines: Annotated[tuple[Annotated[Line, BeforeValidator(_pair)], ...], Field(min_length=1)]
     action: Annotated[Action, BeforeValidator(lambda text: str(text).strip().upper())]
     reason: str = ""
 

@@ -52,6 +52,8 @@ def view(room: Room) -> str:
     notes = [f"with {role}" for role in (AGENT, OTHER) if _talk(earlier, role)]
     if [speaker for speaker, _ in earlier if speaker != AUTHOR][-1:] == [AGENT]:
         notes.append(f"after {AGENT}")
+    if len(notes) == 3:  # an exchange with the agent that is going on outweighs any other
+        notes.remove(f"with {OTHER}")
     author = f"{AUTHOR} ({', '.join(notes)})" if notes else AUTHOR
     if called := _CALLED.search(last):  # which settles whom it is for, whatever came before
         author = f"{AUTHOR} to {called[1] or called[2] or called[3]}"
@@ -71,8 +73,7 @@ def _talk(lines: Sequence[Line], role: str) -> bool:
 def _renamer(roles: dict[str, str]) -> Callable[[str], str]:
     """Replaces each speaker's name in a text, in any letter case, and any other @handle."""
     whole = {name.casefold(): role for name, role in roles.items() if name.strip()}
-    # A part of a name may be a common word, as in "Code Helper", so its letter case counts.
-    short = {part: role for name, role in roles.items() if (part := _short_name(name))}
+    short = {part: role for name, role in roles.items() for part in _short_names(name)}
     patterns = [
         *(
             f"(?i:{re.escape(name)})"
@@ -94,10 +95,13 @@ def _renamer(roles: dict[str, str]) -> Callable[[str], str]:
     return lambda text: names.sub(role_of, " ".join(text.split()))
 
 
-def _short_name(name: str) -> str | None:
-    """What people call "Dr. Byte" or "marta_k"."""
-    parts = (part for part in re.findall(r"[^\W\d_]{3,}", name) if part.lower() not in _TITLES)
-    return next((part for part in parts if part != name), None)
+def _short_names(name: str) -> list[str]:
+    """What people call "Dr. Byte" or "marta_k".
+
+    One of several words may be a common one, as in "Code Helper", so it must be spelled as it is.
+    """
+    parts = [part for part in re.findall(r"[^\W\d_]{3,}", name) if part.lower() not in _TITLES]
+    return [*parts, parts[0].lower()] if len(parts) == 1 else parts[:1]
 
 
 def _shortened(text: str, most: int) -> str:
