@@ -36,6 +36,8 @@ class Cluster:
 
     def start(self):
         options = f"-h 127.0.0.1 -p {self.port} -k {self.folder} -c timezone=Pacific/Auckland"
+        # Recovery would first sync every test's database, which takes a minute on a slow disk.
+        options += " -c fsync=off"
         self._run("pg_ctl", "start", "--wait", "-o", options, "-l", self.folder / "log")
 
     def crash(self):
