@@ -187,7 +187,9 @@ class _Routes:
                     return
                 except NotThereError as error:
                     if obstacle:
-                        message = f"{error}\nNor can it be asked as a chat. {obstacle}"
+                        message = (
+                            f"{str(error).rstrip('.')}. Nor can it be asked as a chat. {obstacle}"
+                        )
                         raise ApiError(400, message, param=obstacle.field) from None
             if call is None:
                 raise obstacle or AssertionError
