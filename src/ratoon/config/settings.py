@@ -231,8 +231,9 @@ class Settings(BaseModel):
 
     def check_needs(self) -> None:
         """Refuse a setting that is marked as needing another, which is not given."""
+        changed = self.changed()
         for name, mark in self.marks(Needs):
-            if name in self.changed() and not getattr(self, mark.other):
+            if name in changed and not getattr(self, mark.other):
                 raise ConfigError(f"{flag(name)} needs {flag(mark.other)}.")
 
     def refuse(self, reason: str, *names: str) -> None:

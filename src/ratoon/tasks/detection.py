@@ -94,7 +94,7 @@ def _kinds(path: Path, columns: Mapping[str, str], *, rewarded: bool) -> list[_K
     try:
         records = read_rows(path, lambda record: record, _HEADERS, columns, SAMPLE).rows
     except DataError:
-        if not columns and _holds_logs(path):  # an export of many may be one huge record
+        if not columns and holds_logs(path):  # an export of many may be one huge record
             return [_LOGS]
         raise
     if _most([Parts(r).filled("chosen") and Parts(r).filled("rejected") for r in records]):
@@ -104,7 +104,7 @@ def _kinds(path: Path, columns: Mapping[str, str], *, rewarded: bool) -> list[_K
     chats = [chat for chat in map(_as_chat, records) if chat]
     if 2 * len(chats) >= len(records):
         return _of_chats(chats, path, columns, rewarded)
-    if not columns and ("trajectoryId" in records[0].fields or _holds_logs(path)):
+    if not columns and ("trajectoryId" in records[0].fields or holds_logs(path)):
         return [_LOGS]
     if chats or columns or _most([Parts(record).keys("messages") for record in records]):
         return [_CHATS]  # whose reader says what is wrong with each row
@@ -179,7 +179,7 @@ def _answer(row: ChatRow) -> str:
     return str(last["content"] or last.get("tool_calls")) if last["role"] == "assistant" else ""
 
 
-def _holds_logs(path: Path) -> bool:
+def holds_logs(path: Path) -> bool:
     return any(isinstance(item, Logged) for item in islice(read_trajectories([path]), 10))
 
 

@@ -32,8 +32,6 @@ _NON_PROMPT_COLUMNS = {
 }
 
 PlayFunction = Callable[[Problem, Policy], Awaitable[Score]]
-AgentFunction = Callable[[Problem, Any], Score | Awaitable[Score]]
-"""Its second parameter is called ``client``, and gets an OpenAI client in place of a policy."""
 
 SEEDED_PROBLEMS: dict[Split, int] = {"train": 10_000, "validation": 50, "test": 200}
 

@@ -62,7 +62,8 @@ class TaskConfig(ProblemsConfig, RowsConfig, RewardConfig, LogsTaskConfig, Model
 
     def build_task(self, context: BuildContext) -> Task:
         """The task, with its files read. Settings that are for other tasks are refused."""
-        chosen, builder = self._builder_name(), self.builder
+        chosen = self._builder_name()
+        builder = self.part(BUILDERS[chosen])
         if isinstance(builder, OwnBuilder):
             context.code.task(str(self.task))  # a mistyped name is the first thing to mend
         # The store also holds suites and versions, so only the command knows if it is needed.

@@ -8,7 +8,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from types import MappingProxyType
 from typing import Annotated, Any, NamedTuple
@@ -21,7 +20,7 @@ from ratoon.core.errors import DataError
 from ratoon.core.files import read_text
 from ratoon.core.task import Policy, Split, Task
 from ratoon.core.validation import encodable, validate
-from ratoon.formats import Logged, calls_of, read_chats, read_records, read_trajectories
+from ratoon.formats import calls_of, read_chats, read_records, read_trajectories
 from ratoon.formats.files import read_rows
 from ratoon.formats.rows import ChatRow, Reading, Record
 from ratoon.integrations.elizaos.chats import generate
@@ -38,6 +37,7 @@ from ratoon.tasks.builder import (
 from ratoon.tasks.chat import family_of, pose_chat
 from ratoon.tasks.classify import LabelledTask
 from ratoon.tasks.dataset import Dataset, Files
+from ratoon.tasks.detection import holds_logs
 
 logger = logging.getLogger(__name__)
 
@@ -316,11 +316,10 @@ class ShouldRespondTask(LabelledTask):
             self._unanswered += 1
             label = _by_keywords(room or Room(DEFAULT_AGENT, "group", [("", last["content"])]))
         elif (label := _decision_in(last)) not in ACTIONS:
+            advice = "" if last["role"] == "assistant" else ". For prompts alone, use --method grpo"
             raise DataError(
                 f"the chat must end in a reply whose action is one of {', '.join(ACTIONS)}, "
-                f"but it is {label}"
-                + ". For prompts alone, use --method grpo"
-                * (last["role"] != "assistant"),
+                f"but it is {label}{advice}",
                 row.origin,
                 f"messages[{len(row.chat.messages) - 1}].content",
             )
@@ -371,7 +370,7 @@ def _holds_episodes(path: Path) -> bool:
     with suppress(DataError):
         if any({"messages", "prompt"} & r.fields.keys() for r in read_records(path, limit=10).rows):
             return False
-    return any(isinstance(item, Logged) for item in islice(read_trajectories([path]), 10))
+    return holds_logs(path)
 
 
 def _decision_in(message: Message) -> str:
