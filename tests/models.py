@@ -20,6 +20,21 @@ _SHAPE = {
     "head_dim": 8,
     "max_position_embeddings": 1024,
 }
+_CONVOLUTIONS = _SHAPE | {
+    "num_hidden_layers": 3,
+    "layer_types": ["conv", "full_attention", "conv"],
+    "conv_bias": True,
+    "block_auto_adjust_ff_dim": False,
+}
+_LINEAR = _SHAPE | {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 
 ARCHITECTURES = {
     "llama": ("llama", _SHAPE),
@@ -31,6 +46,10 @@ ARCHITECTURES = {
         "qwen3",
         {**_SHAPE, "use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1},
     ),
+    "convolutions": ("lfm2", _CONVOLUTIONS),
+    "convolutions_and_experts": ("lfm2_moe", _CONVOLUTIONS | _EXPERTS),
+    "linear_attention": ("qwen3_5_text", _LINEAR),
+    "linear_and_experts": ("qwen3_5_moe_text", _LINEAR | _EXPERTS),
     "recurrent": ("mamba", {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4}),
     "scaled_logits": ("granite", {**_SHAPE, "logits_scaling": 4.0}),
 }
@@ -63,6 +82,12 @@ def make_model(folder, architecture):
         **shape,
     )
     torch.manual_seed(0)
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for name, weight in model.named_parameters():
+        if name.endswith("linear_attn.A_log"):
+            weight.data.uniform_(-5, -1)  # as it is drawn, a state is forgotten within a token
+        if name.endswith("conv.conv.bias"):
+            weight.data.normal_(std=0.2)
+    model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)

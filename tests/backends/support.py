@@ -1,6 +1,7 @@
 """What the engine's tests share."""
 
-SERVED = ["llama", "qwen3", "gpt2", "sliding", "partly_sliding"]
+HYBRIDS = ["convolutions", "linear_attention"]
+SERVED = ["llama", "qwen3", "gpt2", "sliding", "partly_sliding", *HYBRIDS]
 
 
 def flat(logprobs):

@@ -8,9 +8,10 @@ from ratoon.backends.torch import decoding
 from ratoon.core.backend import Request, Sampling
 from tests.backends.support import flat
 from tests.backends.test_engines import batch
+from tests.backends.test_turns import next_turn
 
 
-@pytest.mark.parametrize("architecture", ["llama", "partly_sliding", "gpt2"])
+@pytest.mark.parametrize("architecture", ["llama", "partly_sliding", "gpt2", "linear_attention"])
 def test_a_recorded_step_draws_the_answers_of_an_ordinary_one(
     make_backend, monkeypatch, architecture
 ):
@@ -28,6 +29,9 @@ def test_a_recorded_step_draws_the_answers_of_an_ordinary_one(
 
     assert len(recordings) == 1
     assert [answer.tokens for answer in ours] == [answer.tokens for answer in expected]
+    # The next turn goes on from what the recording left, also of the answers that ended early.
+    later, once = next_turn(requests, ours), Sampling(1)
+    ours, expected = ours + recorded.sample(later, once), expected + ordinary.sample(later, once)
     torch.testing.assert_close(
         flat(a.logprobs for a in ours), flat(a.logprobs for a in expected), atol=2e-4, rtol=0
     )

@@ -54,7 +54,7 @@ def test_turns_on_the_tree_are_those_of_the_plain_path(make_backend, architectur
 
 
 @pytest.mark.parametrize("constraint", [None, two_choices])
-@pytest.mark.parametrize("architecture", ["llama", "sliding"])
+@pytest.mark.parametrize("architecture", ["llama", "sliding", "linear_attention"])
 def test_over_all_turns_each_distinct_token_is_read_once(make_backend, architecture, constraint):
     backend = make_backend(architecture)
     passes = count_passes(backend)

@@ -15,6 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, PreTrainedModel
 
+from ratoon.backends.torch.states import Scan
 from ratoon.backends.torch.tree import Nodes, PrefixTree
 
 IMPLEMENTATION = "ratoon_tree"
@@ -38,12 +39,16 @@ class Attention(Protocol):
 
 
 def hidden_states(
-    model: PreTrainedModel, tokens: Tensor, positions: Tensor, attention: Attention
+    model: PreTrainedModel, tokens: Tensor, positions: Tensor, attention: Attention, scan: Scan
 ) -> Tensor:
     """Run the model without its head on a flat list of tokens."""
     with sdpa_kernel(KERNELS):
         output = model.base_model(
-            input_ids=tokens[None], position_ids=positions[None], use_cache=False, ratoon=attention
+            input_ids=tokens[None],
+            position_ids=positions[None],
+            use_cache=False,
+            ratoon=attention,
+            ratoon_scan=scan,
         )
     hidden: Tensor = output.last_hidden_state.squeeze(0)
     return hidden

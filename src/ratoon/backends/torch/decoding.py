@@ -17,13 +17,12 @@ from transformers import PreTrainedModel
 
 from ratoon.backends.torch.attention import KeysValues, hidden_states
 from ratoon.backends.torch.engine import Branch
-from ratoon.backends.torch.tree import Nodes, PrefixTree
+from ratoon.backends.torch.states import Recurrence, State, StateCache
+from ratoon.backends.torch.tree import ROOT, Nodes, PrefixTree
 from ratoon.core.backend import Tokens
 
 logger = logging.getLogger(__name__)
 
-ROOT = -1
-"""The slot before a sequence's first token."""
 LEAST_TOKENS = 8
 """The lowest ``max_tokens`` that repays recording a CUDA graph, which runs the step twice."""
 
@@ -35,17 +34,20 @@ class PrefixStore:
 
     Attributes:
         layers: For each layer, the keys and values of the slots, as (2, H, capacity, D).
+        states: A hybrid model's recurrent states after some of the slots.
     """
 
-    def __init__(self, budget: int) -> None:
+    def __init__(self, budget: int, state_tokens: int) -> None:
         """It holds ``budget`` tokens at most, unless a single tree has more."""
         self.layers: dict[int, Tensor] = {}
+        self.states = StateCache(budget, state_tokens)
         self._budget = budget
         self._slots: dict[tuple[int, int], int] = {}
         """Maps (the previous token's slot, token) to a slot."""
 
     def clear(self) -> None:
         self.layers, self._slots = {}, {}
+        self.states.renumber({})
 
     def place(self, tree: PrefixTree) -> tuple[Nodes, Nodes]:
         """The slot of each node, and the nodes whose slots are new and must be written.
@@ -62,17 +64,22 @@ class PrefixStore:
             for layer, kv in self.layers.items():
                 self.layers[layer] = self._blank(kv)
                 self.layers[layer][:, :, slots[known]] = kv[:, :, before[known]]
+            self.states.renumber(dict(np.stack([before, slots], axis=1)[known].tolist()))
         return slots, np.flatnonzero(~known)
 
-    def append(self, slot: int, tokens: Iterable[int]) -> dict[int, int]:
-        """Add tokens after ``slot`` while there is room. Returns the new slots by token index."""
+    def append(self, slot: int, tokens: Iterable[int], state: State) -> dict[int, int]:
+        """Add tokens after ``slot`` while there is room, and then the state after them all.
+
+        Returns the new slots by token index.
+        """
         new = {}
         for index, token in enumerate(tokens):
             if (slot, token) not in self._slots:
                 if len(self._slots) >= self._budget:
-                    break
+                    return new
                 new[index] = self._slots[slot, token] = len(self._slots)
             slot = self._slots[slot, token]
+        self.states.put(slot, state, end=True)
         return new
 
     def write(self, slots: Tensor, layer: int, kv: Tensor) -> Tensor:
@@ -98,6 +105,17 @@ class PrefixStore:
         return like.new_empty(2, like.shape[1], capacity, like.shape[3])
 
 
+class Prefill(NamedTuple):
+    """Sequences that have been read into the store."""
+
+    hidden: Tensor
+    """The last hidden state of each."""
+    paths: list[Nodes]
+    """The slots of each one's tokens."""
+    states: list[State]
+    """The recurrent state after each, which is empty unless the model is a hybrid."""
+
+
 class _Layer(NamedTuple):
     shared: Tensor
     """(2, H, 1, length, D): the prefix of all prompts."""
@@ -112,10 +130,20 @@ class DecodeCache:
 
     It is allocated up front, and is the `Attention` of each decoding step. It uses float32, like
     the update's fused attention. In bfloat16, sampler and trainer would drift apart.
+
+    In a hybrid model, each member begins with a copy of its prompt's state, which `scan` advances.
+
+    Attributes:
+        moving: For each row of the pass, 1 if it advances its state and 0 if it leaves it.
     """
 
     def __init__(
-        self, nodes: KeysValues, paths: Sequence[Nodes], members: int, max_tokens: int
+        self,
+        nodes: KeysValues,
+        paths: Sequence[Nodes],
+        states: Sequence[State],
+        members: int,
+        max_tokens: int,
     ) -> None:
         """``paths`` says where each prompt's tokens are among the keys and values ``nodes``."""
         self._device = device = next(iter(nodes.values())).device
@@ -133,6 +161,10 @@ class DecodeCache:
                 ),
             )
             for layer, kv in nodes.items()
+        }
+        self._states = {
+            name: torch.stack([state[name] for state in states for _ in range(members)])
+            for name in states[0]
         }
         self._members = members
         self._held = {prompt: prompt for prompt in range(len(paths))}
@@ -153,6 +185,7 @@ class DecodeCache:
         self._writes = torch.tensor(writes, device=self._device).unbind(1)
         self._reads = torch.tensor([self._slot(*pairs[0]) for pairs in rows], device=self._device)
         self._width = width
+        self.moving = torch.ones_like(self._reads)
 
     def advance(self) -> None:
         """Go on to the answers' next token."""
@@ -202,6 +235,19 @@ class DecodeCache:
             self._masks[window] = sees.float().log()[:, None]
         return self._masks[window]
 
+    def scan(self, recurrence: Recurrence, inputs: Tensor) -> Tensor:
+        """The `Scan` of each decoding step."""
+        held, (slots, rows) = self._states[recurrence.name], self._writes
+        before = held.index_select(0, self._reads)
+        outputs, after = recurrence.advance(before, inputs[:, None], self.moving)
+        held.index_copy_(0, slots, after if len(rows) == len(after) else after[rows])
+        return outputs.squeeze(1)
+
+    def state(self, prompt: int, member: int) -> State:
+        """A copy of the state after this member's answer so far."""
+        slot = self._slot(prompt, member)
+        return {name: held[slot].clone() for name, held in self._states.items()}
+
     def answers(self, places: Sequence[tuple[int, int, int]]) -> Iterator[tuple[int, Tensor]]:
         """Each layer, with its keys and values of these (prompt, member, index) answer tokens."""
         wanted = [(self._slot(prompt, member), index) for prompt, member, index in places]
@@ -216,6 +262,7 @@ class DecodeCache:
         slots = [self._slot(prompt, m) for prompt in staying for m in range(self._members)]
         self._held = {prompt: place for place, prompt in enumerate(staying)}
         self._lengths = self._lengths[slots]
+        self._states = {name: held[slots] for name, held in self._states.items()}
         for layer, (shared, prompts, answers) in self._layers.items():
             self._layers[layer] = _Layer(shared, prompts[:, :, places], answers[:, :, slots])
 
@@ -230,24 +277,22 @@ class TreeDecoder:
         self,
         model: PreTrainedModel,
         store: PrefixStore,
-        states: Tensor,
-        paths: Sequence[Nodes],
+        prompts: Prefill,
         members: int,
         max_tokens: int,
     ) -> None:
-        """``states`` are the prompts' last hidden states, and ``paths`` their slots."""
         self._model = model
         self._store = store
-        self._states = states
-        self._paths = paths
+        self._hidden = prompts.hidden
+        self._paths = paths = prompts.paths
         self._members = members
         self._max_tokens = max_tokens
-        self._cache = DecodeCache(store.layers, paths, members, max_tokens)
+        self._cache = DecodeCache(store.layers, paths, prompts.states, members, max_tokens)
         self._answers: dict[int, dict[int, Tokens]] = {prompt: {} for prompt in range(len(paths))}
         """What the cache holds, by prompt and member."""
 
     def logits(self, branches: Sequence[Branch]) -> Tensor:
-        hidden = self._states
+        hidden = self._hidden
         if branches[0].tokens:
             for branch in branches:
                 self._answers[branch.prompt] |= dict.fromkeys(branch.members, branch.tokens)
@@ -270,16 +315,18 @@ class TreeDecoder:
         return self._forward(tokens.to(self._model.device, non_blocking=True))
 
     def _forward(self, tokens: Tensor) -> Tensor:
-        return hidden_states(self._model, tokens, self._cache.begin(), self._cache)
+        return hidden_states(
+            self._model, tokens, self._cache.begin(), self._cache, self._cache.scan
+        )
 
     def _keep(self, prompts: set[int]) -> None:
         """Move the answers to these prompts to the store, as far as it has room."""
-        places = {
-            slot: (prompt, member, index)
-            for prompt in sorted(prompts)
-            for member, tokens in self._answers.pop(prompt).items()
-            for index, slot in self._store.append(int(self._paths[prompt][-1]), tokens).items()
-        }
+        places = {}
+        for prompt in sorted(prompts):
+            for member, tokens in self._answers.pop(prompt).items():
+                state = self._cache.state(prompt, member)
+                new = self._store.append(int(self._paths[prompt][-1]), tokens, state)
+                places.update({slot: (prompt, member, index) for index, slot in new.items()})
         if places:
             slots = torch.tensor(list(places), device=self._model.device)
             for layer, kv in self._cache.answers(list(places.values())):
@@ -298,17 +345,20 @@ class GraphedDecoder(TreeDecoder):
 
     def _step(self, branches: Sequence[Branch]) -> Tensor:
         inputs, replay = self._recording
-        tokens = [0] * len(inputs)
+        tokens, moving = [0] * len(inputs), [0] * len(inputs)
         for branch in branches:
             for member in branch.members:
-                tokens[branch.prompt * self._members + member] = branch.tokens[-1]
+                slot = branch.prompt * self._members + member
+                tokens[slot], moving[slot] = branch.tokens[-1], 1
         inputs.copy_(torch.tensor(tokens))
+        self._cache.moving.copy_(torch.tensor(moving))
         return replay()[[b.prompt * self._members + b.members[0] for b in branches]]
 
     @cached_property
     def _recording(self) -> tuple[Tensor, Step]:
         rows = [[pair] for pair in product(range(len(self._paths)), range(self._members))]
         self._cache.arrange(rows, width=self._max_tokens)
+        self._cache.moving.zero_()  # recording runs the step, which must leave the states alone
         inputs = torch.zeros(len(rows), dtype=torch.long, device=self._model.device)
         return inputs, record(partial(self._forward, inputs))
 

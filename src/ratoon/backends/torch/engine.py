@@ -83,6 +83,9 @@ class Decoder(Protocol):
 class Engine(Protocol):
     """A way of running a model. Sampling may reuse keys and values cached by earlier calls."""
 
+    state_tokens: int
+    """The tokens of the cache's budget that each answer's recurrent state counts as."""
+
     def score(self, continuations: Sequence[Continuation], read: Reader) -> None:
         """Pass the logits of each unforced token to ``read``, exactly once.
 
@@ -103,6 +106,8 @@ class Engine(Protocol):
 
 class PlainEngine:
     """Assumes nothing about the model but that it maps token ids to logits."""
+
+    state_tokens = 0
 
     def __init__(self, model: PreTrainedModel) -> None:
         self._model = model

@@ -20,6 +20,7 @@ from ratoon.backends.torch.attention import BLOCK, TreeAttention, hidden_states
 from ratoon.backends.torch.engine import PlainEngine
 from ratoon.backends.torch.loading import TorchSettings, adapted
 from ratoon.backends.torch.sampling import MAX_ANSWERS, draw
+from ratoon.backends.torch.states import StateCache
 from ratoon.backends.torch.tree import Nodes, PrefixTree
 from ratoon.backends.torch.tree_engine import choose_engine
 from ratoon.backends.torch.vocabulary import has_vocabulary, load_tokenizer, rows_of
@@ -41,10 +42,14 @@ class PrefixCache:
 
     The least recently used slot is evicted. A token always counts as more recently used than the
     tokens after it, so a sequence is evicted from its end.
+
+    Attributes:
+        states: A hybrid model's recurrent states after some of the slots.
     """
 
-    def __init__(self, capacity: int) -> None:
+    def __init__(self, capacity: int, state_tokens: int = 0) -> None:
         self.capacity = capacity
+        self.states = StateCache(capacity, state_tokens)
         self._layers: dict[int, Tensor] = {}
         """For each layer, the keys and values of the slots, as (2, H, capacity, D)."""
         self._slots: dict[tuple[int, int], int] = {}
@@ -68,6 +73,12 @@ class PrefixCache:
                 break
             found.append(slot)
         return found
+
+    def resumable(self, found: list[int]) -> int:
+        """How many tokens of a cached prefix need not be computed again to go on from it."""
+        if not self.states.capacity:
+            return len(found)
+        return next((n for n in range(len(found), 0, -1) if found[n - 1] in self.states), 0)
 
     def touch(self, slots: Sequence[int] | Nodes) -> None:
         """Mark slots as just used. Each must be listed after all its ancestors."""
@@ -113,6 +124,7 @@ class PrefixCache:
     def _empty(self, slots: Nodes) -> None:
         self._used[slots] = slots - self.capacity
         for slot in slots.tolist():
+            self.states.discard(slot)
             if key := self._keys.pop(slot, None):
                 del self._slots[key]
 
@@ -129,8 +141,11 @@ class CachedEngine:
         """The logits after each of these sequences, which fit the cache together."""
         tree = PrefixTree(sequences)
         last = [path[-1] for path in tree.paths]
-        with self.cache.place(self.root, tree) as (slots, new):
-            nodes = np.union1d(new, last)
+        with (
+            self.cache.place(self.root, tree) as (slots, new),
+            self.cache.states.reading(tree, slots, np.union1d(new, last)) as reading,
+        ):
+            nodes = reading.nodes
             own, unwritten = self._tensor(slots[new]), self._tensor(np.searchsorted(nodes, new))
 
             def join(layer: int, kv: Tensor) -> Tensor:
@@ -139,7 +154,7 @@ class CachedEngine:
             sizes = list(block_sizes(tree, nodes, self.model.device.type))
             attention = TreeAttention(tree, nodes, join, slots, sizes)
             tokens, positions = map(self._tensor, (tree.tokens[nodes], tree.positions[nodes]))
-            hidden = hidden_states(self.model, tokens, positions, attention)
+            hidden = hidden_states(self.model, tokens, positions, attention, reading.scan(nodes))
             # A NaN passes through the mask into other sequences, so none of them may be cached.
             if not hidden.isfinite().all():
                 raise RunError("The model's outputs are not numbers. Try --precision float32.")
@@ -210,9 +225,11 @@ class TorchLiveSampler:
         with loading.room_to_load(settings):
             self._base = base = loading.load_model(settings).requires_grad_(False)
             base.to(torch.device(settings.device))
-            self._on_tree = not isinstance(choose_engine(base, settings), PlainEngine)
+            engine = choose_engine(base, settings)
+        self._on_tree = not isinstance(engine, PlainEngine)
         self.context_length = min(max_length, loading.context_length(base.config))
-        self._cache = PrefixCache(max(settings.cache_tokens, self.context_length))
+        tokens = max(settings.cache_tokens, self.context_length)
+        self._cache = PrefixCache(tokens, engine.state_tokens)
         self._tokenizer = load_tokenizer(settings.model, None)
         self._versions: dict[str, _Version] = {}
         self._jobs: dict[Listener, _Job] = {}
@@ -260,7 +277,9 @@ class TorchLiveSampler:
         allowance = self._settings.token_budget if self._on_tree else cache.capacity
         held: set[int] = set()
         to_come = 0
-        for job in islice(self._jobs.values(), MAX_ANSWERS):
+        # Each answer of a hybrid holds a state. The other half of the states are for prefixes.
+        most = min(MAX_ANSWERS, (cache.states.capacity + 1) // 2 or MAX_ANSWERS)
+        for job in islice(self._jobs.values(), most):
             sequence = (*job.answer.request.prompt, *job.answer.tokens)
             found = cache.find(job.version.root, sequence)
             held.update(found)
@@ -268,8 +287,9 @@ class TorchLiveSampler:
             if len(held) + to_come > cache.capacity:
                 break
             cache.touch(found)  # so that another version's pass does not take these slots
-            read = batch[job.version][job] = sequence[: len(found) + 1 + allowance]
-            allowance -= max(len(read) - len(found) - 1, 0)
+            done = cache.resumable(found[: len(sequence) - 1])
+            read = batch[job.version][job] = sequence[: done + 1 + allowance]
+            allowance -= len(read) - done - 1
         return batch
 
     def _advance(self, version: _Version, reads: _Reads) -> None:

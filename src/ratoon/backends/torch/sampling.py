@@ -47,8 +47,8 @@ class Generation:
 
     def _waves(self, by_prompt: dict[Tokens, list[Answer]], budget: int) -> Iterator[_Wave]:
         """Batches of prompts, sorted to share prefixes, whose KV cache fits the budget."""
-        max_tokens = self.sampling.max_tokens
-        most = max(1, min(MAX_ANSWERS, budget // max_tokens))
+        each = self.sampling.max_tokens + self.engine.state_tokens
+        most = max(1, min(MAX_ANSWERS, budget // each))
         wave: _Wave = []
         for prompt, answers in sorted(by_prompt.items()):
             for start in range(0, len(answers), most):
@@ -56,7 +56,7 @@ class Generation:
                 shared = common_prefix(grown[0][0], prompt)
                 padded = len(grown) * (max(len(tokens) for tokens, _ in grown) - shared)
                 slots = len(grown) * max(len(members) for _, members in grown)
-                if wave and (slots > most or shared + padded + slots * max_tokens > budget):
+                if wave and (slots > most or shared + padded + slots * each > budget):
                     yield wave
                     grown = grown[-1:]
                 wave = grown

@@ -11,6 +11,8 @@ from ratoon.core.backend import Tokens
 
 Nodes = NDArray[np.int64]
 
+ROOT = -1
+"""The node, or the slot of a cache, before a sequence's first token."""
 MOST_PIECES = 64
 """The most passes that an unbranched chain is cut into, since each adds a level of recursion."""
 
@@ -37,6 +39,7 @@ class PrefixTree:
     Attributes:
         tokens: Each node's token.
         positions: Each node's depth, which is its position in its sequences.
+        parents: The node before each, or `ROOT`.
         ends: The first node past each node's subtree.
         paths: For each sequence, in the order given, the node of each of its tokens.
     """
@@ -55,9 +58,11 @@ class PrefixTree:
 
         self.tokens = np.array(tokens, np.int64)
         self.positions = np.empty_like(self.tokens)
+        self.parents = np.full_like(self.tokens, ROOT)
         self.ends = np.empty_like(self.tokens)
         for path in filter(len, paths.values()):
             self.positions[path] = np.arange(len(path))
+            self.parents[path[1:]] = path[:-1]
             self.ends[path] = path[-1] + 1
         self.paths = [paths[sequence] for sequence in sequences]
 

@@ -11,11 +11,19 @@ from torch.nn.functional import linear
 from transformers import PreTrainedModel
 
 from ratoon.backends.memory import exhausted
-from ratoon.backends.torch.attention import IMPLEMENTATION, KeysValues, TreeAttention, hidden_states
-from ratoon.backends.torch.decoding import LEAST_TOKENS, GraphedDecoder, PrefixStore, TreeDecoder
+from ratoon.backends.torch.attention import IMPLEMENTATION, TreeAttention, hidden_states
+from ratoon.backends.torch.decoding import (
+    LEAST_TOKENS,
+    GraphedDecoder,
+    Prefill,
+    PrefixStore,
+    TreeDecoder,
+)
 from ratoon.backends.torch.engine import Choices, Engine, PlainEngine, Reader, model_input
 from ratoon.backends.torch.loading import TorchSettings
 from ratoon.backends.torch.loss import Scores
+from ratoon.backends.torch.mixers import replace_mixers, state_tokens, stock_mixers
+from ratoon.backends.torch.states import Scan, State, TreeScan
 from ratoon.backends.torch.tree import Nodes, Pack, PrefixTree
 from ratoon.core.backend import Continuation, Tokens
 
@@ -26,8 +34,10 @@ LOGIT_ROWS = 128
 NARROW = 0.25
 """If at most this share of the vocabulary is allowed, only those logits are computed."""
 HIDDEN = -1
-"""The key of the final hidden states, in a dict that is otherwise keyed by layer number."""
+"""The key of the final hidden states among a pack's `Outputs`."""
 
+Outputs = dict[int | str, Tensor]
+"""A pack's hidden states. A trunk adds its keys and values by layer, and its `State` by name."""
 Visitor = Callable[[Pack, Tensor], None]
 
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
@@ -40,7 +50,8 @@ class TreeEngine:
     def __init__(self, model: PreTrainedModel, settings: TorchSettings) -> None:
         self.model = model
         self._head = model.get_output_embeddings()
-        self._store = PrefixStore(settings.cache_tokens)
+        self.state_tokens = state_tokens(model)
+        self._store = PrefixStore(settings.cache_tokens, self.state_tokens)
         self._graphs = settings.cuda_graphs and settings.device == "cuda"
         self._token_budget = token_budget = settings.token_budget
         self._logit_rows = max(LOGIT_ROWS, token_budget // 8)
@@ -76,41 +87,39 @@ class TreeEngine:
     def decoder(
         self, prompts: Sequence[Tokens], members: int, max_tokens: int, *, afresh: bool
     ) -> TreeDecoder:
-        states, paths = self._read(prompts, afresh=afresh)
+        prefill = self._read(prompts, afresh=afresh)
         kind = GraphedDecoder if self._graphs and max_tokens >= LEAST_TOKENS else TreeDecoder
-        return kind(self.model, self._store, states, paths, members, max_tokens)
+        return kind(self.model, self._store, prefill, members, max_tokens)
 
     def next_logits(self, sequences: Sequence[Tokens], columns: Tensor) -> Tensor:
-        states, _ = self._read(sequences, afresh=False)
-        return self._logits(states, columns)
+        return self._logits(self._read(sequences, afresh=False).hidden, columns)
 
     def forget(self) -> None:
         self._store.clear()
 
-    def _read(self, sequences: Sequence[Tokens], *, afresh: bool) -> tuple[Tensor, list[Nodes]]:
-        """Compute what the store lacks of the sequences, or all of them ``afresh``.
-
-        Returns the last hidden state of each, and where the store has its tokens.
-        """
+    def _read(self, sequences: Sequence[Tokens], *, afresh: bool) -> Prefill:
+        """Compute what the store lacks of the sequences, or all of them ``afresh``."""
         tree = PrefixTree(sequences)
         slots, new = self._store.place(tree)
         last = [path[-1] for path in tree.paths]
         wanted = np.arange(len(tree)) if afresh else np.union1d(new, last)
-        states = []
-        for nodes in tree.passes(wanted, self._token_budget):
-            own = self._tensor(slots[nodes])
-            join = partial(self._store.write, own)
-            states.append(self._forward(TreeAttention(tree, nodes, join, slots)))
-        rows = self._tensor(np.searchsorted(wanted, last))
-        return torch.cat(states)[rows], [slots[path] for path in tree.paths]
+        hidden = []
+        with self._store.states.reading(tree, slots, wanted) as reading:
+            for nodes in tree.passes(reading.nodes, self._token_budget):
+                join = partial(self._store.write, self._tensor(slots[nodes]))
+                attention = TreeAttention(tree, nodes, join, slots)
+                hidden.append(self._forward(attention, reading.scan(nodes)))
+        rows = self._tensor(np.searchsorted(reading.nodes, last))
+        states = [reading.states[node] for node in last]
+        return Prefill(torch.cat(hidden)[rows], [slots[path] for path in tree.paths], states)
 
     def _walk(
-        self, tree: PrefixTree, pack: Pack, trunks: list[KeysValues], room: int, visit: Visitor
+        self, tree: PrefixTree, pack: Pack, trunks: list[Outputs], room: int, visit: Visitor
     ) -> None:
         """Call ``visit`` on the hidden states of a pack, then on its branches, and backpropagate.
 
-        ``visit`` leaves gradients on the hidden states. Memory holds one pack and the keys and
-        values of the ``trunks`` above it. Up to ``room`` more trunk tokens keep their autograd
+        ``visit`` leaves gradients on the hidden states. Memory holds one pack and the outputs
+        of the ``trunks`` above it. Up to ``room`` more trunk tokens keep their autograd
         graphs while their branches run. Other trunks are recomputed afterwards, as in gradient
         checkpointing.
         """
@@ -133,9 +142,8 @@ class TreeEngine:
         if reached := [k for k in cuts if cuts[k].grad is not None and outputs[k].requires_grad]:
             torch.autograd.backward([outputs[k] for k in reached], [cuts[k].grad for k in reached])
 
-    def _run(self, tree: PrefixTree, pack: Pack, trunks: list[KeysValues]) -> dict[int, Tensor]:
-        """A pack's hidden states, and its keys and values by layer if it has branches."""
-        outputs: dict[int, Tensor] = {}
+    def _run(self, tree: PrefixTree, pack: Pack, trunks: list[Outputs]) -> Outputs:
+        outputs: Outputs = {}
 
         def join(layer: int, kv: Tensor) -> Tensor:
             if pack.branches:
@@ -144,13 +152,18 @@ class TreeEngine:
 
         nodes = np.arange(pack.start, pack.stop)
         places = np.searchsorted(tree.lineage(nodes), np.arange(pack.stop))
-        outputs[HIDDEN] = self._forward(TreeAttention(tree, nodes, join, places))
+        above = trunks[-1] if trunks else {}
+        state: State = {name: tensor for name, tensor in above.items() if isinstance(name, str)}
+        states = {int(tree.parents[pack.start]): state}
+        scan = TreeScan(tree, nodes, states, keep=nodes[-1:] if pack.branches else nodes[:0])
+        outputs[HIDDEN] = self._forward(TreeAttention(tree, nodes, join, places), scan)
+        outputs.update(states.get(pack.stop - 1, {}).items())
         return outputs
 
-    def _forward(self, attention: TreeAttention) -> Tensor:
+    def _forward(self, attention: TreeAttention, scan: Scan) -> Tensor:
         tree, nodes = attention.tree, attention.nodes
         tokens, positions = self._tensor(tree.tokens[nodes]), self._tensor(tree.positions[nodes])
-        return hidden_states(self.model, tokens, positions, attention)
+        return hidden_states(self.model, tokens, positions, attention, scan)
 
     def _logits(self, hidden: Tensor, columns: Tensor) -> Tensor:
         head = self._head
@@ -184,22 +197,25 @@ def choose_engine(model: PreTrainedModel, settings: TorchSettings) -> Engine:
     """The tree engine if it computes what the stock model does, else the plain one."""
     if not settings.prefix_tree:
         return PlainEngine(model)
-    stock = model.config._attn_implementation
+    stock, mixers = model.config._attn_implementation, stock_mixers(model)
     obstacle = _declared_obstacle(model)
     if obstacle is None:
         expected = _probe(PlainEngine(model), model)
         model.set_attn_implementation(IMPLEMENTATION)
-        engine = TreeEngine(model, settings)
         tolerance = 1e-2 if model.dtype == torch.float32 else 1.0
         try:
+            replace_mixers(model)
+            engine = TreeEngine(model, settings)
             if torch.allclose(_probe(engine, model), expected, rtol=0, atol=tolerance):
                 return engine
             obstacle = "it gives other results there"
-        except (AttributeError, KeyError, RuntimeError, TypeError) as error:
+        except (AttributeError, ImportError, KeyError, RuntimeError, TypeError) as error:
             if exhausted(error):
                 raise
-            obstacle = f"its attention does not fit: {error}"
+            obstacle = f"its layers do not fit: {error}"
         model.set_attn_implementation(stock)
+        for name, mixer in mixers.items():
+            model.set_submodule(name, mixer)
     logger.warning(
         "%s cannot use the prefix tree (%s), so it runs on the slower plain path.",
         type(model).__name__,
@@ -211,9 +227,14 @@ def choose_engine(model: PreTrainedModel, settings: TorchSettings) -> Engine:
 def _declared_obstacle(model: PreTrainedModel) -> str | None:
     """Why the model's config rules out the tree, if it does. A short probe could miss these."""
     config = model.config.get_text_config()
-    if other := set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES:
+    mixing = {mixer.layer_idx for mixer in stock_mixers(model).values()}
+    layers = enumerate(getattr(config, "layer_types", None) or ())
+    kinds = {kind for layer, kind in layers if layer not in mixing}
+    if other := kinds - _LAYER_TYPES:
         return f"it has {', '.join(sorted(other))} layers"
-    if not model.is_backend_compatible():
+    if mixing and not kinds:
+        return "it has no attention layer"
+    if not (mixing or model.is_backend_compatible()):  # the known hybrids are, without saying so
         return "its attention cannot be replaced"
     if any(getattr(config, f"{part}_logit_softcapping", None) for part in ("attn", "final")):
         return "it caps its logits"
