@@ -88,7 +88,7 @@ def run(workload: Workload, steps: int) -> list[Seconds]:
                 source = Demonstrations(task, texts)
 
             rate, started = cpu_rate(), time.perf_counter()
-            step = method.step(backend, source, shape.prompts, Update(learning_rate=1e-6))
+            step = method.step(backend, source, shape.prompts, Update(lr=1e-6))
             whole = {"step": time.perf_counter() - started, "operation": 2 / (rate + cpu_rate())}
             check_shape(shape, step)
             seconds.append({p: step.metrics.get(f"seconds/{p}", 0.0) for p in PHASES} | whole)

@@ -1,7 +1,8 @@
 """What the engine's tests share."""
 
+ATTENTION_ONLY = ["llama", "qwen3", "gpt2", "sliding", "partly_sliding"]
 HYBRIDS = ["convolutions", "linear_attention"]
-SERVED = ["llama", "qwen3", "gpt2", "sliding", "partly_sliding", *HYBRIDS]
+SERVED = [*ATTENTION_ONLY, *HYBRIDS]
 
 
 def flat(logprobs):

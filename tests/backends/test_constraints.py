@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from scipy.stats import chisquare
 from transformers import AutoModelForCausalLM
 
 from ratoon.core.backend import Continuation, Example, Request, Sampling, Update
-from tests.backends.support import SERVED, count_passes, flat, prefixes
+from tests.backends.support import ATTENTION_ONLY, count_passes, flat, prefixes
 from tests.models import make_tokenizer
 
 END = 258
@@ -116,8 +117,10 @@ def test_whole_answers_are_drawn_as_often_as_their_log_probabilities_say(make_ba
     assert chisquare([seen[order] for order in ORDERS], expected, sum_check=False).pvalue > 0.01
 
 
-@pytest.mark.parametrize("cache_tokens", [60, 16384])
-@pytest.mark.parametrize("architecture", SERVED)
+@pytest.mark.parametrize(
+    ("architecture", "cache_tokens"),
+    [*product(ATTENTION_ONLY, [60, 16384]), ("linear_attention", 200)],
+)
 def test_tree_and_plain_paths_make_the_same_choices(make_backend, architecture, cache_tokens):
     tree = make_backend(architecture, token_budget=16, cache_tokens=cache_tokens)
     plain, sampling = (

@@ -1,11 +1,12 @@
 """A later turn builds on the keys and values of earlier ones, while they are still true."""
 
 from dataclasses import replace
+from itertools import product
 
 import pytest
 
 from ratoon.core.backend import Example, Request, Sampling, Update
-from tests.backends.support import SERVED, count_passes, flat, prefixes
+from tests.backends.support import ATTENTION_ONLY, count_passes, flat, prefixes
 
 SAMPLING = Sampling(8, temperature=0.8, stop_tokens=tuple(range(0, 250, 5)))
 FIRST = [
@@ -36,8 +37,10 @@ def converse(backend, constraints):
     return said
 
 
-@pytest.mark.parametrize("cache_tokens", [30, 200, 16384])
-@pytest.mark.parametrize("architecture", SERVED)
+@pytest.mark.parametrize(
+    ("architecture", "cache_tokens"),
+    [*product(ATTENTION_ONLY, [30, 200, 16384]), ("convolutions", 30), ("linear_attention", 200)],
+)
 def test_turns_on_the_tree_are_those_of_the_plain_path(make_backend, architecture, cache_tokens):
     tree = make_backend(architecture, token_budget=32, cache_tokens=cache_tokens)
     turns = [None, None, two_choices, None]

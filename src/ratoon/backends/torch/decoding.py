@@ -72,7 +72,7 @@ class PrefixStore:
 
         Returns the new slots by token index.
         """
-        new = {}
+        new: dict[int, int] = {}
         for index, token in enumerate(tokens):
             if (slot, token) not in self._slots:
                 if len(self._slots) >= self._budget:
