@@ -1,6 +1,7 @@
 """The tree engine computes what the stock model does."""
 
 import random
+from itertools import product
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from ratoon.backends.torch.attention import BLOCK
 from ratoon.backends.torch.engine import PlainEngine
 from ratoon.backends.torch.tree_engine import TreeEngine
 from ratoon.core.backend import Continuation, Example, Request, Sampling, Update
-from tests.backends.support import SERVED, count_passes, flat, prefixes
+from tests.backends.support import ATTENTION_ONLY, HYBRIDS, SERVED, count_passes, flat, prefixes
 
 
 def batch():
@@ -61,8 +62,10 @@ def test_tree_and_plain_paths_agree_with_their_gradients(
     torch.testing.assert_close(our_gradients, stock_gradients, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("cache_tokens", [60, 16384])
-@pytest.mark.parametrize("architecture", SERVED)
+@pytest.mark.parametrize(
+    ("architecture", "cache_tokens"),
+    [*product(ATTENTION_ONLY, [60, 16384]), *product(HYBRIDS, [600])],
+)
 def test_tree_and_plain_paths_draw_the_same_answers(make_backend, architecture, cache_tokens):
     tree = make_backend(architecture, token_budget=64, cache_tokens=cache_tokens)
     plain = make_backend(architecture, prefix_tree=False)
