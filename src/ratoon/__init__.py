@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from ratoon.commands.doctor import doctor
     from ratoon.commands.evaluate import compare, evaluate
     from ratoon.commands.export import export_adapter
+    from ratoon.commands.kinds import kinds
     from ratoon.commands.recorder import Recorder
     from ratoon.commands.registry import models, promote, rollback
     from ratoon.commands.score import score
@@ -89,6 +90,7 @@ __all__ = [
     "evaluate",
     "export_adapter",
     "import_logs",
+    "kinds",
     "migrate",
     "models",
     "offer_task",
@@ -121,6 +123,7 @@ _HOMES = {
     "commands.doctor": "doctor",
     "commands.evaluate": "compare evaluate",
     "commands.export": "export_adapter",
+    "commands.kinds": "kinds",
     "commands.recorder": "Recorder",
     "commands.registry": "models promote rollback",
     "commands.score": "score",

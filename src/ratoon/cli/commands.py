@@ -34,6 +34,7 @@ _SECTIONS = {
     "Serve and keep improving": {
         "serve": Command("serve:serve", "Answer OpenAI clients, and keep their calls"),
         "watch": Command("serve:watch", "Train on new logs, and promote what is better"),
+        "kinds": Command("serve:kinds", "List the recurring calls, and which are taken over"),
         "models": Command("serve:models", "List the versions of each model"),
         "promote": Command("serve:promote", "Make an adapter live, if it is measurably better"),
         "rollback": Command("serve:rollback", "Go back to the previous live version"),

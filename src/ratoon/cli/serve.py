@@ -1,17 +1,22 @@
 """The commands that serve a model and keep improving it."""
 
 import json
+import textwrap
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import ratoon
 from ratoon.cli.terminal import Json, Switch, run, show_table, takes
+from ratoon.core.progress import printable
 
 if TYPE_CHECKING:
+    from ratoon.commands.kinds import KindsResult
     from ratoon.commands.registry import ModelsResult
     from ratoon.commands.watch import WatchResult
     from ratoon.store.history import Model, PromoteResult, Version
+
+_KINDS_SHOWN = 20
 
 
 @takes("ratoon.serve.settings:ServeConfig")
@@ -21,7 +26,7 @@ def serve(*, as_json: Json = False, **settings: Any) -> int:
     Examples:
       ratoon serve --model HuggingFaceTB/SmolLM2-135M-Instruct --port 8000
       ratoon serve --adapter runs/first
-      ratoon serve --upstream http://localhost:8080/v1
+      ratoon serve --upstream http://localhost:8080/v1 --take-over 0.95
     """
 
     def show(url: str) -> None:
@@ -69,6 +74,44 @@ def _show_watch(result: "WatchResult") -> None:
         print(round_in_words(done))
     for name, reason in result.waiting.items():
         print(f"{name}: {reason}")
+
+
+@takes("ratoon.store.settings:RegistryConfig")
+def kinds(*, as_json: Json = False, **settings: Any) -> int:
+    """List the kinds of call that `serve` has captured, and what taking them over has saved.
+
+    Example:
+      ratoon kinds --name default
+    """
+    return run(lambda _: ratoon.kinds(**settings), _show_kinds, as_json)
+
+
+def _show_kinds(result: "KindsResult") -> None:
+    if not result.kinds:
+        print(f"There are no such calls in {result.store}. `ratoon serve` captures them.")
+        return
+    shown = result.kinds[:_KINDS_SHOWN]
+    rows = [
+        [k["name"], f"{k['calls']:,}", f"{k['tokens']:,}", k["sort"], k["state"]] for k in shown
+    ]
+    show_table([["Kind", "Calls", "Upstream tokens", "Answers", "State"], *rows])
+    for kind in shown:
+        lines = [f"{kind['name']}  {textwrap.shorten(kind['prompt'], 150, placeholder=' …')}"]
+        lines += [f"Deciding fields: {', '.join(kind['deciding'])}."] if kind["deciding"] else []
+        lines += [kind["reason"], *([_savings(kind)] if kind["share"] is not None else [])]
+        print(printable("\n    ".join(lines)))
+    if more := len(result.kinds) - len(shown):
+        print(f"Smaller kinds, which --json lists: {more:,}.")
+    if result.others:
+        print(f"Calls of no kind, such as those with images: {result.others:,}.")
+
+
+def _savings(kind: Mapping[str, Any]) -> str:
+    audits = kind["audits"] and f"{kind['agreement']:.1%} of {kind['audits']:,} audits agreed"
+    return (
+        f"{kind['share']:.0%} of its calls were answered locally, and {audits or 'none audited'}. "
+        f"Saved: about {kind['tokens_saved']:,} tokens and {kind['seconds_saved']:,.0f} seconds."
+    )
 
 
 @takes("ratoon.commands.settings:ModelsConfig")

@@ -5,12 +5,13 @@ import logging
 import socket
 import threading
 from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack, closing, suppress
 from dataclasses import replace
 from typing import Any
 
 from ratoon.commands.settings import BridgeServerConfig
 from ratoon.continual.canary import local_service, upstream_service
+from ratoon.continual.takeover.serving import TakeOver
 from ratoon.core.errors import describe
 from ratoon.dashboard.app import dashboard
 from ratoon.integrations.babylon.server import bridge_app
@@ -18,7 +19,7 @@ from ratoon.integrations.elizaos.gate import GateKind
 from ratoon.serve.api import ApiSettings, api_app
 from ratoon.serve.embeddings import LocalEmbeddings
 from ratoon.serve.http import Server, key_for_host, listen, url_of
-from ratoon.serve.kinds import open_gate
+from ratoon.serve.kinds import Responder, open_gate
 from ratoon.serve.routing import Router
 from ratoon.serve.settings import ServeConfig
 from ratoon.services.bridge_messages import DEFAULT_PORT, TOKEN_VARIABLE
@@ -77,10 +78,15 @@ async def _serve(
         capture=config.capture,
         window_seconds=60 * config.window_minutes,
     )
+    responders: list[Responder] = []
     open_service = upstream_service if config.upstream else local_service
     async with open_service(config, store) as service, AsyncExitStack() as stack:
         if config.capture and not store.version:
             store.migrate()  # so that a store which cannot be written to is known now
+        if config.take_over:
+            kinds = stack.enter_context(closing(TakeOver(config, store)))
+            service = replace(service, refresh=kinds.refresh)
+            responders.append(kinds)
         if refresh := service.refresh:
             await _attempt(refresh, service.router)
             polling = asyncio.create_task(_poll(refresh, service.router, config.poll_seconds))
@@ -88,13 +94,12 @@ async def _serve(
         if config.embedding_model:
             embed = LocalEmbeddings(locate_model(config.embedding_model), config.max_queue)
             service = replace(service, embed=embed)
-        specialists = []
         if config.gate:
             gate = open_gate(config, config.gate, GateKind())
-            specialists.append(await stack.enter_async_context(gate))
+            responders.insert(0, await stack.enter_async_context(gate))
             service = replace(service, aliases=None)  # A stock agent asks for OpenAI's models.
         pages = dashboard(store, config.runs, config.name, service.router)
-        app = api_app(settings, service, store.captures, pages, specialists)
+        app = api_app(settings, service, store.captures, pages, responders)
         listening(url_of(listener))
         await Server(app, GRACE_SECONDS, until).serve([listener])
 

@@ -3,20 +3,22 @@
 import logging
 import threading
 from collections import deque
-from collections.abc import Mapping, Sequence
-from contextlib import closing, suppress
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ratoon.backends.torch.hardware import keep_few_kernels, release_memory
 from ratoon.continual.inbox import Inbox
-from ratoon.continual.rounds import Rounds, check_suites
+from ratoon.continual.rounds import BaseRounds, Rounds, check_suites
 from ratoon.continual.settings import WatchConfig
+from ratoon.continual.takeover.learning import Kinds
 from ratoon.continual.watched import watched_models
 from ratoon.core.errors import ConfigError, RatoonError, RunInterruptedError
 from ratoon.core.progress import Progress, no_progress
 from ratoon.store.ledger import Round
+from ratoon.store.records import KIND_INFIX
 from ratoon.store.selection import open_logs
 from ratoon.store.store import Store, open_store
 
@@ -24,7 +26,7 @@ logger = logging.getLogger(__name__)
 
 _SHOWN = (
     *("parent", "version", "trajectories", "windows", "output"),
-    *("metric", "difference", "interval", "verdict", "n", "reasons", "carried_over"),
+    *("metric", "difference", "interval", "verdict", "n", "reasons", "carried_over", "result"),
 )
 
 _ROUNDS_REPORTED = 100
@@ -64,9 +66,11 @@ def round_in_words(done: Round) -> str:
         return f"{head} failed. {reasons} --retry-failed frees its data."
     version = f"version {details['version']}"
     if done.state == "declined":
-        fate = " Its data is carried over." if details["carried_over"] else ""
+        fate = " Its data is carried over." if details.get("carried_over") else ""
         return f"{head} declined {version}. {reasons}{fate}"
     did = f"promoted {version}" if done.state == "promoted" else f"made {version} a canary"
+    if "result" in details:
+        return f"{head} {did}. {details['result']}"
     if details["verdict"] != "better":
         return f"{head} {did}, which goes live if its users' rewards show that it is better."
     ends = " to ".join(f"{end:+.3g}" for end in details["interval"])
@@ -85,6 +89,8 @@ def watch(
 ) -> WatchResult:
     """Train on each batch of new windows, and promote the result if it beats the live version.
 
+    Beside a server with ``take_over``, also learn each kind of call that it has captured.
+
     Args:
         config: A TOML file of settings.
         once: Look once, make at most one round of each model, and return.
@@ -97,7 +103,8 @@ def watch(
     Example:
         >>> ratoon.watch(once=True, suite="nightly", canary=0.1).rounds
     """
-    models = watched_models(WatchConfig.read(settings, config))
+    given = WatchConfig.read(settings, config)
+    models = watched_models(given)
     shared = models[0]
     check_suites(shared)
     keep_few_kernels()  # each round brings new shapes, so memory would grow for hours
@@ -115,9 +122,10 @@ def watch(
                     "hardware. If another model is served, give that as --model.",
                     *(rounds.name, setup.config.model),
                 )
-            if retry_failed:
-                _free_failed(store, rounds.name)
-        watcher = _Watcher(watched, once)
+        kinds = Kinds(shared.model_copy(update={"name": given.name}), store, progress, once)
+        if retry_failed:
+            _free_failed(store, {model.name for model in models}, given.name + KIND_INFIX)
+        watcher = _Watcher(lambda: [*watched, *kinds.rounds()], once)
         if once:
             watcher.look()
         else:
@@ -130,7 +138,7 @@ def watch(
 class _Watcher:
     """Polls the models in turn, and logs each change of status once."""
 
-    def __init__(self, models: Sequence[Rounds], once: bool) -> None:
+    def __init__(self, models: Callable[[], Sequence[BaseRounds]], once: bool) -> None:
         self._models, self._once = models, once
         self.finished: deque[Round] = deque(maxlen=_ROUNDS_REPORTED)
         self.waiting: dict[str, str] = {}
@@ -138,20 +146,30 @@ class _Watcher:
     def keep_looking(self, until: threading.Event, seconds: float) -> None:
         with suppress(KeyboardInterrupt):
             while not until.is_set():
-                self.look(until)
-                if len(self.waiting) == len(self._models):
+                if not self.look(until):
                     until.wait(seconds)
 
-    def look(self, until: threading.Event | None = None) -> None:
-        for model in self._models:
+    def look(self, until: threading.Event | None = None) -> bool:
+        """Whether any round was finished."""
+        models: Sequence[BaseRounds] = ()
+        with self._retrying("The store"):
+            models = self._models()
+            self.waiting = {m.name: self.waiting[m.name] for m in models if m.name in self.waiting}
+        for model in models:
             if until and until.is_set():
-                return
-            try:
+                break
+            with self._retrying(model.name):
                 self._note(model.name, model.advance())
-            except (RatoonError, OSError) as error:
-                if self._once or isinstance(error, ConfigError | RunInterruptedError):
-                    raise
-                self._note(model.name, f"It will be tried again. {error}", logging.WARNING)
+        return any(model.name not in self.waiting for model in models)
+
+    @contextmanager
+    def _retrying(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except (RatoonError, OSError) as error:
+            if self._once or isinstance(error, ConfigError | RunInterruptedError):
+                raise
+            self._note(name, f"It will be tried again. {error}", logging.WARNING)
 
     def _note(self, name: str, news: Round | str, level: int = logging.INFO) -> None:
         if isinstance(news, Round):
@@ -167,8 +185,9 @@ class _Watcher:
             logger.log(level, "%s", text)
 
 
-def _free_failed(store: Store, name: str) -> None:
-    for done in store.ledger.rounds(name):
-        if done.state == "failed" and not done.details.get("freed"):
+def _free_failed(store: Store, names: Collection[str], of_kinds: str) -> None:
+    for done in store.ledger.rounds():
+        is_watched = done.name in names or done.name.startswith(of_kinds)
+        if is_watched and done.state == "failed" and not done.details.get("freed"):
             store.ledger.advance(done, done.state, {"freed": True}, release=True)
-            logger.info("%s: the data of round %d is free again.", name, done.number)
+            logger.info("%s: the data of round %d is free again.", done.name, done.number)

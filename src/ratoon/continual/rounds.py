@@ -4,6 +4,7 @@ import logging
 import re
 import shutil
 import uuid
+from abc import ABC, abstractmethod
 from collections.abc import Collection
 from contextlib import closing
 from pathlib import Path
@@ -38,7 +39,6 @@ from ratoon.evaluation.settings import EvalSetConfig
 from ratoon.store.database import ConflictError, StoreError
 from ratoon.store.history import PromoteResult
 from ratoon.store.ledger import Round
-from ratoon.store.registry import Registry
 from ratoon.store.runs import RunFolder
 from ratoon.store.store import Store
 from ratoon.tasks.builder import BuildContext
@@ -78,14 +78,6 @@ def decide(config: WatchConfig, plan: Plan, number: int, context: BuildContext) 
     return _decision(promote_on(candidate, config, eval_set, context, attempt=number))
 
 
-def recorded_decision(registry: Registry, current: Round) -> Decision | None:
-    """The registry's decision on the round, if a watcher died before writing it to the ledger."""
-    source = str(RunFolder(Path(current.details["output"])).weights(lora=True))
-    own = {v.number for v in registry.versions(current.name) if v.details.get("source") == source}
-    changes = (change for change in registry.history(current.name) if change.version in own)
-    return next((_decision(PromoteResult.of(change)) for change in changes), None)
-
-
 def _own_eval_set(plan: Plan) -> EvalSet[EvalSetConfig]:
     tested = {"temperature": plan.config.eval_temperature, "split": "test"}
     config = plan.config.part(EvalSetConfig, without={"adapter"}).model_copy(update=tested)
@@ -101,17 +93,13 @@ def _decision(result: PromoteResult) -> Decision:
     )
 
 
-class Rounds:
-    """Runs one model's rounds. State is in the ledger and the run folders, to survive a crash.
+class BaseRounds(ABC):
+    """Runs one name's rounds. State is in the ledger and the run folders, to survive a crash."""
 
-    A round's checkpoints are removed once it has been judged.
-    """
-
-    def __init__(self, config: WatchConfig, store: Store, inbox: Inbox, progress: Progress) -> None:
-        self.name, self.inbox = config.name, inbox
+    def __init__(self, name: str, config: WatchConfig, store: Store, progress: Progress) -> None:
+        self.name = name
         self._config, self._store, self._progress = config, store, progress
         self._working_on = 0
-        self._unusable: tuple[list[str], str] = [], ""
 
     def advance(self) -> Round | str:
         """Finish the open round, or a new one if it is due. Otherwise, say why not."""
@@ -124,6 +112,78 @@ class Rounds:
         except ConflictError as conflict:
             return str(conflict)
 
+    @abstractmethod
+    def _begin(self, last: Round | None, loop: EventLoop) -> Round | str:
+        """Open a round and `_work` on it, or say why none is due."""
+
+    @abstractmethod
+    def _decide(self, current: Round, loop: EventLoop) -> Decision:
+        """Train, or go on training, and record in the registry what becomes of the result."""
+
+    @abstractmethod
+    def _recorded(self, current: Round) -> Decision | None:
+        """The registry's decision, if a watcher died before writing it to the ledger."""
+
+    def _last(self) -> Round | None:
+        return next(reversed(self._store.ledger.rounds(self.name)), None)
+
+    def _new_folder(self, number: int) -> Path:
+        label = re.sub(r"[^\w-]", "_", self.name)[:40]
+        return Path(self._config.output or "") / f"{label}-round-{number}-{uuid.uuid4().hex[:6]}"
+
+    def _resume(self, current: Round, loop: EventLoop) -> Round | str:
+        check_abandoned(current)
+        folder = RunFolder(Path(current.details["output"]))
+        with locked(folder.path):
+            if self._last() != current:
+                return f"Another watcher has moved round {current.number} on."
+            if decision := self._recorded(current):
+                return self._finish(current, *decision)
+            reached = last.name if (last := folder.last_checkpoint) else ""
+            restarts = current.details.get("restarts", 0)
+            restarts = restarts if reached == current.details.get("checkpoint") else 0
+            if restarts >= MAX_RESTARTS:
+                reason = f"It was restarted {restarts} times, and came no further."
+                return self._fail(current, reason)
+            restarts += self._working_on != current.number  # a retry after an outage is free
+            details = {"restarts": restarts, "checkpoint": reached} | heartbeat()
+            logger.info("%s: round %d goes on.", self.name, current.number)
+            return self._work(self._store.ledger.advance(current, current.state, details), loop)
+
+    def _work(self, current: Round, loop: EventLoop) -> Round:
+        """Train and decide. A signal or an outage leaves the round open; other errors fail it."""
+        self._working_on = current.number
+        try:
+            with heartbeats(self._store.ledger, current):
+                decision = self._decide(current, loop)
+        except RunInterruptedError:
+            stopped = f"Round {current.number} of {self.name} was stopped, with a checkpoint."
+            raise RunInterruptedError(f"{stopped} The same command goes on with it.") from None
+        except (StoreError, ServiceError, OSError):
+            raise
+        except ModelError:  # may be an outage or the round's fault, so it counts as a restart
+            self._working_on = 0
+            raise
+        except Exception as error:
+            return self._fail(current, describe(error))
+        return self._finish(current, *decision)
+
+    def _finish(self, current: Round, state: str, details: dict[str, Any]) -> Round:
+        return self._store.ledger.advance(current, state, details, finish=True)
+
+    def _fail(self, current: Round, reason: str) -> Round:
+        return self._finish(current, "failed", {"reasons": [reason]})
+
+
+class Rounds(BaseRounds):
+    """The rounds of a model that learns from rewards. Checkpoints are removed once it is judged."""
+
+    def __init__(self, config: WatchConfig, store: Store, inbox: Inbox, progress: Progress) -> None:
+        super().__init__(config.name, config, store, progress)
+        self.inbox = inbox
+        self._unusable: tuple[list[str], str] = [], ""
+        self._prepared: Run | None = None
+
     def model_setup(self, parent: int) -> ModelSetup[ModelConfig]:
         """The checked model that a round would start from."""
         config = round_config(self._config, self._store.registry, parent, 0)
@@ -134,9 +194,6 @@ class Rounds:
                 "Leave out --model, or choose another --name."
             )
         return setup
-
-    def _last(self) -> Round | None:
-        return next(reversed(self._store.ledger.rounds(self.name)), None)
 
     def _begin(self, last: Round | None, loop: EventLoop) -> Round | str:
         config, ledger = self._config, self._store.ledger
@@ -154,8 +211,7 @@ class Rounds:
             return self._unusable[1]
 
         number = last.number + 1 if last else 1
-        label = re.sub(r"[^\w-]", "_", self.name)[:40]
-        folder = Path(config.output or "") / f"{label}-round-{number}-{uuid.uuid4().hex[:6]}"
+        folder = self._new_folder(number)
         try:  # before the claim, so that wrong settings or an absent judge cost no data
             run = self._new_run(folder, state.live, number, batch.ids, loop)
         except DataError as error:
@@ -164,7 +220,22 @@ class Rounds:
             self._unusable = batch.ids, f"More data is needed. {error}"
             return self._unusable[1]
         with locked(folder):
-            return self._work(self._claim(batch, folder, state.live), loop, run)
+            current = self._claim(batch, folder, state.live)
+            self._prepared = run
+            return self._work(current, loop)
+
+    def _decide(self, current: Round, loop: EventLoop) -> Decision:
+        run, self._prepared = self._prepared or self._reopen(current, loop), None
+        run.execute()
+        release_memory()  # the trained model, before the comparison loads its own
+        return decide(self._config, run.plan, current.number, BuildContext(loop, self._progress))
+
+    def _recorded(self, current: Round) -> Decision | None:
+        registry, folder = self._store.registry, RunFolder(Path(current.details["output"]))
+        source = str(folder.weights(lora=True))
+        own = {v.number for v in registry.versions(self.name) if v.details.get("source") == source}
+        changes = (change for change in registry.history(self.name) if change.version in own)
+        return next((_decision(PromoteResult.of(change)) for change in changes), None)
 
     def _claim(self, batch: Batch, folder: Path, parent: int) -> Round:
         size, windows = len(batch.ids), batch.windows
@@ -180,47 +251,6 @@ class Rounds:
             *(self.name, new.number, parent, size, len(windows)),
         )
         return new
-
-    def _resume(self, current: Round, loop: EventLoop) -> Round | str:
-        check_abandoned(current)
-        folder = RunFolder(Path(current.details["output"]))
-        with locked(folder.path):
-            if self._last() != current:
-                return f"Another watcher has moved round {current.number} on."
-            if decision := recorded_decision(self._store.registry, current):
-                return self._finish(current, *decision)
-            reached = last.name if (last := folder.last_checkpoint) else ""
-            restarts = current.details.get("restarts", 0)
-            restarts = restarts if reached == current.details.get("checkpoint") else 0
-            if restarts >= MAX_RESTARTS:
-                reason = f"It was restarted {restarts} times, and came no further."
-                return self._fail(current, reason)
-            restarts += self._working_on != current.number  # a retry after an outage is free
-            details = {"restarts": restarts, "checkpoint": reached} | heartbeat()
-            logger.info("%s: round %d goes on.", self.name, current.number)
-            return self._work(self._store.ledger.advance(current, current.state, details), loop)
-
-    def _work(self, current: Round, loop: EventLoop, run: Run | None = None) -> Round:
-        """Train and decide. A signal or an outage leaves the round open; other errors fail it."""
-        self._working_on = current.number
-        try:
-            with heartbeats(self._store.ledger, current):
-                run = run or self._reopen(current, loop)
-                run.execute()
-                release_memory()  # the trained model, before the comparison loads its own
-                context = BuildContext(loop, self._progress)
-                decision = decide(self._config, run.plan, current.number, context)
-        except RunInterruptedError:
-            stopped = f"Round {current.number} of {self.name} was stopped, with a checkpoint."
-            raise RunInterruptedError(f"{stopped} The same command goes on with it.") from None
-        except (StoreError, ServiceError, OSError):
-            raise
-        except ModelError:  # may be an outage or the round's fault, so it counts as a restart
-            self._working_on = 0
-            raise
-        except Exception as error:
-            return self._fail(current, describe(error))
-        return self._finish(current, *decision)
 
     def _new_run(
         self, folder: Path, parent: int, number: int, ids: Collection[str], loop: EventLoop
@@ -247,6 +277,8 @@ class Rounds:
         return Run(config, BuildContext(loop, self._progress), resume=True)
 
     def _finish(self, current: Round, state: str, details: dict[str, Any]) -> Round:
+        if state == "failed":
+            return super()._finish(current, state, details)
         config = self._config
         fits = current.details["trajectories"] + config.min_trajectories <= config.max_trajectories
         is_open = state == "declined" and details["verdict"] == "inconclusive"
@@ -255,6 +287,3 @@ class Rounds:
         done = self._store.ledger.advance(current, state, details, finish=True, release=carry)
         shutil.rmtree(RunFolder(Path(done.details["output"])).checkpoints, ignore_errors=True)
         return done
-
-    def _fail(self, current: Round, reason: str) -> Round:
-        return self._store.ledger.advance(current, "failed", {"reasons": [reason]}, finish=True)

@@ -7,6 +7,7 @@ from pydantic import Field
 
 from ratoon.config.settings import Count, NotTaken, Repeatable
 from ratoon.evaluation.settings import EvalSetConfig, SuiteConfig
+from ratoon.serve.settings import AgreementConfig
 from ratoon.store.settings import RegistryConfig
 from ratoon.tasks.builder import TaskName
 from ratoon.training.settings import TrainConfig
@@ -32,7 +33,7 @@ class PromoteConfig(EvalSetConfig, GateConfig):
     adapter: Annotated[Path | None, NotTaken("the candidate is the first argument")] = None
 
 
-class WatchConfig(GateConfig, SuiteConfig, TrainConfig):
+class WatchConfig(GateConfig, SuiteConfig, TrainConfig, AgreementConfig):
     """When a round begins, and what it trains and is tested on."""
 
     adapter: Annotated[Path | None, _FROM_LIVE] = None

@@ -49,11 +49,9 @@ class RoleConfig(Settings):
         return names
 
 
-class ScoringConfig(RoleConfig):
+class JudgeConfig(Settings):
     """How trajectories, and fresh answers to their prompts, are scored."""
 
-    outcome: OutcomeName | None = None
-    """The recorded outcome. By default the first that tells a group apart, but never final_pnl."""
     judge_model: str | None = None
     """Have this model rank each group: its name at the endpoint, or a hub name or a folder."""
     judge_url: Annotated[
@@ -62,6 +60,13 @@ class ScoringConfig(RoleConfig):
     """The judge's OpenAI-compatible endpoint, or "local". By default OPENAI_BASE_URL or OpenAI."""
     judge_temperature: Annotated[NonNegative, Needs("judge_model")] = 0.0
     """The temperature of the judge."""
+
+
+class ScoringConfig(JudgeConfig, RoleConfig):
+    """How trajectories, and fresh answers to their prompts, are scored."""
+
+    outcome: OutcomeName | None = None
+    """The recorded outcome. By default the first that tells a group apart, but never final_pnl."""
 
 
 def choose_outcomes(cohorts: Sequence[Cohort], config: ScoringConfig) -> list[Cohort]:
@@ -111,10 +116,10 @@ def build_scorer(config: ScoringConfig) -> Scorer:
     config.part(ScoringConfig).check_needs()
     archetypes = load_archetypes(config.rubrics)
     archetype = None if config.archetype is None else archetypes[config.archetype]
-    return Scorer(archetype, _judge(config), default=archetypes["default"])
+    return Scorer(archetype, build_judge(config), default=archetypes["default"])
 
 
-def _judge(config: ScoringConfig) -> Judge | None:
+def build_judge(config: JudgeConfig) -> Judge | None:
     if not config.judge_model:
         return None
 
@@ -142,7 +147,7 @@ def _revision(model: str) -> str:
     return f"{model} {[(name, file.st_size, file.st_mtime_ns) for name, file in files.items()]}"
 
 
-def _cache(config: ScoringConfig) -> Cache:
+def _cache(config: JudgeConfig) -> Cache:
     from ratoon.store.database import LOCAL_URL
     from ratoon.store.store import open_store
 

@@ -6,6 +6,7 @@ import time
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from fastapi import FastAPI, Request, Response
@@ -18,15 +19,15 @@ from ratoon.formats.chat_completions import Choice, completion_id, read_choices
 from ratoon.formats.chat_requests import Json
 from ratoon.formats.json_text import is_too_deep, parse_json
 from ratoon.formats.openai_responses import NoChatFormError, ResponseWriter, response_id, to_chat
-from ratoon.serve.calls import Call, read_reward
+from ratoon.serve.calls import Call, read_reward, twin_of
 from ratoon.serve.http import Guard, read_body
-from ratoon.serve.kinds import Specialist
+from ratoon.serve.kinds import Responder
 from ratoon.serve.responses import Answer, ApiError, error_response, json_response
 from ratoon.serve.routing import Contender, Service
 from ratoon.serve.scheduler import QueueFullError
 from ratoon.serve.upstream import NotThereError, UpstreamModel
 from ratoon.store.captures import Arm, Capture, Captures
-from ratoon.store.database import ConflictError
+from ratoon.store.database import ConflictError, NotFoundError
 
 logger = logging.getLogger(__name__)
 
@@ -56,10 +57,10 @@ def api_app(
     service: Service,
     captures: Captures,
     dashboard: ASGIApp,
-    specialists: Sequence[Specialist] = (),
+    responders: Sequence[Responder] = (),
 ) -> FastAPI:
     """An ASGI app, with the dashboard behind the same guard."""
-    routes, app = _Routes(settings, service, captures, specialists), FastAPI(openapi_url=None)
+    routes, app = _Routes(settings, service, captures, responders), FastAPI(openapi_url=None)
     app.post("/v1/chat/completions")(routes.chat)
     app.post("/v1/responses")(routes.responses)
     app.api_route("/v1/responses/{_:path}", methods=["GET", "POST", "DELETE"])(_no_responses_kept)
@@ -89,14 +90,14 @@ class _Routes:
         settings: ApiSettings,
         service: Service,
         captures: Captures,
-        specialists: Sequence[Specialist],
+        responders: Sequence[Responder],
     ) -> None:
-        self._specialists = specialists
+        self._responders = responders
         self._settings = settings
         self._service = service
         self._captures = captures
         self._started = int(time.time())
-        self._has_lacked_embeddings = False
+        self._has_lacked_embeddings = self._refers_back = False
 
     async def chat(self, request: Request) -> Response:
         call = Call(await _read(request))
@@ -123,8 +124,14 @@ class _Routes:
 
     async def reward(self, request: Request) -> Response:
         given = read_reward(await _read(request))
-        whose = {"call": given.call, "episode": given.episode, "user": given.user or None}
-        is_new = await asyncio.to_thread(self._captures.reward, given.reward, **whose)
+        reward = partial(self._captures.reward, given.reward, user=given.user or None)
+        try:
+            is_new = await asyncio.to_thread(reward, call=given.call, episode=given.episode)
+        except NotFoundError as error:
+            try:
+                is_new = await asyncio.to_thread(reward, episode=twin_of(given.episode or ""))
+            except NotFoundError:
+                raise error from None
         return json_response(given.model_dump(exclude_unset=True) | {"new": is_new})
 
     async def models(self) -> Response:
@@ -138,18 +145,17 @@ class _Routes:
 
     async def status(self) -> Response:
         status = {"name": self._settings.name} | self._service.router.status()
-        if self._specialists:
-            status["kinds"] = [specialist.status() for specialist in self._specialists]
+        if self._responders:
+            status["kinds"] = [kind for each in self._responders for kind in each.status()]
         return json_response(status)
 
     @asynccontextmanager
-    async def _answerer(self, call: Call | None) -> AsyncIterator[_Answerer]:
-        """A specialist that has the answer, or else the model that the router chooses."""
+    async def _answerer(self, call: Call | None, offer: bool = True) -> AsyncIterator[_Answerer]:
+        """A responder that has the answer, or else the model that the router chooses."""
         settings, router = self._settings, self._service.router
-        for specialist in self._specialists:
-            if call and (ready := await specialist.answer(call.body)):
-                call.stand_alone()
-                yield _Answerer(specialist.name, None, Contender(ready, specialist.name))
+        for responder in self._responders if offer else ():
+            if call and (ready := await responder.answer(call)):
+                yield _Answerer(ready.name, None, Contender(ready, ready.version))
                 return
         if router.in_flight >= settings.max_queue:
             raise QueueFullError(
@@ -173,7 +179,9 @@ class _Routes:
             call = Call(to_chat(body))
         except NoChatFormError as error:
             obstacle = error
-        async with self._answerer(call) as by:
+        # Such a client would go on to ask the upstream about a response that was made here.
+        self._refers_back |= bool(body.get("previous_response_id"))
+        async with self._answerer(call, offer=not self._refers_back) as by:
             if isinstance(model := by.contender.model, UpstreamModel):
                 try:
                     async with aclosing(self._pass_on(body, call, by, model)) as bodies:
@@ -238,11 +246,15 @@ class _Routes:
                         yield sent[-1]
         else:
             held.append(await by.contender.model.complete(call.body) | own_id)
-        await self._capture(call, by, held[0], read_choices([*sent, *held]))
+        await self._capture(
+            call, by, held[0] | {"usage": held[-1].get("usage")}, read_choices([*sent, *held])
+        )
         for body in held:
             yield body
 
     async def _capture(self, call: Call, by: _Answerer, head: Json, choices: list[Choice]) -> None:
+        if choices and call.audit:
+            await call.audit(choices[0])
         if choices and self._settings.capture and call.said.store is not False:
             captures = call.captures(head, choices, by.name, by.arm, by.contender.version)
             await asyncio.to_thread(self._keep, captures)

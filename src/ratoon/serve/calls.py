@@ -1,12 +1,13 @@
 """Validating chat and reward requests, and turning an answered call into captures."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from datetime import UTC, datetime
 from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, TypeAdapter
 
 from ratoon.core.errors import DataError
+from ratoon.core.seeds import fingerprint
 from ratoon.core.validation import validate
 from ratoon.formats.chat_completions import Choice
 from ratoon.formats.chat_requests import Json
@@ -37,15 +38,43 @@ class Envelope(BaseModel):
 
 
 _ENVELOPE = TypeAdapter(Envelope)
+_SHAPING = ("model", "tool_choice", "response_format", "stop")
+
+
+class Note(BaseModel):
+    """What a server notes of a call, which is captured with it as ``ratoon``."""
+
+    asked: Json | None = None
+    """The request's fields that shape the answer, besides its messages and tools."""
+    tokens: int | None = None
+    seconds: float | None = None
+    level: float | None = None
+    """The server's ``--take-over``."""
+    kind: str | None = None
+    version: int | None = None
+    """The kind's version that was offered the call."""
+    is_local: bool = False
+    is_drawn: bool = False
+    """Whether chance sent it upstream, whatever the version's confidence."""
+    agrees: bool | None = None
+    tokens_saved: float = 0.0
+    seconds_saved: float = 0.0
+    """Negative for a call that was tried here first, and then passed on."""
 
 
 class Call:
-    """One request. Whatever would keep it from being captured is refused before it is answered."""
+    """One request. Whatever would keep it from being captured is refused before it is answered.
+
+    Attributes:
+        audit: If set, it is given the answer before the call is captured.
+    """
 
     def __init__(self, body: Json) -> None:
         self.body = body
         self.time = datetime.now(UTC)
         self.said = said = validate(_ENVELOPE, body)
+        self.note = Note(asked={name: body[name] for name in _SHAPING if name in body})
+        self.audit: Callable[[Choice], Awaitable[None]] | None = None
         self.user = said.user or said.safety_identifier or None
         self.labels = {name: (said.metadata or {}).get(name) for name in LABELS}
         check_label("user", self.user)
@@ -58,14 +87,24 @@ class Call:
         """Keep the call out of its episode, whose other calls another model answers."""
         self.labels["episode"] = None
 
+    def stand_apart(self) -> None:
+        """Move the call to its episode's twin, which takes the reward if it has all the calls."""
+        if label := self.labels["episode"]:
+            self.labels["episode"] = twin_of(label)
+
     def captures(
         self, head: Json, choices: Sequence[Choice], name: str, arm: Arm | None, version: int | str
     ) -> list[Capture]:
-        """A capture for each choice. ``head`` holds the completion's id and model.
+        """A capture for each choice. ``head`` holds the completion's id, model and usage.
 
         Without a user, only the first gets an arm: the choices are not independent canary samples.
         """
+        match head.get("usage"):
+            case {"total_tokens": int(tokens)}:
+                self.note.tokens = tokens // len(choices)
+        self.note.seconds = (datetime.now(UTC) - self.time).total_seconds()
         extra: dict[str, Any] = {
+            "ratoon": self.note.model_dump(exclude_defaults=True),
             "model": str(head.get("model", name)),
             "temperature": self.said.temperature,
             "metadata": self.said.metadata,
@@ -114,6 +153,10 @@ def read_reward(body: Json) -> Reward:
         raise DataError("A reward needs either a completion_id or an episode.")
     check_label("completion_id", reward.completion_id)
     return reward
+
+
+def twin_of(episode: str) -> str:
+    return f"local-{fingerprint(episode)}"
 
 
 def capture_id(completion: str, choice: int) -> str:

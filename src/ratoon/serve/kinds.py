@@ -12,17 +12,18 @@ from ratoon.core.errors import ConfigError, DataError, describe
 from ratoon.formats import chat_completions as wire
 from ratoon.formats.chat_completions import Choice
 from ratoon.formats.chat_requests import ChatRequest, Json, read_request
+from ratoon.serve.calls import Call
 from ratoon.serve.routing import Model
 from ratoon.serve.settings import ServeConfig
+from ratoon.store.history import BASE
 from ratoon.store.records import GATE_SUFFIX
-from ratoon.store.settings import StoreConfig
 
 logger = logging.getLogger(__name__)
 
 PATIENCE_SECONDS = 20
 """How long a call waits for the small model, before it goes to the large one."""
 
-_LIMITS = {"max_length": 1024, "cache_tokens": 8192}
+_MAX_LENGTH = 1024
 
 
 class CallKind(Protocol):
@@ -46,6 +47,7 @@ class Ready:
     name: str
     choice: Choice
     usage: Json
+    version: int = BASE
 
     async def complete(self, body: Json) -> Json:
         return wire.completion(wire.heading(self.name), [self.choice], self.usage)
@@ -59,9 +61,19 @@ class Ready:
             yield wire.usage_chunk(head, self.usage)
 
 
+class Responder(Protocol):
+    """Is offered each call before the model that was asked."""
+
+    async def answer(self, call: Call) -> Ready | None:
+        """``None`` leaves the call to the large model, as any failure must."""
+
+    def status(self) -> list[Json]:
+        """An entry for each kind of call that it knows."""
+
+
 @dataclass
 class Specialist:
-    """A small model for one kind of call. Its calls are answered and captured under its name."""
+    """A `Responder` for one kind of call. Its calls are answered and captured under its name."""
 
     name: str
     kind: CallKind
@@ -69,20 +81,21 @@ class Specialist:
     answered: int = 0
     failed: int = 0
 
-    async def answer(self, body: Json) -> Ready | None:
-        """``None`` leaves the call to the large model, as any failure does."""
+    async def answer(self, call: Call) -> Ready | None:
         try:
             async with asyncio.timeout(PATIENCE_SECONDS):
-                ready = await self._answer(body)
+                ready = await self._answer(call.body)
         except Exception as error:
             self.failed += 1
             logger.warning("%s failed, so the call is passed on: %s", self.name, describe(error))
             return None
-        self.answered += ready is not None
+        if ready:
+            self.answered += 1
+            call.stand_alone()
         return ready
 
-    def status(self) -> Json:
-        return {"name": self.name, "answered": self.answered, "failed": self.failed}
+    def status(self) -> list[Json]:
+        return [{"name": self.name, "answered": self.answered, "failed": self.failed}]
 
     async def _answer(self, body: Json) -> Ready | None:
         if not (read := await asyncio.to_thread(self._read, body)):
@@ -104,17 +117,15 @@ class Specialist:
 @asynccontextmanager
 async def open_gate(config: ServeConfig, gate: Path, kind: CallKind) -> AsyncIterator[Specialist]:
     """Load a classifier on its own base model, which need not be the one that is served."""
-    from ratoon.serve.local import Weights  # it loads torch, which a proxy does not need
+    from ratoon.serve.local import open_beside  # it loads torch, which a proxy does not need
 
-    shared = config.model_fields_set & {*StoreConfig.model_fields, *config.of_any_local_model()}
-    settings = {name: getattr(config, name) for name in shared | {"max_queue"}}
-    with closing(Weights(ServeConfig(adapter=gate, **settings, **_LIMITS))) as weights:
+    with closing(open_beside(config, _MAX_LENGTH, adapter=gate)) as weights:
         if set(weights.labels) != set(kind.labels):
             raise ConfigError(
                 f"--gate {gate} is not a classifier with the labels {', '.join(kind.labels)}. "
                 "Make one with: ratoon train --task should-respond --output gate"
             )
-        model = (await weights.load("gate", weights.adapter)).model
+        model = await weights.local("gate", weights.adapter)
         await model.complete(_asking("Hello"))  # The first answer is the slowest.
         yield Specialist(config.name + GATE_SUFFIX, kind, model)
 

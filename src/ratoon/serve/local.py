@@ -9,10 +9,12 @@ from pathlib import Path
 
 from ratoon.backends.model import ModelSetup
 from ratoon.backends.torch.hardware import release_memory
+from ratoon.config.settings import Settings
 from ratoon.core.backend import Completion, Constraint, Request, Sampling, Tokens
 from ratoon.core.errors import DataError, ModelError, TaskError
 from ratoon.core.files import read_text
 from ratoon.core.seeds import derive_seed
+from ratoon.core.task import Reply
 from ratoon.formats import chat_completions as wire
 from ratoon.formats.chat_completions import Choice
 from ratoon.formats.chat_requests import ChatRequest, Json, read_request
@@ -20,6 +22,7 @@ from ratoon.serve.responses import ApiError
 from ratoon.serve.routing import Contender
 from ratoon.serve.scheduler import Scheduler, Ticket
 from ratoon.serve.settings import ServeConfig
+from ratoon.store.settings import StoreConfig
 from ratoon.tokens import Renderer
 from ratoon.tokens.constraints import Labels, to_classify
 from ratoon.tokens.renderer import TextStream, TooLongError
@@ -82,6 +85,17 @@ class LocalModel:
                     yield chunk
         if (body.get("stream_options") or {}).get("include_usage"):
             yield wire.usage_chunk(head, _usage(job, tickets))
+
+    async def likeliest(self, text: str, max_tokens: int) -> Reply:
+        """The greedy reply to one message, with its probability."""
+        body = {"messages": [{"role": "user", "content": text}], "temperature": 0}
+        job = await asyncio.to_thread(self._prepare, body | {"max_tokens": max_tokens})
+        with self._submitted(job) as [ticket]:
+            async for _ in ticket:
+                pass
+        reply = self.renderer.reply(ticket.completion, (), job.labels)
+        drawn = len(ticket.completion.tokens)
+        return replace(reply, prompt_tokens=len(job.prompt), completion_tokens=drawn)
 
     def _prepare(self, body: Json) -> _Job:
         asked = _read_classifier_request(body) if self.renderer.labels else read_request(body)
@@ -173,6 +187,9 @@ class Weights:
         self._scheduler.close()
 
     async def load(self, version: int | str, adapter: Path | None) -> Contender:
+        return Contender(await self.local(version, adapter), version)
+
+    async def local(self, version: int | str, adapter: Path | None) -> LocalModel:
         """An adapter is prompted as it was in training, so each has a renderer of its own."""
         config, renderer = self._setup.config, self._setup.renderer
         if adapter and not config.adapter:
@@ -185,7 +202,7 @@ class Weights:
             )
         await self._scheduler.load(_label(version), adapter)
         defaults = self._setup.sampling(config.temperature)
-        model = LocalModel(
+        return LocalModel(
             name=config.name,
             version=_label(version),
             scheduler=self._scheduler,
@@ -194,11 +211,20 @@ class Weights:
             max_length=config.max_length,
             seeds=self._seeds,
         )
-        return Contender(model, version)
 
     async def unload(self, version: int | str) -> None:
         await self._scheduler.unload(_label(version))
         await asyncio.to_thread(release_memory)
+
+
+def open_beside(config: Settings, max_length: int, **which: object) -> Weights:
+    """A small ``model`` or ``adapter`` for short prompts, on the hardware that a config names."""
+    names = {*StoreConfig.model_fields, *ServeConfig.of_any_local_model(), "max_queue"}
+    shared = {name: value for name, value in config.stated().items() if name in names}
+    if shared.get("backend") not in ("cpu", "cuda"):  # the others train, but do not serve
+        shared.pop("backend", None)
+    limits = {"max_length": max_length, "cache_tokens": 8192}
+    return Weights(ServeConfig.checked(shared | limits | which))
 
 
 def _label(version: int | str) -> str:

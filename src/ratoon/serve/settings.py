@@ -9,12 +9,20 @@ from pydantic import Field
 from ratoon.backends.settings import BackendName, ModelConfig
 from ratoon.config.settings import Count, Ends, Mark, Needs, NonNegative, Positive, flag
 from ratoon.core.errors import ConfigError
+from ratoon.rewards.builder import JudgeConfig
 from ratoon.store.settings import Name, StoreConfig
 
 logger = logging.getLogger(__name__)
 
 
-class ServeConfig(StoreConfig, ModelConfig):
+class AgreementConfig(JudgeConfig):
+    """Taking over free text."""
+
+    agreement: str | None = None
+    """What says whether two free texts agree: file.py:name, or judge for --judge-model."""
+
+
+class ServeConfig(AgreementConfig, StoreConfig, ModelConfig):
     """What is served, and where."""
 
     model: str | None = None
@@ -58,6 +66,11 @@ class ServeConfig(StoreConfig, ModelConfig):
     canary_share: Annotated[float, Field(gt=0, lt=1), Needs("canary_model")] = 0.1
     """The share of the users who get --canary-model."""
 
+    take_over: Annotated[float | None, Field(ge=0.5, lt=1), Needs("upstream")] = None
+    """Answer recurring calls here, where that agrees with --upstream this often. Needs watch."""
+    audit_share: Annotated[float, Field(gt=0, le=1), Needs("take_over")] = 0.05
+    """The share of the calls taken over that go to --upstream all the same, as a check."""
+
     gate: Path | None = None
     """Answer ElizaOS's should-respond calls with this run of the task should-respond."""
     embedding_model: str | None = None
@@ -65,7 +78,7 @@ class ServeConfig(StoreConfig, ModelConfig):
 
     @staticmethod
     def of_any_local_model() -> set[str]:
-        """The settings that apply to the gate as well."""
+        """The settings that apply to the gate and to kinds as well."""
         return {"backend", "precision"}
 
     @classmethod
@@ -76,7 +89,7 @@ class ServeConfig(StoreConfig, ModelConfig):
         """Refuse settings that cannot go together."""
         given = self.model_fields_set
         local = given & ModelConfig.model_fields.keys() - {"model", "remote_timeout"}
-        local -= self.of_any_local_model() if self.gate else set()
+        local -= self.of_any_local_model() if self.gate or self.take_over else set()
         if self.upstream and local:
             raise ConfigError(f"{flag(min(local))} has no effect on a model at --upstream.")
         if not self.upstream and (idle := sorted(given & {*self.unlisted(), "remote_timeout"})):
@@ -90,4 +103,10 @@ class ServeConfig(StoreConfig, ModelConfig):
             )
         if self.canary_model and self.canary_model == self.model:
             raise ConfigError("--canary-model must differ from --model.")
+        if self.take_over and (self.canary_model or not self.capture):
+            raise ConfigError("--take-over needs capture, and one upstream model with no canary.")
+        if not self.take_over:
+            self.refuse("it needs --take-over", "agreement")
+        if self.agreement != "judge":
+            self.refuse("it needs --agreement judge", "judge_model")
         self.check_needs()

@@ -5,6 +5,7 @@ import math
 import reprlib
 import uuid
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from itertools import groupby
@@ -18,13 +19,15 @@ from ratoon.core.seeds import fingerprint
 from ratoon.formats.json_text import MAX_RECORD_CHARS, TOO_DEEP, parse_json, to_json
 from ratoon.formats.logged import to_logged
 from ratoon.store.database import ConflictError, NotFoundError
-from ratoon.store.records import MAX_ID_CHARS, Entry, paged
+from ratoon.store.records import KIND_INFIX, MAX_ID_CHARS, Entry, paged
 from ratoon.store.schema import Tables
 from ratoon.store.tables import calls, episodes
 
 logger = logging.getLogger(__name__)
 
-_IDS_PER_QUERY = 1000
+_IDS_PER_QUERY, _IDS_PER_PAGE = 1000, 200
+
+LATEST_TRAJECTORIES, LATEST_CHARS = 100_000, 300_000_000
 
 Arm = Literal["live", "canary"]
 
@@ -162,6 +165,13 @@ class Rewarded(NamedTuple):
     reward: float
 
 
+class StoredCall(NamedTuple):
+    trajectory: str
+    time: datetime
+    call: dict[str, Any]
+    """As it is logged, with ``messages``, ``response`` and the capture's ``extra``."""
+
+
 class Captures:
     """Captured calls and rewards. Both are committed by the time `add` or `reward` returns."""
 
@@ -237,6 +247,26 @@ class Captures:
             return row.reward is None
 
         return self._tables.write(str(key), write)
+
+    def latest(self, name: str, most: int = LATEST_TRAJECTORIES) -> Iterator[StoredCall]:
+        """The calls of a server's latest trajectories, with those that its kinds answered.
+
+        It ends early, after `LATEST_CHARS`. Damaged records are left to `Store.read` to report.
+        """
+        c, size = episodes.c, 0
+        is_own = (c.name == name) | c.name.startswith(name + KIND_INFIX, autoescape=True)
+        newest = sql.select(c.id).where(is_own).order_by(c.start.desc(), c.id).limit(most)
+        ids = [row.id for row in self._tables.rows(newest)]
+        for start in range(0, len(ids), _IDS_PER_PAGE):
+            page = calls.c.trajectory_id.in_(ids[start : start + _IDS_PER_PAGE])
+            for row in self._tables.rows(calls.select().where(page)):
+                size += len(row.record)
+                with suppress(DataError, LookupError, TypeError, ValueError):
+                    step = parse_json(row.record, mend=True)
+                    time = datetime.fromisoformat(step["timestamp"])
+                    yield StoredCall(row.trajectory_id, time, dict(step["llmCalls"][0]))
+            if size > LATEST_CHARS:
+                return
 
     def rewards(
         self,

@@ -79,6 +79,8 @@ def previous_live(history: Sequence[Change]) -> int:
             line.remove(change.version)
         if change.action == "promote":
             line.append(change.version)
+        elif change.live == BASE:
+            line.clear()
     return line[-2] if len(line) > 1 else BASE
 
 

@@ -24,6 +24,8 @@ TOLERANCE = 0.001
 
 GATE_SUFFIX = ":gate"
 """Follows a server's name on the calls that its gate answered."""
+KIND_INFIX = ":kind-"
+"""Joins a server's name and a kind's key, in the registry and on calls answered locally."""
 
 
 class Entry(NamedTuple):

@@ -237,6 +237,14 @@ class Registry:
 
         return self._change(name, "rollback", decide, details)
 
+    def withdraw(self, name: str, details: Mapping[str, Any], *, ends: State) -> Change:
+        """Leave no version live. Raises `ConflictError` if ``ends`` is no longer the state."""
+
+        def decide(history: list[Change]) -> tuple[int, State]:
+            return _require_state(state_after(history), ends).live, State()
+
+        return self._change(name, "rollback", decide, details)
+
     def _change(
         self,
         name: str,

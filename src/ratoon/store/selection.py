@@ -16,7 +16,7 @@ from ratoon.core.progress import Progress, no_progress
 from ratoon.core.trajectories import Cohort, Trajectory, archetype_name
 from ratoon.formats import Logged, read_trajectories
 from ratoon.store.foreign import ForeignTable
-from ratoon.store.records import GATE_SUFFIX, Entry
+from ratoon.store.records import GATE_SUFFIX, KIND_INFIX, Entry
 from ratoon.store.settings import LogsConfig
 from ratoon.store.store import Store, open_database
 
@@ -171,6 +171,8 @@ def _exclusion_reason(entry: Entry, config: LogsConfig, since: datetime | None) 
         return "still being recorded"
     if not (entry.is_training_data or entry.is_evaluation):
         return "marked as not training data"
+    if KIND_INFIX in (entry.served_by or ""):
+        return "answered locally, in place of the upstream"
     if config.served_by is not None and entry.served_by != config.served_by:
         return f"not --served-by {config.served_by}"
     if config.served_by is None and (entry.served_by or "").endswith(GATE_SUFFIX):

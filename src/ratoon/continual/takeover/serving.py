@@ -1,0 +1,247 @@
+"""Answering the kinds that are taken over, auditing the answers, and handing a kind back."""
+
+import asyncio
+import logging
+import random
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TYPE_CHECKING
+
+from jsonschema import Draft202012Validator
+from referencing import Registry
+
+from ratoon.continual.takeover.guarantee import Audit, Refrains
+from ratoon.continual.takeover.student import MAX_LENGTH, Attempt, Student, load_agreement
+from ratoon.continual.takeover.templates import flatten, view
+from ratoon.continual.takeover.traffic import (
+    MAX_PROMPT_CHARS,
+    Tally,
+    Terms,
+    read_note,
+    signature_of,
+)
+from ratoon.core.errors import DataError, describe
+from ratoon.formats.chat_completions import Choice
+from ratoon.formats.chat_requests import ChatRequest, Json, read_request
+from ratoon.formats.json_text import parse_json
+from ratoon.serve.calls import Call, Note
+from ratoon.serve.kinds import PATIENCE_SECONDS, Ready
+from ratoon.serve.settings import ServeConfig
+from ratoon.store.database import ConflictError
+from ratoon.store.history import Change, State
+from ratoon.store.records import KIND_INFIX
+from ratoon.store.store import Store
+
+if TYPE_CHECKING:
+    from ratoon.serve.local import Weights
+
+logger = logging.getLogger(__name__)
+
+RETRY_SECONDS = 60
+
+
+@dataclass
+class _Taken:
+    """A kind that this server answers."""
+
+    name: str
+    version: int
+    base: str
+    terms: Terms
+    student: Student
+    audit: Audit
+    refrains: Refrains = field(default_factory=Refrains)
+    fault: str | None = None
+    """Why it is handed back. It stops answering at once, before the registry has heard."""
+
+    def count(self, agrees: bool) -> None:
+        self.audit.add(agrees)
+        if self.audit.has_failed:
+            self.fault = f"Audits show that agreement fell below {self.audit.level * 100:g}%."
+
+
+class TakeOver:
+    """A `Responder` for the kinds that `watch` has calibrated. For one event loop."""
+
+    def __init__(self, config: ServeConfig, store: Store) -> None:
+        self._config, self._store, self._level = config, store, config.take_over or 1.0
+        self._agreement = load_agreement(config)
+        self._weights: dict[str, Weights] = {}
+        self._taken: dict[str, _Taken] = {}
+        self._idle: dict[str, Json] = {}
+        """The state of each other kind that has versions, and the reason."""
+        self._retry_at: dict[tuple[str, int], float] = {}
+        self._tallies: dict[str, Tally] = defaultdict(Tally)
+        self._failed: dict[str, int] = defaultdict(int)
+        self._earlier: list[Note] | None = None
+        """The audits from before this server started."""
+
+    def close(self) -> None:
+        for weights in self._weights.values():
+            weights.close()
+
+    async def answer(self, call: Call) -> Ready | None:
+        call.note.level, started = self._level, time.perf_counter()
+        kinds = [taken for taken in self._taken.values() if not taken.fault]
+        if not (kinds and (found := await asyncio.to_thread(_recognise, call.body, kinds))):
+            return None
+        taken, request, prompt, slots = found
+        note, terms = call.note, taken.terms
+        note.kind, note.version = taken.name, taken.version
+        # Drawn before the model is asked, so that these calls are a fair sample of all.
+        note.is_drawn = taken.audit.is_suspicious or random.random() < self._config.audit_share
+        taken.refrains.add(slots)
+        if taken.refrains.outlasts(terms.refrains):
+            taken.fault = "Its prompt has changed: the latest calls all hold a new text."
+        attempt = None if taken.fault else await self._attempt(taken, request, view(slots))
+        note.is_local = bool(attempt) and not note.is_drawn
+        note.tokens_saved = terms.tokens * note.is_local
+        note.seconds_saved = terms.seconds * note.is_local - (time.perf_counter() - started)
+        if attempt and note.is_drawn:
+            call.audit = partial(self._audit, taken, prompt, attempt, note)
+            return None
+        self._tallies[taken.name].add(note)
+        if not attempt:
+            return None
+        call.stand_apart()
+        return Ready(taken.name, attempt.choice, attempt.usage, taken.version)
+
+    def status(self) -> list[Json]:
+        states = self._idle | {
+            name: _state("handed back" if taken.fault else "taken over", taken.fault, taken.version)
+            for name, taken in self._taken.items()
+        }
+        return [
+            {"name": name, **state, **self._tallies[name].summary(), "failed": self._failed[name]}
+            for name, state in states.items()
+        ]
+
+    async def refresh(self) -> None:
+        """Record what was handed back, and follow the registry."""
+        for taken in [taken for taken in self._taken.values() if taken.fault]:
+            withdraw = partial(self._store.registry.withdraw, ends=State(taken.version))
+            with suppress(ConflictError):  # another server, or a new version, came first
+                await asyncio.to_thread(withdraw, taken.name, {"reasons": [taken.fault]})
+                logger.warning("%s is handed back. %s", taken.name, taken.fault)
+        histories = await asyncio.to_thread(self._histories)
+        if self._earlier is None:
+            self._earlier = await asyncio.to_thread(self._recount) if histories else []
+        for name, history in histories.items():
+            held = self._taken.get(name)
+            if not held or held.fault or held.version != history[-1].live:
+                await self._adopt(name, history)
+
+    async def _attempt(self, taken: _Taken, request: ChatRequest, shown: str) -> Attempt | None:
+        """An answer that is confident enough to give. Any failure leaves the call upstream."""
+        try:
+            async with asyncio.timeout(PATIENCE_SECONDS):
+                attempt = await taken.student.attempt(shown)
+            is_sure = attempt and attempt.confidence >= taken.terms.threshold.confidence
+            return attempt if attempt and is_sure and _fits(request, attempt.choice) else None
+        except Exception as error:
+            self._failed[taken.name] += 1
+            logger.warning("%s failed, so the call is passed on: %s", taken.name, describe(error))
+            return None
+
+    async def _audit(
+        self, taken: _Taken, prompt: str, attempt: Attempt, note: Note, upstream: Choice
+    ) -> None:
+        try:
+            note.agrees = await taken.student.agrees(prompt, attempt, upstream)
+        except Exception as error:
+            note.agrees = False
+            logger.warning("An audit failed, and counts as a disagreement: %s", describe(error))
+        taken.count(note.agrees)
+        self._tallies[taken.name].add(note)
+
+    def _histories(self) -> dict[str, list[Change]]:
+        registry, prefix = self._store.registry, self._config.name + KIND_INFIX
+        found = {n: registry.history(n) for n in registry.names() if n.startswith(prefix)}
+        return {name: history for name, history in found.items() if history}
+
+    def _recount(self) -> list[Note]:
+        calls = self._store.captures.latest(self._config.name)
+        timed = sorted(((stored.time, read_note(stored)) for stored in calls), key=lambda t: t[0])
+        for _, note in timed:
+            if note.kind:
+                self._tallies[note.kind].add(note)
+        return [note for _, note in timed if note.agrees is not None]
+
+    async def _adopt(self, name: str, history: Sequence[Change]) -> None:
+        live, terms = history[-1].live, Terms.of_live(history)
+        if old := self._taken.pop(name, None):
+            await self._weights[old.base].unload(f"{name}@{old.version}")
+        if not terms:
+            state = "upstream" if history[-1].action == "decline" else "handed back"
+            self._idle[name] = _state(state, " ".join(history[-1].details.get("reasons", ())))
+        elif terms.level < self._level:
+            self._idle[name] = _state("upstream", f"It is calibrated only for {terms.level:g}.")
+        elif terms.form.sort == "free text" and not self._agreement:
+            self._idle[name] = _state("upstream", "Its audits need --agreement.")
+        elif time.monotonic() >= self._retry_at.get((name, live), 0):
+            try:
+                self._taken[name] = await self._load(name, live, terms)
+                logger.info("Version %d of %s answers its calls.", live, name)
+            except Exception as error:
+                self._retry_at[name, live] = time.monotonic() + RETRY_SECONDS
+                problem = f"Version {live} cannot be loaded: {describe(error)}"
+                self._idle[name] = _state("upstream", problem)
+                logger.warning("%s: %s", name, problem)
+
+    async def _load(self, name: str, number: int, terms: Terms) -> _Taken:
+        registry = self._store.registry
+        base = (await asyncio.to_thread(registry.version, name, number)).base
+        if base not in self._weights:
+            self._weights[base] = await asyncio.to_thread(self._open, base)
+        adapter = await asyncio.to_thread(registry.adapter, name, number)
+        model = await self._weights[base].local(f"{name}@{number}", adapter)
+        student = Student(model, terms.form, terms.max_tokens, self._agreement)
+        await student.attempt("Hello")  # The first answer is the slowest.
+        taken = _Taken(name, number, base, terms, student, Audit(self._level))
+        for note in self._earlier or ():
+            if (note.kind, note.version) == (name, number):
+                taken.count(bool(note.agrees))
+        return taken
+
+    def _open(self, base: str) -> "Weights":
+        from ratoon.serve.local import open_beside  # it loads torch, which a proxy does not need
+
+        return open_beside(self._config, MAX_LENGTH, model=base)
+
+
+def _state(state: str, reason: str | None, version: int | None = None) -> Json:
+    return {"state": state, "reason": reason or None, "version": version}
+
+
+def _recognise(
+    body: Json, kinds: Sequence[_Taken]
+) -> tuple[_Taken, ChatRequest, str, list[str]] | None:
+    try:
+        request = read_request(body)
+    except DataError:  # The large model may know what it asks for.
+        return None
+    signature, prompt = signature_of(request, body.get("model")), flatten(request.messages)
+    for taken in kinds if request.n == 1 and len(prompt) <= MAX_PROMPT_CHARS else ():
+        if slots := taken.terms.pattern.slots(signature, prompt):
+            return taken, request, prompt, slots
+    return None
+
+
+def _fits(request: ChatRequest, choice: Choice) -> bool:
+    """Whether an answer meets the request's schemas, on which a client may count."""
+    schemas = {
+        tool["function"]["name"]: tool["function"].get("parameters") for tool in request.tools
+    }
+    functions = [call["function"] for call in choice.tool_calls]
+    checks = [(schemas[function["name"]], function["arguments"]) for function in functions]
+    if request.reply_schema and not request.must_call:
+        checks.append((request.reply_schema, choice.content))
+    # With a registry of its own, the validator fetches no schema that a request refers to.
+    return all(
+        Draft202012Validator(schema or {}, registry=Registry()).is_valid(parse_json(text))
+        for schema, text in checks
+    )

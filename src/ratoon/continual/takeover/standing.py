@@ -1,0 +1,166 @@
+"""Where a kind stands: whether it is taken over, and whether a round of training is due."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cached_property
+
+from ratoon.continual.takeover.answers import PASS, Form, agree
+from ratoon.continual.takeover.guarantee import calls_needed, is_below
+from ratoon.continual.takeover.traffic import Kind, Seen, Terms
+from ratoon.core.seeds import derive_seed
+from ratoon.evaluation.verdicts import level_of
+from ratoon.formats.chat_completions import Choice
+from ratoon.store.history import BASE
+from ratoon.store.store import Store
+
+PILOT, HELD_OUT = 0.04, 0.16
+"""The shares of the different calls that order the thresholds, and that test them."""
+MOST_CALLS = 25_000
+GROWTH = 0.5
+"""A kind is trained again once its new calls are this share of those in its last round."""
+ENOUGH = 0.9
+"""It is not, if this share of its calls is taken over."""
+_REPEATS = 200
+
+Examples = dict[str, Seen]
+"""Calls by their views."""
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """A round's calls. A view's side depends on its text alone, so it is the same in all rounds."""
+
+    train: Examples
+    pilot: Examples
+    held_out: Examples
+
+    @classmethod
+    def of(cls, answered: Sequence[tuple[str, Seen]]) -> "Lesson":
+        lesson = cls({}, {}, {})
+        for view, call in answered[-MOST_CALLS:]:
+            draw = derive_seed("held out", view) / 2**63
+            if draw >= PILOT + HELD_OUT:
+                lesson.train[view] = call
+            # What a version passed on for its low confidence is no fair sample of the traffic.
+            elif call.note.kind is None or call.note.is_drawn:
+                (lesson.pilot if draw < PILOT else lesson.held_out)[view] = call
+        return lesson
+
+    def __len__(self) -> int:
+        return len(self.train) + len(self.pilot) + len(self.held_out)
+
+
+class Standing:
+    """A kind, beside what the registry and the ledger hold of it.
+
+    Attributes:
+        terms: Those of the version that answers it, if one does at this level.
+        handed_back: The last change that left it to the upstream. Earlier calls are not learned.
+    """
+
+    def __init__(self, kind: Kind, level: float | None, store: Store) -> None:
+        self.kind, self.level = kind, level
+        self.rounds = store.ledger.rounds(kind.name)
+        history = store.registry.history(kind.name)
+        terms = Terms.of_live(history)
+        self.terms = terms if terms and level and terms.level >= level else None
+        self.live = history[-1].live if history else BASE
+        ends = (c for c in reversed(history) if c.action == "rollback" and c.live == BASE)
+        self.handed_back = next(ends, None)
+        self.since = self.handed_back.time if self.handed_back else None
+        self.answered = [(v, c) for v, c in kind.answered if not self.since or c.time > self.since]
+        done = (r for r in self.rounds if not self.since or r.started > self.since)
+        self.last = next((r for r in reversed([*done]) if not r.details.get("freed")), None)
+
+    @cached_property
+    def lesson(self) -> Lesson:
+        return Lesson.of(self.answered)
+
+    @cached_property
+    def form(self) -> Form:
+        latest = dict((self.answered or self.kind.answered)[-MOST_CALLS:])
+        return self.terms.form if self.terms else Form.of([c.choice for c in latest.values()])
+
+    @property
+    def state(self) -> str:
+        if self.terms:
+            return "taken over"
+        if self.last and not self.last.finished:
+            return "training"
+        return "handed back" if self.handed_back else "upstream"
+
+    @property
+    def has_grown(self) -> bool:
+        """Whether enough is new since the last round to train again."""
+        if not self.last:
+            return True
+        return self._new_calls >= GROWTH * float(self.last.details["trajectories"])
+
+    def in_words(self, *, judges_text: bool) -> str:
+        """What became of it last, and what it waits for."""
+        sentences = []
+        if terms := self.terms:
+            sentences += [f"Version {self.live} {promise(terms)}"]
+        elif self.last and self.last.finished:
+            sentences += self.last.details["reasons"]
+        elif self.handed_back:
+            sentences += self.handed_back.details.get("reasons") or ["It was rolled back."]
+        if self.last and not self.last.finished:
+            return " ".join([*sentences, f"Round {self.last.number} is under way."])
+        obstacle = next(self.obstacles(judges_text=judges_text), "`ratoon watch` can train it now.")
+        return " ".join([*sentences, obstacle]).strip()
+
+    def obstacles(self, *, judges_text: bool) -> Iterator[str]:
+        """The reasons why no round is due."""
+        if self.terms and self.terms.threshold.share >= ENOUGH:
+            yield ""
+        if self.form.sort == "free text" and not judges_text:
+            yield "Free text stays upstream, unless `serve` and `watch` are given --agreement."
+        if not self.level:
+            yield "It stays upstream, unless `serve` is given --take-over."
+            return
+        repeats = self._repeats()
+        if is_below(sum(repeats), len(repeats), self.level):
+            yield (
+                f"The upstream disagrees with itself: it gave the same answer to {sum(repeats)} of "
+                f"{len(repeats)} repeated calls. A lower temperature may help."
+            )
+        if self.last and self.last.details["level"] == self.level and not self.has_grown:
+            more = math.ceil(GROWTH * self.last.details["trajectories"]) - self._new_calls
+            yield f"It is trained again after {more:,} more different calls to the upstream."
+        needed = math.ceil(1.15 * calls_needed(self.level, level_of(len(self.rounds) + 1)))
+        if (lacking := needed - len(self.lesson.held_out)) > 0 or not self.lesson.pilot:
+            more = math.ceil(max(lacking, 1) / HELD_OUT)
+            yield (
+                f"It has too few calls to learn from: {len(self.lesson):,} different ones, and "
+                f"about {more:,} more are needed."
+            )
+
+    @cached_property
+    def _new_calls(self) -> int:
+        until = datetime.fromisoformat(self.last.details["until"]) if self.last else None
+        old = {view for view, call in self.answered if until and call.time <= until}
+        return len({view for view, _ in self.answered} - old)
+
+    def _repeats(self) -> list[bool]:
+        """Whether the upstream repeated its answer, for the latest calls that were made twice."""
+        earlier: Examples = {}
+        pairs: dict[str, tuple[Choice, Choice]] = {}
+        for view, call in self.answered if self.form.sort != "free text" else ():
+            if view in earlier:
+                pairs.pop(view, None)
+                pairs[view] = earlier[view].choice, call.choice
+            earlier[view] = call
+        targets = ([*map(self.form.target, pair)] for pair in [*pairs.values()][-_REPEATS:])
+        return [agree(one, other) for one, other in targets if {one, other} != {PASS}]
+
+
+def promise(terms: Terms) -> str:
+    found = terms.threshold
+    return (
+        f"would have answered {found.share:.0%} of {found.calls:,} unseen calls, and agreed on "
+        f"{found.agreed / found.answered:.1%} of those, which shows at least "
+        f"{terms.level * 100:g}%."
+    )

@@ -1,0 +1,224 @@
+"""The latest captured calls, grouped into kinds."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import cached_property
+from typing import Any, Self
+
+from pydantic import BaseModel, ValidationError
+
+from ratoon.continual.takeover.answers import Form
+from ratoon.continual.takeover.guarantee import Threshold
+from ratoon.continual.takeover.templates import Template, find_templates, flatten, view
+from ratoon.core.errors import DataError
+from ratoon.core.seeds import fingerprint
+from ratoon.formats.chat_completions import Choice, read_choices
+from ratoon.formats.chat_requests import ChatRequest, Json, read_request
+from ratoon.serve.calls import Note
+from ratoon.store.captures import StoredCall
+from ratoon.store.history import BASE, Change
+from ratoon.store.records import KIND_INFIX
+from ratoon.store.store import Store
+
+logger = logging.getLogger(__name__)
+
+MAX_PROMPT_CHARS = 200_000
+_SAMPLE = 2000
+"""Templates are found in this many prompts. Those that fit none of them are sampled again."""
+
+
+class Pattern(BaseModel, frozen=True):
+    """What makes a call one of a kind."""
+
+    signature: str
+    """A hash of the model that is asked, the tools and the format."""
+    template: Template
+
+    def slots(self, signature: str, prompt: str) -> list[str] | None:
+        return self.template.slots(prompt) if signature == self.signature else None
+
+
+class Terms(BaseModel, frozen=True):
+    """The terms on which a version answers a kind, which are kept with its promotion."""
+
+    pattern: Pattern
+    form: Form
+    level: float
+    threshold: Threshold
+    max_tokens: int
+    refrains: list[int]
+    tokens: float
+    seconds: float
+    """The upstream's means for a call."""
+
+    @classmethod
+    def of_live(cls, history: Sequence[Change]) -> Self | None:
+        live = history[-1].live if history else BASE
+        kept = (change.details.get("terms") for change in history if change.version == live)
+        return next(map(cls.model_validate, filter(None, kept)), None)
+
+
+def signature_of(request: ChatRequest, model: object) -> str:
+    return fingerprint([model, request.tools, request.reply_schema, request.stop])
+
+
+@dataclass(frozen=True)
+class Seen:
+    """A captured call."""
+
+    trajectory: str
+    time: datetime
+    signature: str
+    prompt: str
+    choice: Choice
+    note: Note
+
+    @property
+    def tokens(self) -> int:
+        """As the upstream counted them, or else at four characters each."""
+        return self.note.tokens or (len(self.prompt) + len(self.choice.content)) // 4
+
+
+@dataclass
+class Tally:
+    """What taking over has saved, and how the latest version has done."""
+
+    version: int | None = None
+    calls: int = 0
+    local: int = 0
+    audits: int = 0
+    agreed: int = 0
+    tokens_saved: float = 0.0
+    seconds_saved: float = 0.0
+
+    def add(self, note: Note) -> None:
+        if note.version != self.version:
+            self.version, self.calls, self.local, self.audits, self.agreed = (
+                note.version,
+                0,
+                0,
+                0,
+                0,
+            )
+        self.calls += 1
+        self.local += note.is_local
+        self.audits += note.agrees is not None
+        self.agreed += bool(note.agrees)
+        self.tokens_saved += note.tokens_saved
+        self.seconds_saved += note.seconds_saved
+
+    def summary(self) -> Json:
+        return {
+            "answered": self.local,
+            "share": self.local / self.calls if self.calls else None,
+            "audits": self.audits,
+            "agreement": self.agreed / self.audits if self.audits else None,
+            "tokens_saved": round(self.tokens_saved),
+            "seconds_saved": round(self.seconds_saved, 1),
+        }
+
+
+@dataclass
+class Kind:
+    """A recurring sort of call, and its calls, oldest first."""
+
+    name: str
+    """In the registry and the ledger."""
+    pattern: Pattern
+    calls: list[Seen] = field(default_factory=list)
+
+    def slots(self, call: Seen) -> list[str]:
+        return self.pattern.template.slots(call.prompt) or []
+
+    @cached_property
+    def answered(self) -> list[tuple[str, Seen]]:
+        """The calls that the upstream answered, each with its view. No other is ever learned."""
+        return [(view(self.slots(call)), call) for call in self.calls if not call.note.is_local]
+
+    @property
+    def tally(self) -> Tally:
+        tally = Tally()
+        for call in self.calls:
+            if call.note.kind == self.name:
+                tally.add(call.note)
+        return tally
+
+
+@dataclass(frozen=True)
+class Traffic:
+    kinds: list[Kind]
+    """The largest first."""
+    level: float | None
+    """The ``--take-over`` of the server that captured the latest call."""
+    others: int
+    """How many calls no small model could be given, such as those with images."""
+
+
+def survey(store: Store, name: str) -> Traffic:
+    """Group a server's calls. A kind keeps its template from its first round of training on."""
+    read = [_seen(stored) for stored in store.captures.latest(name)]
+    calls = sorted(filter(None, read), key=lambda call: call.time)
+    kinds = {
+        done.name: Kind(done.name, Pattern.model_validate(done.details["pattern"]))
+        for done in store.ledger.rounds()
+        if done.name.startswith(name + KIND_INFIX) and "pattern" in done.details
+    }
+    rest = _assign(calls, list(kinds.values()))
+    while rest:
+        new = list(_new_kinds(name, rest, list(kinds.values())))
+        rest, before = _assign(rest, new), len(rest)
+        kinds = {kind.name: kind for kind in new if kind.calls} | kinds
+        if len(rest) == before:
+            break
+    largest = sorted(kinds.values(), key=lambda kind: -len(kind.calls))
+    others = len(read) - sum(len(kind.calls) for kind in largest)
+    return Traffic(largest, calls[-1].note.level if calls else None, others)
+
+
+def read_note(stored: StoredCall) -> Note:
+    return Note.model_validate(stored.call.get("ratoon") or {})
+
+
+def _seen(stored: StoredCall) -> Seen | None:
+    call = stored.call
+    try:
+        note = read_note(stored)
+        asked: dict[str, Any] = {"model": call.get("model")} if note.asked is None else note.asked
+        body = {"messages": call.get("messages"), "tools": call.get("tools") or None}
+        request = read_request(asked | body)
+        message = {"content": call.get("response"), "tool_calls": call.get("toolCalls")}
+        answer = {"message": message, "finish_reason": call.get("finishReason")}
+        [choice] = read_choices([{"choices": [answer]}])
+    except (DataError, ValidationError):
+        return None
+    if len(prompt := flatten(request.messages)) > MAX_PROMPT_CHARS:
+        return None
+    signature = signature_of(request, asked.get("model"))
+    return Seen(stored.trajectory, stored.time, signature, prompt, choice, note)
+
+
+def _assign(calls: Sequence[Seen], kinds: Sequence[Kind]) -> list[Seen]:
+    """Add each call to the first kind that it fits, and return the others."""
+    by_signature, rest = defaultdict(list), list[Seen]()
+    for kind in kinds:
+        by_signature[kind.pattern.signature].append(kind)
+    for call in calls:
+        fitting = (kind for kind in by_signature[call.signature] if kind.slots(call))
+        next((kind.calls for kind in fitting), rest).append(call)
+    return rest
+
+
+def _new_kinds(name: str, calls: Sequence[Seen], known: Sequence[Kind]) -> Iterator[Kind]:
+    prompts: dict[str, dict[str, None]] = defaultdict(dict)
+    for call in calls:
+        prompts[call.signature][call.prompt] = None
+    for signature, different in prompts.items():
+        sample = [*different][:: len(different) // _SAMPLE + 1]
+        rivals = (k for k in known if k.calls and k.pattern.signature == signature)
+        examples = [(kind.pattern.template, kind.calls[-1].prompt) for kind in rivals]
+        for template in find_templates(sample, examples):
+            key = fingerprint([signature, template.pieces, template.turns])[:8]
+            yield Kind(name + KIND_INFIX + key, Pattern(signature=signature, template=template))
