@@ -131,7 +131,7 @@ def _distinct_part(group: Sequence[_Prompt]) -> int:
         # Two tasks under one long preamble each have a passage. An optional section has no rival.
         rivals = (shared_chars[other] >= PASSAGE_CHARS for other in parts if not other & part)
         is_task = own >= PASSAGE_CHARS and (3 * own >= common or any(rivals))
-        if (is_task or not common) and not any(_slides(part, other) for other in parts):
+        if (is_task or not common) and not any(_slides(part, other, size) for other in parts):
             return part
     openings = [[] if common else re.findall(r"^(?:\S+ ){3}", p.messages[-1][1]) for p in group]
     headings = _holders([[*p.headings(), *more] for p, more in zip(group, openings, strict=True)])
@@ -156,10 +156,11 @@ def _holders(texts_of_each: Sequence[Sequence[str]]) -> dict[str, int]:
     }
 
 
-def _slides(part: int, other: int) -> bool:
+def _slides(part: int, other: int, size: int) -> bool:
     """Whether two texts overlap as neighbouring lines do in a chat's moving history."""
     both = part & other
-    return both not in (part, other) and both.bit_count() > 0.6 * (part | other).bit_count()
+    is_close = 2 * both.bit_count() >= part.bit_count() and 2 * other.bit_count() < size
+    return is_close and both not in (part, other)
 
 
 def _template_of(group: Sequence[_Prompt]) -> Template:
