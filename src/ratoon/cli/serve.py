@@ -16,8 +16,6 @@ if TYPE_CHECKING:
     from ratoon.commands.watch import WatchResult
     from ratoon.store.history import Model, PromoteResult, Version
 
-_KINDS_SHOWN = 20
-
 
 @takes("ratoon.serve.settings:ServeConfig")
 def serve(*, as_json: Json = False, **settings: Any) -> int:
@@ -90,20 +88,18 @@ def _show_kinds(result: "KindsResult") -> None:
     if not result.kinds:
         print(f"There are no such calls in {result.store}. `ratoon serve` captures them.")
         return
-    shown = result.kinds[:_KINDS_SHOWN]
     rows = [
-        [k["name"], f"{k['calls']:,}", f"{k['tokens']:,}", k["sort"], k["state"]] for k in shown
+        [k["name"], f"{k['calls']:,}", f"{k['tokens']:,}", k["sort"], k["state"]]
+        for k in result.kinds
     ]
     show_table([["Kind", "Calls", "Upstream tokens", "Answers", "State"], *rows])
-    for kind in shown:
+    for kind in result.kinds:
         lines = [f"{kind['name']}  {textwrap.shorten(kind['prompt'], 150, placeholder=' …')}"]
         lines += [f"Deciding fields: {', '.join(kind['deciding'])}."] if kind["deciding"] else []
         lines += [kind["reason"], *([_savings(kind)] if kind["share"] is not None else [])]
         print(printable("\n    ".join(lines)))
-    if more := len(result.kinds) - len(shown):
-        print(f"Smaller kinds, which --json lists: {more:,}.")
     if result.others:
-        print(f"Calls of no kind, such as those with images: {result.others:,}.")
+        print(f"Calls of rarer kinds, or with images: {result.others:,}.")
 
 
 def _savings(kind: Mapping[str, Any]) -> str:

@@ -17,7 +17,7 @@ class KindsResult:
     kinds: tuple[dict[str, Any], ...]
     """The largest first."""
     others: int
-    """How many calls are of no kind, since they hold an image or are very long."""
+    """How many calls are of rarer kinds, or of none, since they hold an image or are very long."""
     refused: tuple[str, ...] = ()
 
     def summary(self) -> dict[str, Any]:

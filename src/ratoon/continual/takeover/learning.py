@@ -5,7 +5,7 @@ import shutil
 import time
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from statistics import fmean
@@ -21,10 +21,10 @@ from ratoon.continual.takeover.answers import PASS, Form, agree
 from ratoon.continual.takeover.guarantee import Refrains, Threshold, Trial, find_threshold
 from ratoon.continual.takeover.standing import Lesson, Standing, promise
 from ratoon.continual.takeover.student import MAX_LENGTH, Student, load_agreement
-from ratoon.continual.takeover.traffic import Kind, Seen, Terms, Traffic, read_note, survey
+from ratoon.continual.takeover.traffic import Kind, Seen, Terms, Traffic, asked_level, survey
 from ratoon.continual.watched import heartbeat, locked
 from ratoon.core.episodes import Chat, Outcome, Problem
-from ratoon.core.errors import ConfigError
+from ratoon.core.errors import ConfigError, DataError
 from ratoon.core.progress import Progress
 from ratoon.core.seeds import fingerprint
 from ratoon.core.task import EventLoop, Policy, Split
@@ -97,8 +97,7 @@ class Kinds:
         """Surveying takes at most a twentieth of the time, however much traffic there is."""
         if (started := time.monotonic()) >= self._fresh_until:
             name = self.config.served_by or self.config.name
-            notes = (read_note(stored) for stored in self.store.captures.latest(name, 1))
-            is_asked = any(note.level for note in notes)
+            is_asked = asked_level(self.store, name)
             self._traffic = survey(self.store, name) if is_asked else Traffic([], None, 0)
             self._fresh_until = started + 20 * (time.monotonic() - started)
         known, level = self._rounds, self._traffic.level
@@ -145,7 +144,8 @@ class KindRounds(BaseRounds):
             # Only the level is new, so the same version is calibrated again.
             details |= {n: standing.last.details[n] for n in ("version", "until", "trajectories")}
         else:
-            self._run(KindTask(lesson, standing.form), folder, loop)  # wrong settings cost no round
+            with suppress(DataError):  # Wrong settings cost no round. Unusable calls fail theirs.
+                self._run(KindTask(lesson, standing.form), folder, loop)
         trained = {call.trajectory for call in lesson.train.values() if "version" not in details}
         new = trained - self._store.ledger.claimed(self.name)
         with locked(folder):

@@ -131,9 +131,9 @@ class TakeOver:
         if self._earlier is None:
             self._earlier = await asyncio.to_thread(self._recount) if histories else []
         for name, history in histories.items():
-            held = self._taken.get(name)
-            if not held or held.fault or held.version != history[-1].live:
-                await self._adopt(name, history)
+            held, terms = self._taken.get(name), Terms.of_live(history)
+            if not held or (held.version, held.terms) != (history[-1].live, terms):
+                await self._adopt(name, history[-1], terms)
 
     async def _attempt(self, taken: _Taken, request: ChatRequest, shown: str) -> Attempt | None:
         """An answer that is confident enough to give. Any failure leaves the call upstream."""
@@ -171,13 +171,13 @@ class TakeOver:
                 self._tallies[note.kind].add(note)
         return [note for _, note in timed if note.agrees is not None]
 
-    async def _adopt(self, name: str, history: Sequence[Change]) -> None:
-        live, terms = history[-1].live, Terms.of_live(history)
+    async def _adopt(self, name: str, last: Change, terms: Terms | None) -> None:
+        live = last.live
         if old := self._taken.pop(name, None):
             await self._weights[old.base].unload(f"{name}@{old.version}")
         if not terms:
-            state = "upstream" if history[-1].action == "decline" else "handed back"
-            self._idle[name] = _state(state, " ".join(history[-1].details.get("reasons", ())))
+            state = "upstream" if last.action == "decline" else "handed back"
+            self._idle[name] = _state(state, " ".join(last.details.get("reasons", ())))
         elif terms.level < self._level:
             self._idle[name] = _state("upstream", f"It is calibrated only for {terms.level:g}.")
         elif terms.form.sort == "free text" and not self._agreement:

@@ -5,9 +5,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
+from statistics import median
 
 from ratoon.continual.takeover.answers import PASS, Form, agree
 from ratoon.continual.takeover.guarantee import calls_needed, is_below
+from ratoon.continual.takeover.student import MAX_LENGTH
 from ratoon.continual.takeover.traffic import Kind, Seen, Terms
 from ratoon.core.seeds import derive_seed
 from ratoon.evaluation.verdicts import level_of
@@ -121,6 +123,8 @@ class Standing:
         if not self.level:
             yield "It stays upstream, unless `serve` is given --take-over."
             return
+        if self.answered and median(len(view) for view, _ in self.answered) > 4 * MAX_LENGTH:
+            yield f"What varies in its prompts is longer than the limit of {MAX_LENGTH:,} tokens."
         repeats = self._repeats()
         if is_below(sum(repeats), len(repeats), self.level):
             yield (

@@ -5,7 +5,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from difflib import SequenceMatcher
+from functools import reduce
 from itertools import groupby, pairwise
+from operator import or_
 
 from ratoon.core.episodes import Message
 from ratoon.formats.json_text import to_json
@@ -126,11 +128,13 @@ def _distinct_part(group: Sequence[_Prompt]) -> int:
             shared_chars[part] += len(segment) if re.search(r"\w", segment) else 0
     common = shared_chars.pop(everyone, 0)
     parts = sorted(+shared_chars, key=lambda part: -part.bit_count())[:_MOST_COMPARED]
+    passages = {part for part in parts if shared_chars[part] >= PASSAGE_CHARS}
     for part in parts:
         own = shared_chars[part]
-        # Two tasks under one long preamble each have a passage. An optional section has no rival.
-        rivals = (shared_chars[other] >= PASSAGE_CHARS for other in parts if not other & part)
-        is_task = own >= PASSAGE_CHARS and (3 * own >= common or any(rivals))
+        # Tasks under one long preamble each have a passage. An optional section has no rivals.
+        rivals = reduce(or_, (other for other in passages if not other & part), part)
+        has_rivals = rivals != part and rivals.bit_count() > 0.9 * size
+        is_task = part in passages and (3 * own >= common or has_rivals)
         if (is_task or not common) and not any(_slides(part, other, size) for other in parts):
             return part
     openings = [[] if common else re.findall(r"^(?:\S+ ){3}", p.messages[-1][1]) for p in group]

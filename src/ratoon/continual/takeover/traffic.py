@@ -1,6 +1,5 @@
 """The latest captured calls, grouped into kinds."""
 
-import logging
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -23,9 +22,8 @@ from ratoon.store.history import BASE, Change
 from ratoon.store.records import KIND_INFIX
 from ratoon.store.store import Store
 
-logger = logging.getLogger(__name__)
-
 MAX_PROMPT_CHARS = 200_000
+MOST_KINDS = 50
 _SAMPLE = 2000
 """Templates are found in this many prompts. Those that fit none of them are sampled again."""
 
@@ -57,7 +55,7 @@ class Terms(BaseModel, frozen=True):
     @classmethod
     def of_live(cls, history: Sequence[Change]) -> Self | None:
         live = history[-1].live if history else BASE
-        kept = (change.details.get("terms") for change in history if change.version == live)
+        kept = (change.details.get("terms") for change in history[::-1] if change.version == live)
         return next(map(cls.model_validate, filter(None, kept)), None)
 
 
@@ -152,16 +150,15 @@ class Traffic:
     kinds: list[Kind]
     """The largest first."""
     level: float | None
-    """The ``--take-over`` of the server that captured the latest call."""
     others: int
-    """How many calls no small model could be given, such as those with images."""
+    """How many calls are of rarer kinds, or of none, as those with images are."""
 
 
 def survey(store: Store, name: str) -> Traffic:
     """Group a server's calls. A kind keeps its template from its first round of training on."""
     read = [_seen(stored) for stored in store.captures.latest(name)]
     calls = sorted(filter(None, read), key=lambda call: call.time)
-    kinds = {
+    kinds = trained = {
         done.name: Kind(done.name, Pattern.model_validate(done.details["pattern"]))
         for done in store.ledger.rounds()
         if done.name.startswith(name + KIND_INFIX) and "pattern" in done.details
@@ -174,8 +171,15 @@ def survey(store: Store, name: str) -> Traffic:
         if len(rest) == before:
             break
     largest = sorted(kinds.values(), key=lambda kind: -len(kind.calls))
-    others = len(read) - sum(len(kind.calls) for kind in largest)
-    return Traffic(largest, calls[-1].note.level if calls else None, others)
+    listed = [kind for at, kind in enumerate(largest) if at < MOST_KINDS or kind.name in trained]
+    others = len(read) - sum(len(kind.calls) for kind in listed)
+    return Traffic(listed, asked_level(store, name), others)
+
+
+def asked_level(store: Store, name: str) -> float | None:
+    """The ``--take-over`` of the server that captured the latest call."""
+    latest = sorted(store.captures.latest(name, 20), key=lambda stored: stored.time, reverse=True)
+    return next((note.level for note in map(read_note, latest) if note.asked is not None), None)
 
 
 def read_note(stored: StoredCall) -> Note:
