@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from ratoon.commands.doctor import doctor
     from ratoon.commands.evaluate import compare, evaluate
     from ratoon.commands.export import export_adapter
+    from ratoon.commands.forget import forget
     from ratoon.commands.recorder import Recorder
     from ratoon.commands.registry import models, promote, rollback
     from ratoon.commands.score import score
@@ -88,6 +89,7 @@ __all__ = [
     "dry_run",
     "evaluate",
     "export_adapter",
+    "forget",
     "import_logs",
     "migrate",
     "models",
@@ -121,6 +123,7 @@ _HOMES = {
     "commands.doctor": "doctor",
     "commands.evaluate": "compare evaluate",
     "commands.export": "export_adapter",
+    "commands.forget": "forget",
     "commands.recorder": "Recorder",
     "commands.registry": "models promote rollback",
     "commands.score": "score",

@@ -29,6 +29,7 @@ _SECTIONS = {
         "windows": Command("logs:windows", "List what is ready to train on"),
         "score": Command("logs:score", "Rank trajectories, and show their rewards"),
         "dataset": Command("logs:dataset", "Write logs as chats, pairs or trajectories"),
+        "forget": Command("logs:forget", "Delete a user's calls, or old ones, from the store"),
         "migrate": Command("logs:migrate", "Create or upgrade the store's tables"),
     },
     "Serve and keep improving": {

@@ -78,6 +78,25 @@ def import_logs(
     )
 
 
+@takes("ratoon.store.settings:ForgetConfig")
+def forget(*, dry_run: Switch = False, as_json: Json = False, **settings: Any) -> int:
+    """Delete trajectories by user or age, and name the versions and runs that learned from them.
+
+    Examples:
+      ratoon forget --user ada --dry-run
+      ratoon forget --older-than-days 90
+
+    Args:
+        dry_run: Say what would happen, and delete nothing.
+    """
+    return run(
+        lambda p: ratoon.forget(dry_run=dry_run, progress=p, **settings),
+        lambda result: print(printable(result.in_words)),
+        as_json,
+        failed=lambda result: result.failed,
+    )
+
+
 @takes("ratoon.store.settings:StoreConfig")
 def migrate(*, as_json: Json = False, **settings: Any) -> int:
     """Create the store's tables, or upgrade those of an older release.

@@ -3,13 +3,14 @@
 import json
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from pydantic import BaseModel
 
+from ratoon.commands.forget import retention
 from ratoon.core.errors import DataError
 from ratoon.formats.json_text import TOO_DEEP
 from ratoon.store.captures import Capture, check_label
@@ -28,7 +29,8 @@ class Recorder:
     What a method has returned from is committed. Threads and async tasks may share one.
 
     Args:
-        **settings: ``database_url``, the model's ``name`` in the registry, and ``window_minutes``.
+        **settings: ``database_url``, the model's ``name`` in the registry, ``window_minutes``,
+            and ``retention_days``, after which the calls under that name are deleted.
 
     Example:
         >>> with ratoon.Recorder() as recorder:
@@ -39,8 +41,10 @@ class Recorder:
     """
 
     def __init__(self, **settings: Any) -> None:
-        self._config = RecorderConfig.read(settings)
-        self._store = open_store(self._config)
+        self._config = config = RecorderConfig.read(settings)
+        self._stack = ExitStack()
+        self._store = self._stack.enter_context(open_store(config))
+        self._stack.enter_context(retention(self._store, config.name, config.retention_days))
         self._labels = ContextVar[dict[str, Any] | None]("episode", default=None)
 
     def __enter__(self) -> Self:
@@ -50,7 +54,7 @@ class Recorder:
         self.close()
 
     def close(self) -> None:
-        self._store.close()
+        self._stack.close()
 
     @contextmanager
     def episode(

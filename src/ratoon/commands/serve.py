@@ -9,6 +9,7 @@ from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
 from typing import Any
 
+from ratoon.commands.forget import retention
 from ratoon.commands.settings import BridgeServerConfig
 from ratoon.continual.canary import local_service, upstream_service
 from ratoon.core.errors import describe
@@ -57,6 +58,7 @@ def serve_model(
     with (
         listen(config.host, config.port) as listener,
         open_store(config) as store,
+        retention(store, config.name, config.retention_days, config.runs),
         suppress(KeyboardInterrupt),
     ):
         asyncio.run(_serve(config, key, store, listener, listening, until))

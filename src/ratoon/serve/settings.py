@@ -9,7 +9,7 @@ from pydantic import Field
 from ratoon.backends.settings import BackendName, ModelConfig
 from ratoon.config.settings import Count, Ends, Mark, Needs, NonNegative, Positive, flag
 from ratoon.core.errors import ConfigError
-from ratoon.store.settings import Name, StoreConfig
+from ratoon.store.settings import Days, Name, StoreConfig
 
 logger = logging.getLogger(__name__)
 
@@ -46,6 +46,8 @@ class ServeConfig(StoreConfig, ModelConfig):
     """Keep each call in the store, as a step of a trajectory."""
     window_minutes: Annotated[float, Field(ge=1 / 60, le=527_040)] = 60
     """The length of the window that a call falls into, unless its metadata names one."""
+    retention_days: Days | None = None
+    """Delete the calls captured under this name once they are this old. By default never."""
     runs: Path = Path("runs")
     """The folder of the runs that the dashboard shows."""
 

@@ -73,7 +73,8 @@ def join(connection: sql.Connection, new: dict[str, Any], size: int) -> dict[str
     if row:  # without a user, the arm was drawn per episode, and must count only once
         new = new | {"episode": None, "arm": new["arm"] if user else None}
     elif label:
-        new = new | {"episode": _episode_keys(label, user)[len(found)]}
+        taken = {holder.episode for holder in found}  # an earlier holder may have been forgotten
+        new = new | {"episode": next(key for key in _episode_keys(label, user) if key not in taken)}
     connection.execute(episodes.insert(), new)
     return {"trajectory_id": new["id"], "step": 0}
 

@@ -1,4 +1,4 @@
-"""Suites, and what was measured: evaluations and comparisons. Nothing here is ever changed."""
+"""Suites, and what was measured: evaluations and comparisons. Only forgetting changes them."""
 
 import json
 from collections.abc import Mapping

@@ -46,7 +46,7 @@ class Tables:
             upgrade(self.database)
             self.version = LATEST
         # Another program's SQLite file keeps its journal mode.
-        if self.database.file and not _foreign_tables(self.database):
+        if self.database.file and not foreign_tables(self.database):
             _enable_wal(self.database)
         self._is_prepared = True
 
@@ -87,7 +87,7 @@ def version(database: Database) -> int:
 
 def refuse_foreign(database: Database) -> None:
     """Refuse a database that holds someone else's tables, unless `migrate` has added Ratoon's."""
-    if not version(database) and (found := _foreign_tables(database)):
+    if not version(database) and (found := foreign_tables(database)):
         raise StoreError(
             f"The database {database.name} holds another program's tables, such as {found[0]}. "
             f"For a store of Ratoon's own, give --database-url {LOCAL_URL}. "
@@ -113,7 +113,7 @@ def upgrade(database: Database) -> None:
         database.transact(migrate)
 
 
-def _foreign_tables(database: Database) -> list[str]:
+def foreign_tables(database: Database) -> list[str]:
     return sorted(name for name in database.tables() if not name.startswith("ratoon_"))
 
 

@@ -5,9 +5,10 @@ from typing import Annotated
 
 from pydantic import Field
 
-from ratoon.config.settings import Count, Mark, Positive, Settings
+from ratoon.config.settings import Count, Mark, Positive, Repeatable, Settings
 
 Name = Annotated[str, Field(min_length=1, max_length=256)]
+Days = Annotated[float, Field(gt=0, le=36_500)]
 
 
 class StoreConfig(Settings):
@@ -66,3 +67,18 @@ class RecorderConfig(RegistryConfig):
 
     window_minutes: Annotated[float, Field(ge=1 / 60, le=527_040)] = 60
     """The length of the window that a call falls into, unless its episode names one."""
+    retention_days: Days | None = None
+    """Delete the calls captured under this name once they are this old. By default never."""
+
+
+class ForgetConfig(StoreConfig):
+    """What is forgotten."""
+
+    user: Annotated[tuple[Name, ...], Field(min_length=1), Repeatable] = ()
+    """The user of captured calls, or the user or agent id of imported logs. May be repeated."""
+    older_than_days: Days | None = None
+    """Only trajectories that began longer ago than this."""
+    runs: Path = Path("runs")
+    """A folder of runs to search as well as those that the store names."""
+    vacuum: bool = True
+    """Rewrite a SQLite file, so that no scrap of them is left. A server's calls wait meanwhile."""

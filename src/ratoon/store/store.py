@@ -77,14 +77,14 @@ class Store:
         try:
             if owner := owner_of(self._database):
                 raise StoreError(f"{self.name} is {owner}'s database, and not a Ratoon store.")
-            self._tables = Tables(self._database)
+            self.tables = Tables(self._database)
         except StoreError:
             self.close()
             raise
-        self.captures = Captures(self._tables)
-        self.registry = Registry(self._tables)
-        self.evidence = Evidence(self._tables)
-        self.ledger = Ledger(self._tables)
+        self.captures = Captures(self.tables)
+        self.registry = Registry(self.tables)
+        self.evidence = Evidence(self.tables)
+        self.ledger = Ledger(self.tables)
         self._has_warned = False
 
     def __enter__(self) -> Self:
@@ -98,17 +98,17 @@ class Store:
 
     def migrate(self) -> None:
         """Create the tables, or bring them up to date."""
-        self._tables.migrate()
+        self.tables.migrate()
 
     @property
     def version(self) -> int:
         """The schema's version, or 0 if there are no tables yet."""
-        return self._tables.version
+        return self.tables.version
 
     @property
     def verdicts(self) -> Verdicts:
         """The judge's cache."""
-        self._tables.prepare_to_write()
+        self.tables.prepare_to_write()
         return Verdicts(self._database)
 
     def add(self, batch: Sequence[Logged]) -> dict[str, DataError | None]:
@@ -118,7 +118,7 @@ class Store:
             ``None`` for each id that was inserted, and the reason for each that cannot be.
         """
         refused = self.refusals(batch)
-        captured = captured_ids(self._tables, [logged.id for logged in batch])
+        captured = captured_ids(self.tables, [logged.id for logged in batch])
         # In one order, so that two imports cannot deadlock.
         rows = [
             {name: getattr(logged, name) for name in LOGGED_FIELDS} | {"record": logged.text}
@@ -127,7 +127,7 @@ class Store:
         ]
         if not rows:
             return {**refused}
-        self._tables.prepare_to_write()
+        self.tables.prepare_to_write()
         insert = self._database.insert_new(trajectories).returning(trajectories.c.id)
         added = self._database.transact(lambda connection: connection.scalars(insert, rows).all())
         return dict.fromkeys(added) | refused
@@ -153,8 +153,8 @@ class Store:
             notice = "%s is a Ratoon store, so %s's table in it is not read. Import its export."
             logger.warning(notice, self.name, other)
         query = sql.select(*(trajectories.c[name] for name in LOGGED_FIELDS))
-        yield from (Entry(**row._asdict()) for row in self._tables.rows(query))
-        yield from captured_entries(self._tables)
+        yield from (Entry(**row._asdict()) for row in self.tables.rows(query))
+        yield from captured_entries(self.tables)
 
     def read(self, ids: Collection[str] | None = None) -> Iterator[Logged | DataError]:
         """Stream the trajectories with these ids, or all: those imported, then those captured."""
@@ -166,11 +166,11 @@ class Store:
             )
 
     def _texts(self, ids: Collection[str] | None) -> Iterator[tuple[str, str]]:
-        if self._tables.exist():
+        if self.tables.exist():
             query = sql.select(trajectories.c.id, trajectories.c.record)
             for row in paged(self._database, query, trajectories.c.id, ids):
                 yield row.id, row.record
-            yield from captured_texts(self._tables, ids)
+            yield from captured_texts(self.tables, ids)
 
 
 def _difference(logged: Logged, stored: str, tolerance: float) -> str | None:

@@ -18,6 +18,7 @@ from ratoon.evaluation.evaluator import RECORDED_METRICS
 from ratoon.evaluation.trained_on import as_held_out, leaks, marks_of, read_trained_on, unseen
 from ratoon.formats.labelled import label_key
 from ratoon.rollout.replay import demonstrate, replay
+from ratoon.store.provenance import trajectory_marks
 from ratoon.tasks.builder import BuildContext
 from ratoon.tasks.classify import LabelledTask
 from ratoon.tasks.logs.task import LogsTask
@@ -121,7 +122,7 @@ class Plan:
     def _keep_test_unseen(self, config: TrainConfig) -> tuple[set[str], list[str]]:
         """Drop trained-on problems from the test. Returns the training marks, and warnings."""
         trained = [] if self.logs and config.mode == "offline" else list(self.problems["train"])
-        marks = marks_of(self.task, trained)
+        marks = marks_of(self.task, trained) | trajectory_marks(self.trajectories or ())
         marks |= read_trained_on(config.model, None if config.reset_adapter else config.adapter)
         if self.logs:
             marks |= marks_of(self.logs, self.logs.problems("train"))
