@@ -240,7 +240,7 @@ def add_version(store, name, details=None):
 
 def add_round(store, name, keys, **details):
     begun = store.ledger.begin(name, keys, "training", {"parent": 0, **details})
-    version = add_version(store, name)
+    version = add_version(store, name, {"data": {"trajectories": len(keys)}})
     store.ledger.advance(begun, "promoted", {"version": version.number}, finish=True)
     return version
 

@@ -68,7 +68,7 @@ class _Tracer:
         models = {n: Model(n, tuple(registry.versions(n)), past) for n, past in histories.items()}
         versions = [version for model in models.values() for version in model.versions]
         claimers = list(self._claimers(rounds))
-        trained = dict(self._trained(versions, claimers))
+        trained = dict(self._trained(versions, rounds, claimers))
         open_rounds = [
             (each.name, each.number)
             for each in rounds
@@ -110,10 +110,11 @@ class _Tracer:
         return not start or key in self._found.episodes or start >= datetime.fromisoformat(since)
 
     def _trained(
-        self, versions: list[Version], claimers: list[Round]
+        self, versions: list[Version], rounds: list[Round], claimers: list[Round]
     ) -> Iterator[tuple[tuple[str, int], bool]]:
         """Each version that they went into, oldest first, and whether that is certain."""
-        made = {(each.name, each.details.get("version")) for each in claimers}
+        made = _made_by(claimers)
+        claimed_for = _made_by(each for each in rounds if not each.details.get("carried_over"))
         outputs = set(_outputs(claimers))  # for a round that ended before it noted its version
         earliest = None if self._found.imported else min(self._found.captured.values())
         parents: dict[str, bool] = {}  # by the folders that a later run may have started from
@@ -128,7 +129,8 @@ class _Tracer:
                 continue
             else:
                 certain = self._by_its_records(version) or inherited
-                if certain is None and self._is_unrecorded(version):
+                is_open = certain is None and _key(version) not in claimed_for
+                if is_open and self._is_unrecorded(version):
                     certain = False
             if certain is not None:
                 parents |= dict.fromkeys(filter(None, (source, version.checksum[:16])), certain)
@@ -168,6 +170,10 @@ def _marks_in(content: bytes) -> set[str]:
 
 def _key(version: Version) -> tuple[str, int]:
     return version.name, version.number
+
+
+def _made_by(rounds: Iterable[Round]) -> set[tuple[str, int | None]]:
+    return {(each.name, each.details.get("version")) for each in rounds}
 
 
 def _outputs(rounds: Iterable[Round]) -> Iterator[Path]:
