@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from ratoon.commands.evaluate import compare, evaluate
     from ratoon.commands.export import export_adapter
     from ratoon.commands.forget import forget
+    from ratoon.commands.kinds import kinds
     from ratoon.commands.recorder import Recorder
     from ratoon.commands.registry import models, promote, rollback
     from ratoon.commands.score import score
@@ -91,6 +92,7 @@ __all__ = [
     "export_adapter",
     "forget",
     "import_logs",
+    "kinds",
     "migrate",
     "models",
     "offer_task",
@@ -124,6 +126,7 @@ _HOMES = {
     "commands.evaluate": "compare evaluate",
     "commands.export": "export_adapter",
     "commands.forget": "forget",
+    "commands.kinds": "kinds",
     "commands.recorder": "Recorder",
     "commands.registry": "models promote rollback",
     "commands.score": "score",
