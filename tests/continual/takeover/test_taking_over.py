@@ -228,3 +228,13 @@ def test_free_text_is_taken_over_by_the_users_own_test(watching, tmp_path):
         assert "need --agreement" in served.status()["kinds"][0]["reason"]
     with proxy(url, agreement=f"{file}:same") as served:
         assert done.name in {ask(served, "free text", n).model for n in range(900, 910)}
+
+
+def test_forgetting_names_the_kinds_versions_and_leaves_them_serving(url, watching):
+    with proxy(url) as served:
+        ask(served, "labels", 900, user="late")
+        assert not ratoon.forget(user="late", database_url=url).traces.versions
+        named = ratoon.forget(older_than_days=1e-9, database_url=url).traces.versions
+        assert [(v.version, v.status, v.certain) for v in named] == [(1, "live", True)] * 2
+        assert not ratoon.watch(database_url=url, **watching).rounds
+        assert {ask(served, "labels", n).model for n in range(901, 920)} & {v.name for v in named}
