@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from ratoon.commands.doctor import doctor
     from ratoon.commands.evaluate import compare, evaluate
     from ratoon.commands.export import export_adapter
+    from ratoon.commands.forget import forget
     from ratoon.commands.kinds import kinds
     from ratoon.commands.recorder import Recorder
     from ratoon.commands.registry import models, promote, rollback
@@ -89,6 +90,7 @@ __all__ = [
     "dry_run",
     "evaluate",
     "export_adapter",
+    "forget",
     "import_logs",
     "kinds",
     "migrate",
@@ -123,6 +125,7 @@ _HOMES = {
     "commands.doctor": "doctor",
     "commands.evaluate": "compare evaluate",
     "commands.export": "export_adapter",
+    "commands.forget": "forget",
     "commands.kinds": "kinds",
     "commands.recorder": "Recorder",
     "commands.registry": "models promote rollback",
