@@ -29,11 +29,13 @@ _SECTIONS = {
         "windows": Command("logs:windows", "List what is ready to train on"),
         "score": Command("logs:score", "Rank trajectories, and show their rewards"),
         "dataset": Command("logs:dataset", "Write logs as chats, pairs or trajectories"),
+        "forget": Command("logs:forget", "Delete a user's calls, or old ones, from the store"),
         "migrate": Command("logs:migrate", "Create or upgrade the store's tables"),
     },
     "Serve and keep improving": {
         "serve": Command("serve:serve", "Answer OpenAI clients, and keep their calls"),
         "watch": Command("serve:watch", "Train on new logs, and promote what is better"),
+        "kinds": Command("serve:kinds", "List the recurring calls, and which are taken over"),
         "models": Command("serve:models", "List the versions of each model"),
         "promote": Command("serve:promote", "Make an adapter live, if it is measurably better"),
         "rollback": Command("serve:rollback", "Go back to the previous live version"),
