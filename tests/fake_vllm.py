@@ -59,6 +59,7 @@ if __name__ == "__main__":
     flags, others = parser.parse_known_args()
     assert "--enable-lora" in others
     assert os.environ["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] == "1"
+    assert "VLLM_PORT" not in os.environ
     adapters, seen = {}, []
     HTTPServer.request_queue_size = 128
     HTTPServer((flags.host, int(flags.port)), Routes).serve_forever()

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import mlx.core as mx
@@ -17,7 +18,7 @@ import ratoon
 from ratoon.backends.mlx.backend import MlxBackend
 from ratoon.backends.torch.backend import TorchBackend
 from ratoon.backends.torch.loading import TorchSettings
-from ratoon.core.backend import Continuation, Example, Request, Sampling, Update
+from ratoon.core.backend import BASE, Continuation, Example, Request, Sampling, Update
 from tests.backends.support import flat
 
 LONG = tuple(range(5, 45))
@@ -156,3 +157,29 @@ def test_an_adapter_of_mlx_lm_converts_to_peft(tiny_model, tmp_path):
 def test_a_model_that_does_not_fit_is_refused(tiny_models, architecture):
     with pytest.raises(ratoon.ModelError, match=r"--backend cpu|mlx-lm cannot load"):
         MlxBackend(TorchSettings(model=tiny_models(architecture)))
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "float32"])
+def test_a_model_may_be_used_on_another_thread_as_in_a_notebook(tiny_model, tmp_path, precision):
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+    if precision == "float32":  # as it was saved, so that only the rope's frequencies are lazy
+        config = json.loads((folder / "config.json").read_text())
+        config["rope_parameters"] |= {
+            "rope_type": "llama3",
+            "factor": 8.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 128,
+        }
+        (folder / "config.json").write_text(json.dumps(config))
+    backend = MlxBackend(TorchSettings(model=str(folder), precision=precision))
+    with ThreadPoolExecutor(1) as thread:
+        scored = thread.submit(backend.logprobs, PROBE).result()
+    assert scored == backend.logprobs(PROBE)
+
+
+def test_the_base_version_is_the_model_without_its_adapter(tiny_model):
+    expected = flat(TorchBackend(TorchSettings(model=tiny_model, tuning="none")).logprobs(PROBE))
+    for backend in pair(tiny_model):
+        assert flat(backend.logprobs(PROBE, version=BASE)) == pytest.approx(expected, abs=1e-4)
+        assert flat(backend.logprobs(PROBE)) != pytest.approx(expected, abs=1e-3)

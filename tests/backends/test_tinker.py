@@ -12,8 +12,10 @@ import tinker
 
 import ratoon
 from ratoon.backends.tinker import backend
+from ratoon.backends.tinker import service as connection
 from ratoon.backends.tinker.service import TinkerService
 from ratoon.core.backend import Example, Update
+from tests.serving import eventually
 
 
 def test_the_folded_advantages_are_the_gradient_of_the_whole_loss():
@@ -30,12 +32,15 @@ def test_the_folded_advantages_are_the_gradient_of_the_whole_loss():
         assert arrays["advantages"] == pytest.approx([0, 0, *slopes], rel=1e-3)
 
 
-def test_every_call_fits_the_newest_sdk(make_backend, tmp_path):
+def test_the_newest_sdk_works_against_a_stand_in(make_backend, tiny_model, tmp_path):
     make_backend().export(tmp_path / "served")
     (fetched := tmp_path / "fetched").mkdir()
-    program = Path(__file__).with_name("newest_tinker.py")
+    (tmp_path / "tiny").symlink_to(tiny_model)
     done = subprocess.run(
-        [sys.executable, program, tmp_path / "served", fetched], capture_output=True, text=True
+        [sys.executable, Path(__file__).with_name("newest_tinker.py")],
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
     )
     assert done.returncode == 0, done.stderr
     assert int(json.loads(done.stdout).split(".")[1]) >= 43
@@ -43,6 +48,9 @@ def test_every_call_fits_the_newest_sdk(make_backend, tmp_path):
 
 
 class Offline:
+    def create_rest_client(self):
+        return self
+
     def get_server_capabilities(self):
         return tinker.types.GetServerCapabilitiesResponse(supported_models=[{"model_name": "a/b"}])
 
@@ -59,9 +67,34 @@ def service(monkeypatch):
 def test_another_sites_secret_does_not_go_to_the_hosted_service(service, monkeypatch):
     monkeypatch.setenv("CLOUDFLARE_ACCESS_CLIENT_SECRET", "private")
     TinkerService(30)
-    monkeypatch.delenv("TINKER_BASE_URL")
+    monkeypatch.setattr(connection, "is_hosted", lambda: True)
     with pytest.raises(ratoon.ConfigError, match="would send CLOUDFLARE_ACCESS_CLIENT_SECRET"):
         TinkerService(30)
+
+
+@pytest.mark.parametrize(
+    ("url", "hosted"),
+    [
+        ("", True),
+        ("https://tinker.thinkingmachines.dev/services/tinker-prod/", True),
+        ("https://thinkingmachines.dev.example/", False),
+        ("http://127.0.0.1:8000", False),
+    ],
+)
+def test_the_hosted_service_is_known_by_its_address(url, hosted, monkeypatch):
+    monkeypatch.setenv("TINKER_BASE_URL", url)
+    assert connection.is_hosted() is hosted
+
+
+def test_a_long_wait_is_reported(service, monkeypatch, caplog):
+    monkeypatch.setattr(connection, "REPORT_SECONDS", 0.01)
+    service.timeout = 60
+
+    def queued():
+        eventually(lambda: "has yet to sample" in caplog.text)
+        return "drawn"
+
+    assert service.call("sample", queued) == "drawn"
 
 
 @pytest.mark.parametrize("hang", [Future, lambda: time.sleep(3)])
@@ -80,4 +113,4 @@ def test_an_error_does_not_repeat_the_key(service):
 
 def test_an_unknown_model_gets_the_nearest_names(service):
     with pytest.raises(ratoon.ModelError, match=r"does not offer a/c\. Its nearest: a/b"):
-        service.check_model("a/c")
+        service.find_model("a/c", 100, training=True)

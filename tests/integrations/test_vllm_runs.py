@@ -25,6 +25,7 @@ def settings(grpo, tmp_path, monkeypatch):
 def test_it_is_the_local_run_and_goes_on_after_the_server_dies(settings, tmp_path, monkeypatch):
     run = tmp_path / "run"
     monkeypatch.setenv("DIE_AFTER", "3")
+    monkeypatch.setenv("VLLM_PORT", str(settings["vllm_port"]))
     with pytest.raises(ratoon.ServiceError) as failure:
         ratoon.train(**settings, output=run)
     for words in ("vLLM ended with code 3", "CUDA out of memory", "Step 2 has a checkpoint"):

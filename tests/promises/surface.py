@@ -12,7 +12,7 @@ from fastapi import FastAPI
 from ratoon.cli.commands import COMMANDS
 from ratoon.cli.parsing import parser_of
 from ratoon.dashboard.app import dashboard
-from ratoon.integrations.atropos.feed import generate_app
+from ratoon.integrations.atropos.generation import generate_app
 from ratoon.integrations.babylon.server import bridge_app
 from ratoon.serve.api import api_app
 

@@ -1,6 +1,8 @@
 """The interface that checks and loads a model on a backend, and its PyTorch implementation."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import ClassVar, Literal, cast
 
 from transformers import PreTrainedConfig
@@ -22,12 +24,14 @@ class BackendBuilder(ABC):
 
     Attributes:
         machine: The default model, precision and memory budgets that suit the backend.
+        settled: The settings that the backend has filled in or rewritten.
     """
 
     limits: ClassVar[Limits | None] = None
     """Settings that the backend fixes. A run that changes one is refused before loading."""
     is_hosted: ClassVar[bool] = False
     """The weights and the optimizer are at a service that bills for tokens."""
+    settled: Mapping[str, object] = MappingProxyType({})
 
     def __init__(self, config: ModelConfig) -> None:
         if config.qlora:

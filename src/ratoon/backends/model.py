@@ -53,6 +53,7 @@ class ModelSetup(Generic[Config]):
     def __init__(self, config: Config, *, runs_here: bool = True) -> None:
         config = _with_adapter_found(config)
         self._builder = backend_builder(config)(config)
+        config = config.model_copy(update=self._builder.settled)
         self.is_hosted, machine = self._builder.is_hosted, self._builder.machine
         name = config.backend or machine.device
         adapter = loading.read_adapter(config.adapter) if config.adapter else None

@@ -50,7 +50,7 @@ class ModelConfig(Settings):
     backend: Annotated[BackendName | None, Mark.POLICY, Mark.ENGINE, Mark.MAY_CHANGE] = None
     """Where it runs. By default a CUDA GPU if there is one, and else the CPU."""
     remote_timeout: Annotated[Positive, Mark.POLICY, Mark.MAY_CHANGE] = 600.0
-    """Seconds to wait for a server or a worker process that the work depends on."""
+    """Seconds to wait for a server or a worker process. Unless it is given, Tinker gets 7200."""
     precision: Annotated[Literal["float32", "bfloat16"] | None, Mark.POLICY, Mark.ENGINE] = None
     """By default bfloat16 where the hardware has it."""
     qlora: Annotated[bool, Mark.POLICY, Mark.ENGINE] = False

@@ -3,7 +3,7 @@
 import os
 import platform
 import shutil
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -87,7 +87,12 @@ def _mlx() -> Check:
 def _tinker() -> Check:
     if not (found := _extra("tinker")).ok:
         return found
+    from ratoon.backends.tinker.service import has_credentials
+
     key = _key("TINKER_API_KEY", "--backend tinker")
+    with suppress(ConfigError):
+        if not key.ok and has_credentials():
+            return Check("tinker", True, f"SDK {found.detail}; has a login or a credential command")
     return Check("tinker", key.ok, f"SDK {found.detail}; {key.name} {key.detail}")
 
 

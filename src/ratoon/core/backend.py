@@ -16,6 +16,8 @@ Constraint = Callable[[Tokens], Allowed]
 
 CURRENT = "current"
 """The version that training changes. Other versions are made by `Backend.freeze`."""
+BASE = "base"
+"""The model without its adapter, a version that a local backend has whenever it trains LoRA."""
 
 
 @dataclass(frozen=True)

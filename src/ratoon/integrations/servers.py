@@ -2,7 +2,7 @@
 
 import logging
 import shutil
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Mapping
 from typing import TYPE_CHECKING, Annotated, Any
 
 from ratoon.config.settings import Mark, Unused
@@ -44,7 +44,7 @@ def start(
     name: str,
     file: str,
     command: list[str],
-    variables: dict[str, str] | None = None,
+    variables: Mapping[str, str | None] | None = None,
 ) -> Service:
     """Run a program for as long as the session lasts, with its output in the run's folder."""
     log = session.folder / "logs" / f"{file}.log"

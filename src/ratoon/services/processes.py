@@ -69,12 +69,14 @@ class Service:
 
 @contextmanager
 def running(
-    name: str, command: Sequence[str], log: Path, variables: Mapping[str, str] | None = None
+    name: str, command: Sequence[str], log: Path, variables: Mapping[str, str | None] | None = None
 ) -> Iterator[Service]:
     """Start a program, and stop it with all that it started, however this block ends.
 
     If a `ServiceError` ends the block and the program has died, that is reported as the cause.
+    A variable that is ``None`` is withheld from it.
     """
+    environment = {**os.environ, "PYTHONUNBUFFERED": "1", **(variables or {})}
     log.parent.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
         output = stack.enter_context(log.open("ab"))
@@ -84,7 +86,7 @@ def running(
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                env={**os.environ, "PYTHONUNBUFFERED": "1", **(variables or {})},
+                env={key: value for key, value in environment.items() if value is not None},
                 start_new_session=True,
             )
         except OSError as error:

@@ -202,7 +202,7 @@ class MlxBackend(Learner):
     def _running(self, version: str) -> Model:
         if version != self._in_runner:
             current = dict(self._model.named_parameters())
-            weights = current if version == CURRENT else self._versions[version]
+            weights = current if version == CURRENT else self._frozen(version)
             matrices = [
                 (own, mx.array(weights[name].detach().float().numpy().T.copy()))
                 for name, own in self._names.items()

@@ -67,6 +67,7 @@ def load_base(name: str, precision: str) -> Model:
         raise ModelError(f"mlx-lm ignores the sliding window of {name}. Use --backend cpu or cuda.")
     model.set_dtype(getattr(mx, precision))
     model.freeze()
+    mx.eval(model.state)  # a lazy array cannot pass to another thread, as it does in a notebook
     return model
 
 

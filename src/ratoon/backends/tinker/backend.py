@@ -1,7 +1,7 @@
 """The `Backend` protocol on Tinker, with Ratoon's examples and loss in Tinker's terms."""
 
+import inspect
 import math
-import uuid
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, partial
 from pathlib import Path
@@ -9,10 +9,11 @@ from typing import Any
 
 import tinker
 
+from ratoon.backends.agreement import disagreement
 from ratoon.backends.answers import begin_answers
 from ratoon.backends.remote import check_unconstrained
 from ratoon.backends.settings import REMOTE_LIMITS
-from ratoon.backends.tinker.service import TinkerLink, TinkerService, download
+from ratoon.backends.tinker.service import TinkerLink, TinkerService, download, new_name
 from ratoon.backends.torch.learner import ADAM_BETAS, ADAM_EPSILON
 from ratoon.backends.torch.loading import TorchSettings
 from ratoon.backends.torch.loss import MAX_LOG_RATIO
@@ -27,9 +28,14 @@ from ratoon.core.backend import (
     StepResult,
     Update,
 )
-from ratoon.core.errors import ServiceError
+from ratoon.core.errors import RunError, ServiceError
+
+KEPT_DAYS = 7
+"""How long Tinker keeps, and bills for, all weights but a run's result."""
+_TTL_SECONDS = KEPT_DAYS * 24 * 3600
 
 _CLIP_OPTIONS = ("clip_low_threshold", "clip_high_threshold")
+_LAST_N = "prompt_logprobs_last_n"
 
 
 def datum(item: Continuation, **per_token: Iterable[float]) -> tinker.Datum:
@@ -113,6 +119,10 @@ class TinkerBackend:
         self._has_moments = False
         self._versions: dict[str, str] = {}
         self._samplers: dict[str, tinker.SamplingClient] = {}
+        self._present = {CURRENT}
+        """The versions that no update has yet left behind."""
+        self._drawn: set[Logprobs] = set()
+        """The log-probabilities of the answers drawn from those, which the trainer must match."""
 
     def sample(
         self,
@@ -142,7 +152,10 @@ class TinkerBackend:
         sequences = [response.sequences[0] for response in drawn]
         if not all(one.tokens and len(one.logprobs or ()) == len(one.tokens) for one in sequences):
             raise ServiceError("Tinker sampled an answer without its tokens' log-probabilities.")
-        return [a.replay(s.tokens, s.logprobs) for a, s in zip(answers, sequences, strict=True)]
+        done = [a.replay(s.tokens, s.logprobs) for a, s in zip(answers, sequences, strict=True)]
+        if version in self._present and sampling.temperature == sampling.top_p == 1:
+            self._drawn.update(completion.logprobs for completion in done)
+        return done
 
     def logprobs(
         self,
@@ -160,8 +173,15 @@ class TinkerBackend:
             scored = self._call("score", lambda: trainer.forward(batch, "cross_entropy"))
             return _answer_logprobs(continuations, _logprobs_of(scored))
         sampler = self._sampler(version)
-        inputs = [tinker.ModelInput.from_ints([*c.prompt, *c.tokens]) for c in continuations]
-        rows = self._call("score", lambda: [sampler.compute_logprobs(ids) for ids in inputs])
+        score = sampler.compute_logprobs
+        # If only the answer is asked for, the hosted service can take the prompt from its cache.
+        skips_prompt = self._service.is_hosted and _LAST_N in inspect.signature(score).parameters
+
+        def ask(item: Continuation) -> Any:
+            ids = tinker.ModelInput.from_ints([*item.prompt, *item.tokens])
+            return score(ids, **({_LAST_N: len(item.tokens)} if skips_prompt else {}))
+
+        rows = self._call("score", lambda: list(map(ask, continuations)))
         return _answer_logprobs(continuations, rows)
 
     def train_step(self, examples: Sequence[Example], update: Update) -> StepResult:
@@ -178,9 +198,13 @@ class TinkerBackend:
         )
         self._samplers.pop(CURRENT, None)
         self._has_moments = True
-        scored = self._call("find the gradient", send)
-        stepped = self._call("make its step", lambda: trainer.optim_step(adam))
+        # Sent together, the two share one of Tinker's clock cycles.
+        scored, stepped = self._call(
+            "make its step", lambda: [send(), trainer.optim_step(adam)], updates=True
+        )
         logprobs = _answer_logprobs(examples, _logprobs_of(scored))
+        self._check_sampler(examples, logprobs)
+        self._present, self._drawn = {CURRENT}, set()
         loss = sum(loss_of(e, own, update) for e, own in zip(examples, logprobs, strict=True))
         norms = (value for name, value in (stepped.metrics or {}).items() if "grad_norm" in name)
         return StepResult(loss, next(norms, None), logprobs)
@@ -188,24 +212,31 @@ class TinkerBackend:
     def freeze(self, version: str) -> None:
         trainer = self._trainer
         save = trainer.save_weights_for_sampler if self._service.is_hosted else trainer.save_state
-        self._versions[version] = self._call("save weights", lambda: save(_new_name())).path
+        saved = self._call("save weights", lambda: save(new_name(), _TTL_SECONDS))
+        self._versions[version] = saved.path
         self._samplers.pop(version, None)
+        self._present.add(version)
 
     def reset_optimizer(self) -> None:
         if self._has_moments:
-            self._restart(self._save_state(), with_moments=False)
+            self._restart(self._save_state(_TTL_SECONDS), with_moments=False)
 
     def export(self, folder: Path) -> None:
-        download(self._service, self._trainer, _new_name(), self._settings.model, folder)
-        TinkerLink(state=self._save_state(), versions=self._versions).write(folder)
+        self._write(folder, None)
 
     def save(self, folder: Path) -> None:
-        self.export(folder)
+        """The frozen versions are renewed, so that they last as long as this checkpoint."""
+        self._write(folder, _TTL_SECONDS)
+        if self._service.is_hosted:
+            renew = self._service.rest.set_checkpoint_ttl_from_tinker_path
+            paths = self._versions.values()
+            self._call("keep older weights", lambda: [renew(path, _TTL_SECONDS) for path in paths])
 
     def load(self, folder: Path) -> None:
         link = TinkerLink.read(folder)
         self._versions = dict(link.versions)
         self._samplers.clear()
+        self._present, self._drawn = {CURRENT}, set()
         self._restart(link.state, with_moments=True)
 
     @cached_property
@@ -222,22 +253,27 @@ class TinkerBackend:
                 return client.create_training_client_from_state_with_optimizer(start)
             return client.create_training_client_from_state(start)
 
-        trainer: tinker.TrainingClient = self._call("load the model", create)
+        saved = f"load {start} (it keeps a run's checkpoints for {KEPT_DAYS} days)"
+        trainer: tinker.TrainingClient = self._call(saved if start else "load the model", create)
         return trainer
 
     def _restart(self, state: str, *, with_moments: bool) -> None:
         self._start, self._has_moments = state, with_moments
         vars(self).pop("_trainer", None)
 
-    def _save_state(self) -> str:
-        trainer = self._trainer
-        return str(self._call("save a checkpoint", lambda: trainer.save_state(_new_name())).path)
+    def _write(self, folder: Path, ttl_seconds: int | None) -> None:
+        download(self._service, self._trainer, self._settings.model, folder)
+        TinkerLink(state=self._save_state(ttl_seconds), versions=self._versions).write(folder)
+
+    def _save_state(self, ttl_seconds: int | None) -> str:
+        save = self._trainer.save_state
+        return str(self._call("save a checkpoint", lambda: save(new_name(), ttl_seconds)).path)
 
     def _sampler(self, version: str) -> tinker.SamplingClient:
         if version not in self._samplers:
             create: Callable[[], Any]
             client = self._service.client
-            if version != CURRENT and self._service.is_hosted:
+            if version != CURRENT and "/sampler_weights/" in self._versions[version]:
                 create = partial(client.create_sampling_client, self._versions[version])
             elif version != CURRENT:
                 # SkyRL loads a sampler's weights over those of the trainer that saved them.
@@ -250,6 +286,16 @@ class TinkerBackend:
             self._samplers[version] = self._call("load its sampler", create)
         return self._samplers[version]
 
+    def _check_sampler(self, examples: Sequence[Example], logprobs: Sequence[Logprobs]) -> None:
+        """No `ServiceError`, after which the weights of this bad step would be saved."""
+        pairs = {
+            example.sampled_logprobs: own
+            for example, own in zip(examples, logprobs, strict=True)
+            if example.sampled_logprobs and example.sampled_logprobs in self._drawn
+        }
+        if problem := disagreement(list(pairs), list(pairs.values())):
+            raise RunError(f"Tinker {problem}. The last step is not kept.")
+
     def _gradient_call(self, examples: Sequence[Example], update: Update) -> Callable[[], Any]:
         send = self._trainer.forward_backward
         if is_imitation(examples):
@@ -258,10 +304,6 @@ class TinkerBackend:
         batch = [ratio_datum(e, e.sampled_logprobs or next(present), update) for e in examples]
         bounds = 1 - update.clip_eps, 1 + update.clip_eps_high
         return partial(send, batch, "ppo", dict(zip(_CLIP_OPTIONS, bounds, strict=True)))
-
-
-def _new_name() -> str:
-    return f"ratoon-{uuid.uuid4().hex}"
 
 
 def _logprobs_of(scored: tinker.ForwardBackwardOutput) -> list[Sequence[float]]:

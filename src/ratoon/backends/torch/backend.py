@@ -184,7 +184,7 @@ class TorchBackend(Learner):
     @contextmanager
     def _running(self, version: str, *, fold: bool = False) -> Iterator[None]:
         """Put a version's weights in the model, and compute at the chosen precision."""
-        weights = {} if version == CURRENT else self._versions[version]
+        weights = {} if version == CURRENT else self._frozen(version)
         current = {name: self.parameters[name].data for name in weights}
         try:
             for name, tensor in weights.items():

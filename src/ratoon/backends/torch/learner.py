@@ -20,7 +20,7 @@ from ratoon.backends.memory import needing_memory
 from ratoon.backends.torch import loading
 from ratoon.backends.torch.loading import TorchSettings
 from ratoon.backends.torch.vocabulary import load_tokenizer
-from ratoon.core.backend import CURRENT, Example, StepResult, Update
+from ratoon.core.backend import BASE, CURRENT, Example, StepResult, Update
 from ratoon.core.errors import RunError
 
 ADAM_BETAS = 0.9, 0.95
@@ -212,6 +212,11 @@ class Learner(ABC):
                 self._versions.setdefault(label, {})[name] = tensor
             else:
                 self._optimizer.state[self.parameters[name]][label] = tensor
+
+    def _frozen(self, version: str) -> dict[str, Tensor]:
+        if version != BASE:
+            return self._versions[version]
+        return {n: p.detach() * ("lora_B" not in n) for n, p in self.parameters.items()}
 
     @abstractmethod
     def _forget(self) -> None:

@@ -1,10 +1,10 @@
-"""Atropos's protocol: its scored groups, a client of its ``run-api``, and ``/generate``."""
+"""Atropos's protocol: its scored groups, a client of its ``run-api``, and sampling requests."""
 
 from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, Field, FiniteFloat, ValidationError
+from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, FiniteFloat, ValidationError
 
 from ratoon.core.backend import Completion, Tokens
 from ratoon.core.episodes import Episode, Outcome, Turn
@@ -121,20 +121,58 @@ def _trained(tokens: Tokens, mask: Sequence[int], field: str) -> list[bool]:
     return trained
 
 
+def _refuse(value: object) -> None:
+    if value is not False and value not in (None, []):
+        raise ValueError("is not supported")
+
+
+_Unmet = Annotated[None, BeforeValidator(_refuse)]
+
+
 class _Prompt(BaseModel):
     prompt_token_ids: Annotated[tuple[TokenId, ...], Field(min_length=1)]
 
 
-class Generate(BaseModel):
-    """The body of ``POST /generate``."""
+class Asked(BaseModel):
+    """What every route of the trainer's sampler reads. A field of type ``_Unmet`` is refused."""
 
-    prompt: _Prompt
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
-    max_tokens: Annotated[int, Field(ge=1)] | None = None
+    max_tokens: Annotated[int, Field(ge=1)] | None = Field(
+        None, validation_alias=AliasChoices("max_tokens", "max_completion_tokens")
+    )
     temperature: Annotated[FiniteFloat, Field(ge=0)] | None = None
     stop: _Stop | Annotated[tuple[_Stop, ...], Field(max_length=16)] | None = None
     stop_token_ids: tuple[TokenId, ...] | None = None
     seed: int | None = None
+    stream: _Unmet = None
+    prompt_logprobs: _Unmet = None
+
+
+class Generate(Asked):
+    """The body of ``POST /generate``."""
+
+    prompt: _Prompt
+
+
+class Complete(Asked):
+    """The body of ``POST /v1/completions``."""
+
+    model: str = ""
+    prompt: (
+        Annotated[str, Field(min_length=1)] | Annotated[tuple[TokenId, ...], Field(min_length=1)]
+    )
+    logprobs: _Unmet = None
+    echo: _Unmet = None
+
+
+class ChatComplete(Asked):
+    """The body of ``POST /v1/chat/completions``."""
+
+    model: str = ""
+    messages: list[Any]
+    logprobs: _Unmet = None
+    tools: _Unmet = None
+    response_format: _Unmet = None
 
 
 class Generated(BaseModel):

@@ -1,144 +1,29 @@
-"""Training on groups from Atropos environments, which sample from this run's ``/generate``."""
+"""Training on groups from Atropos environments, which sample from this run."""
 
-import asyncio
 import logging
-import queue
-import threading
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
-from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from itertools import count
 from statistics import fmean
 from typing import Any
 
-import fastapi
-from fastapi import FastAPI, Response
-from pydantic import ValidationError
-from starlette.types import ASGIApp
-
-from ratoon.core.backend import Completion, Logprobs, Request, Sampler, Sampling, Tokens
+from ratoon.core.backend import Sampler
 from ratoon.core.episodes import Episode, Group, Outcome, Problem, Turn
 from ratoon.core.errors import DataError, ServiceError
 from ratoon.core.seeds import derive_seed
 from ratoon.core.task import EventLoop, Task
-from ratoon.core.validation import first_fault
-from ratoon.integrations.atropos.api import AtroposApi, Generate, Generated, read_group
-from ratoon.integrations.servers import LOOPBACK
-from ratoon.serve.http import Guard, Server, listen, read_body
-from ratoon.serve.responses import ApiError, error_response
+from ratoon.integrations.atropos.api import AtroposApi, read_group
+from ratoon.integrations.atropos.generation import Generations, generating
 from ratoon.services.processes import Service
 from ratoon.training.session import Session
 
 logger = logging.getLogger(__name__)
 
 
-MAX_WAITING = 4096
-MAX_BODY_BYTES = 2_000_000
 POLL_SECONDS = 0.05
 
 MAX_AGE = 8
 """The most updates that may lie between drawing a group and training on it."""
-
-
-@dataclass(frozen=True)
-class _Job:
-    requests: list[Request]
-    sampling: Sampling
-    answers: Future[list[Completion]]
-
-
-class Generations:
-    """Queues the server thread's requests for the trainer thread, which alone uses the model.
-
-    Args:
-        sampling: The run's. A request may end its answers otherwise, or ask for the likeliest
-            tokens. Any other temperature would not be the one that the update assumes.
-    """
-
-    def __init__(self, sampling: Sampling, vocabulary: int, max_length: int, seed: int) -> None:
-        self._sampling = sampling
-        self._vocabulary = vocabulary
-        self._max_length = max_length
-        self._seed = seed
-        self._numbers = count()
-        self._jobs: queue.Queue[_Job] = queue.Queue(MAX_WAITING)
-
-    def submit(self, asked: Generate) -> Future[list[Completion]]:
-        """Queue a request.
-
-        Raises:
-            DataError: The model cannot read its prompt.
-            queue.Full: Too many are waiting.
-        """
-        prompt, usual = asked.prompt.prompt_token_ids, self._sampling
-        if max(prompt) >= self._vocabulary:
-            raise DataError(f"has an id that the model lacks, {max(prompt)}", field="prompt")
-        if (room := self._max_length - len(prompt)) < 1:
-            raise DataError(f"leaves no room within {self._max_length} tokens", field="prompt")
-        stop = (asked.stop,) if isinstance(asked.stop, str) else asked.stop or ()
-        sampling = replace(
-            usual,
-            max_tokens=min(asked.max_tokens or usual.max_tokens, room),
-            temperature=0.0 if asked.temperature == 0 else usual.temperature,
-            stop=(*usual.stop, *stop),
-            stop_tokens=(*usual.stop_tokens, *(asked.stop_token_ids or ())),
-        )
-        origin = (self._seed, next(self._numbers)) if asked.seed is None else (asked.seed,)
-        requests = [Request(prompt, derive_seed(*origin, member)) for member in range(asked.n)]
-        job = _Job(requests, sampling, Future())
-        self._jobs.put_nowait(job)
-        return job.answers
-
-    def answer(self, sampler: Sampler, rows: int) -> list[tuple[Request, Completion]]:
-        """Answer the oldest requests, until about ``rows`` answers are drawn or none waits."""
-        alike: dict[Sampling, list[_Job]] = defaultdict(list)
-        with suppress(queue.Empty):
-            while rows > 0:
-                job = self._jobs.get_nowait()
-                if job.answers.set_running_or_notify_cancel():
-                    alike[job.sampling].append(job)
-                    rows -= len(job.requests)
-        drawn: list[tuple[Request, Completion]] = []
-        for sampling, jobs in alike.items():
-            requests = [request for job in jobs for request in job.requests]
-            completions = sampler.sample(requests, sampling)
-            drawn += zip(requests, completions, strict=True)
-            for job in jobs:
-                job.answers.set_result(completions[: len(job.requests)])
-                del completions[: len(job.requests)]
-        return drawn
-
-
-def generate_app(generations: Generations, is_over: Callable[[], bool]) -> ASGIApp:
-    """For loopback only. A request waits until the trainer next wants data, or ``is_over``."""
-    app = FastAPI(openapi_url=None)
-
-    @app.get("/health")
-    async def health() -> dict[str, str]:
-        return {"status": "ok"}
-
-    @app.post("/generate")
-    async def generate(request: fastapi.Request) -> Response:
-        try:
-            asked = Generate.model_validate_json(await read_body(request, MAX_BODY_BYTES))
-            answers = asyncio.wrap_future(generations.submit(asked))
-        except ValidationError as error:
-            return error_response(first_fault(error))
-        except DataError as error:
-            return error_response(error)
-        except queue.Full:
-            return error_response(ApiError(429, "Too many requests are waiting."))
-        while not (await asyncio.wait([answers], timeout=0.5))[0]:
-            if is_over() or await request.is_disconnected():
-                answers.cancel()
-                return error_response(ApiError(503, "The run has ended."))
-        body = Generated.of(answers.result()).model_dump_json()
-        return Response(body, media_type="application/json")
-
-    return Guard(app, "", error_response)
 
 
 @dataclass(kw_only=True)
@@ -182,17 +67,15 @@ class Feed:
         if not self._unread:
             for service in self.services:
                 service.check()
-            for request, answer in self.generations.answer(sampler, self.rows):
-                for logprobs in (answer.logprobs, None):  # an environment may not send them on
-                    self._drawn_at[_answer_key(request.prompt, answer.tokens, logprobs)] = (
-                        self.updates()
-                    )
+            for turn, text in self.generations.answer(sampler, self.rows):
+                for key in (_token_key(turn), _text_key(turn, text)):
+                    self._drawn_at[key] = self.updates()
             time.sleep(POLL_SECONDS)
             return None
         self._arrived += 1
         if self._arrived == 1 and not self._drawn_at:
             logger.warning(
-                "Groups arrive, but no environment has sampled from this run's /generate. "
+                "Groups arrive, but no environment has sampled from this run. "
                 "One that samples elsewhere never sees what is learned."
             )
         try:
@@ -205,12 +88,15 @@ class Feed:
         return episodes if age <= max_age else None
 
     def _age(self, turn: Turn) -> int:
-        now = self.updates()
-        return now - self._drawn_at.get(_answer_key(turn.prompt, turn.tokens, turn.logprobs), now)
+        text = self.generations.text(turn.tokens)
+        key = _token_key(turn) if turn.logprobs else _text_key(turn, text)
+        return self.updates() - self._drawn_at.get(key, self.updates())
 
     def _why_starved(self) -> str:
         if self.refused:
             cause = f"The last to be refused was {self.refused[-1]}"
+        elif refusals := self.generations.refusals:
+            cause = f"A request for a sample was refused: {refusals[-1]}"
         elif self._drawn_at:
             cause = (
                 f"Its groups must add up to exactly {self.rows} rows (--batch-size times "
@@ -264,20 +150,29 @@ class AtroposTester:
         return groups
 
 
-def _answer_key(prompt: Tokens, tokens: Tokens, logprobs: Logprobs | None) -> int:
-    return hash((prompt, tokens, logprobs))
+def _token_key(turn: Turn) -> int:
+    return hash((turn.prompt, turn.tokens, turn.logprobs))
+
+
+def _text_key(turn: Turn, text: str) -> int:
+    """For an environment that sends no log-probabilities, and may have encoded the text anew."""
+    return hash((turn.prompt, text.strip()))
 
 
 def open_feed(session: Session, api: AtroposApi, refused: list[str], generate_port: int) -> Feed:
-    """Register the run as the API's trainer, and serve ``/generate`` until the session ends."""
+    """Register the run as the API's trainer, and serve its environments until the session ends."""
     model, config, state = session.plan.model, session.plan.config, session.state
     rows = config.of_stage("grpo", "batch_size") * config.group_size
     session.loop.run(api.register(state.run_id, rows, config.max_length))
     seed = derive_seed(config.seed, "generate", state.step)
     generations = Generations(
-        model.sampling(config.temperature), model.vocabulary, config.max_length, seed
+        model.renderer,
+        model.sampling(config.temperature),
+        model.vocabulary,
+        config.max_length,
+        seed,
     )
-    session.stack.enter_context(_generating(generations, generate_port))
+    session.stack.enter_context(generating(generations, generate_port))
     return Feed(
         refused=refused,
         api=api,
@@ -290,17 +185,3 @@ def open_feed(session: Session, api: AtroposApi, refused: list[str], generate_po
         updates=lambda: state.updates,
         services=session.services,
     )
-
-
-@contextmanager
-def _generating(generations: Generations, port: int) -> Iterator[None]:
-    over = threading.Event()
-    server = Server(generate_app(generations, over.is_set), grace_seconds=2, until=over)
-    with listen(LOOPBACK, port) as listener:
-        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
-        thread.start()
-        try:
-            yield
-        finally:
-            over.set()
-            thread.join()

@@ -58,14 +58,23 @@ class VllmExtension(ServerExtension):
         server = JsonServer("vLLM", url, "VLLM_API_KEY", config.remote_timeout)
         if not self.skip_services:
             check_free("vLLM", self.vllm_host, self.port)
-            variables = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1", "VLLM_NO_USAGE_STATS": "1"}
+            variables = {
+                "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
+                "VLLM_NO_USAGE_STATS": "1",
+                "VLLM_PORT": None,  # vLLM would take it for the port between its own processes
+            }
             service = start(session, "vLLM", "vllm", self._command(session), variables)
             wait_until_ready(session, service, self.port, lambda: served_models(server))
         if config.model not in (served := session.loop.run(served_models(server))):
             raise server.error(f"serves {', '.join(served)}, and not {config.model}")
         decode, folder = session.plan.model.renderer.decode, session.folder / "vllm"
         sampler = VllmSampler(
-            server, session.backend, decode, folder, lambda: session.state.updates
+            server,
+            session.backend,
+            decode,
+            folder,
+            lambda: session.state.updates,
+            quantised=config.qlora,
         )
         session.sampler = session.stack.enter_context(closing(sampler))
 

@@ -5,20 +5,26 @@ import shutil
 import uuid
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
+from itertools import cycle
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, FiniteFloat
 
+from ratoon.backends.agreement import disagreement
 from ratoon.backends.remote import Drawn, RemoteSampler, aside
 from ratoon.backends.torch.loading import leaves_base_alone
-from ratoon.core.backend import Backend, Completion, Continuation, Logprobs, Request, Sampling
+from ratoon.core.backend import BASE, Backend, Completion, Continuation, Logprobs, Request, Sampling
 from ratoon.core.errors import ModelError, ServiceError
 from ratoon.core.files import publishing
 from ratoon.services.json_server import JsonServer
 
 PARTING_SECONDS = 5
 """The timeout for unloading the last adapter, which may follow a hang or Ctrl-C."""
+
+PROBE_PROMPTS, PROBE_ANSWERS, PROBE_TOKENS = 2, 8, 32
+"""The size of the sample on which vLLM is compared with the trainer."""
 
 _NO_OTHER_SAMPLING = {"top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0}
 """Unless a request says otherwise, vLLM takes these from the model's generation config."""
@@ -53,10 +59,12 @@ async def served_models(server: JsonServer) -> list[str]:
 class VllmSampler(RemoteSampler):
     """Gives the server the backend's adapter whenever ``updates`` has moved on.
 
-    Each adapter gets a new name, since vLLM's prefix cache is keyed by the name alone.
+    Each adapter gets a new name, since vLLM's prefix cache is keyed by the name alone. Each is
+    checked before it is used, since vLLM accepts an adapter whose tensors it cannot place.
 
     Args:
         folder: Where adapters are written. The server must see it under the same path.
+        quantised: Whether the backend keeps the base model in four bits.
     """
 
     name = "vLLM"
@@ -68,20 +76,25 @@ class VllmSampler(RemoteSampler):
         decode: Callable[[list[int]], str],
         folder: Path,
         updates: Callable[[], int],
+        *,
+        quantised: bool = False,
     ) -> None:
         super().__init__(server, backend.context_length, decode)
         self._backend = backend
         self._folder = folder
         self._updates = updates
+        self._quantised = quantised
         self._name: str | None = None
         self._loaded_at: int | None = None
 
     def sample(
         self, requests: Sequence[Request], sampling: Sampling, **options: Any
     ) -> list[Completion]:
-        if self._loaded_at != self._updates():
+        if requests and self._loaded_at != self._updates():
             self._unload()
             self._load()
+            self._check(requests, sampling)
+            self._loaded_at = self._updates()
         return super().sample(requests, sampling, **options)
 
     def logprobs(self, continuations: Sequence[Continuation], **options: Any) -> list[Logprobs]:
@@ -104,7 +117,22 @@ class VllmSampler(RemoteSampler):
                 )
         body = {"lora_name": name, "lora_path": str(self._folder / name)}
         aside(self._server.tell("/v1/load_lora_adapter", body))
-        self._name, self._loaded_at = name, self._updates()
+        self._name = name
+
+    def _check(self, requests: Sequence[Request], sampling: Sampling) -> None:
+        """Compare on answers drawn for the purpose, as the run's may be greedy or cut by top-p."""
+        prompts = sorted({request.prompt for request in requests}, key=len)[:PROBE_PROMPTS]
+        probes = list(map(Request, cycle(prompts), range(PROBE_ANSWERS)))
+        plain = Sampling(min(PROBE_TOKENS, sampling.max_tokens), stop_tokens=sampling.stop_tokens)
+        sampled = {
+            Continuation(probe.prompt, answer.tokens): answer.logprobs
+            for probe, answer in zip(probes, super().sample(probes, plain), strict=True)
+        }
+        score = partial(self._backend.logprobs, list(sampled))
+        if problem := disagreement(
+            list(sampled.values()), score(), partial(score, version=BASE), quantised=self._quantised
+        ):
+            raise self._server.error(f"{problem}. Mend the server, or leave out --sampler")
 
     def _unload(self, seconds: float | None = None) -> None:
         if name := self._name:
