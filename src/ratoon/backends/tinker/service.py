@@ -203,8 +203,8 @@ def new_name() -> str:
 
 def download(service: TinkerService, trainer: Any, model: str, folder: Path) -> None:
     """Save the trainer's weights for a short while, and fetch them."""
-    rest, ttl = service.rest, DOWNLOAD_TTL_SECONDS
-    purpose = "hand over the adapter"
+    rest: Any = service.rest
+    purpose, ttl = "hand over the adapter", DOWNLOAD_TTL_SECONDS
     try:
         if hasattr(trainer, "save_weights_external"):
             path = service.call(

@@ -100,7 +100,8 @@ class Feed:
         elif self._drawn_at:
             cause = (
                 f"Its groups must add up to exactly {self.rows} rows (--batch-size times "
-                "--group-size), and by default it drops those whose scores all tie."
+                "--group-size), and by default it drops those whose scores all tie. "
+                "If it fails to send them, its log says so."
             )
         else:
             cause = "No environment has asked for a sample. Start one, or give --atropos-env."
