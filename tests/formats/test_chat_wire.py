@@ -1,12 +1,13 @@
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from ratoon.core.episodes import ToolCall
+from ratoon.core.task import Reply
 from ratoon.formats import chat_completions as wire
 from ratoon.formats.chat_requests import read_request, wire_messages
 
 CHOICES = [
-    wire.Choice.of("Let me see.", [ToolCall("f", {"x": "é"}), ToolCall("g", {})]),
-    wire.Choice.of("And so", cut_off=True),
+    wire.Choice.of(Reply("Let me see.", (ToolCall("f", {"x": "é"}), ToolCall("g", {})))),
+    wire.Choice.of(Reply("And so", cut_off=True, reasoning="Hm.")),
 ]
 
 

@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 from ratoon.cli.parsing import parse
 from ratoon.core.errors import ConfigError, DataError
 from ratoon.formats import Logged, calls_of, read_chats, read_preferences, read_trajectories
-from ratoon.tokens.tools import parse_tool_calls, without_tool_calls
 from tests.formats.samples import SCORED, TOOL_USE, episode, sample, step
 
 LOGGERS = Path(__file__).with_name("loggers")
@@ -84,26 +83,6 @@ def test_a_reader_gives_rows_or_names_the_file(tmp_path_factory, files, data):
             refusals.append(item)
 
     assert all(str(path) in str(error) for error in refusals)
-
-
-PIECES = [
-    "<tool_call>",
-    "</tool_call>",
-    '{"name":',
-    '"f"',
-    ',"arguments":',
-    "{}",
-    "[",
-    "}",
-    "1",
-    " ",
-]
-
-
-@given(st.lists(st.sampled_from(PIECES), max_size=12).map("".join))
-def test_any_reply_has_well_formed_tool_calls_or_none(text):
-    assert all(isinstance(call.name, str) for call in parse_tool_calls(text))
-    assert len(without_tool_calls(text)) <= len(text)
 
 
 WORDS = ["--lr", "--steps", "--stop", "--task", "--no-lora", "--chat-template-args", "--", "-", "="]

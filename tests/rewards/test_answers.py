@@ -6,6 +6,7 @@ import pytest
 from ratoon import rewards
 from ratoon.rewards import load_archetypes, reasoning_score, score_answer
 from ratoon.rewards.functions import Reward, score_reply
+from ratoon.tokens.reader import Framing, Reader
 from tests.rewards.players import REASONS
 
 LONG_REASONS = f"{REASONS} Nothing else on the board has changed."
@@ -114,7 +115,7 @@ def test_the_rules_are_reward_functions():
     reply = thought(WAIT, "It is cheap at 40 and I have been watching this for a while.") + " Bye."
     parts = score_answer(reply).parts
     functions = [Reward(name, getattr(rewards, f"{name}_reward")) for name in parts]
-    assert asyncio.run(score_reply(functions, [], reply, {})).parts == parts
+    assert asyncio.run(score_reply(functions, [], Reader(Framing()).read(reply), {})).parts == parts
     assert parts == {"action": 1, "format": 0.75, "reasoning": 0.5, "length": 0.6}
 
 

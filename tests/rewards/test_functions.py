@@ -5,13 +5,14 @@ import numpy as np
 import pytest
 
 from ratoon import Outcome, Reward, TaskError
+from ratoon.core.task import Reply
 from ratoon.rewards.functions import score_reply
 
 MESSAGES = [{"role": "user", "content": "2 + 2?"}]
 
 
 def score(*rewards):
-    return asyncio.run(score_reply(rewards, MESSAGES, "4", {"answers": ["4"]}))
+    return asyncio.run(score_reply(rewards, MESSAGES, Reply("4"), {"answers": ["4"]}))
 
 
 def giving(value, name="fixed", weight=1.0):

@@ -120,6 +120,24 @@ def test_a_forced_call_is_prompted_as_serve_prompts_it_and_continued_in_its_tags
     assert f"<tool_call>{call}</tool_call><|im_end|>" in TOKENIZER.decode(second.prompt)
 
 
+def test_reasoning_goes_out_and_comes_back_apart_and_a_broken_call_is_counted(play):
+    def agent(problem, client):
+        said = client.chat.completions.create(**ASK, tools=TOOLS).choices[0].message
+        assert (said.reasoning_content, said.content) == ("<tool_call>?", "Let me see.")
+        messages = [*QUESTION, said, *map(result_of, said.tool_calls)]
+        said = client.chat.completions.create(model="m", messages=messages, tools=TOOLS)
+        assert said.choices[0].message.content == CALL[:-3]
+
+    def script(request):
+        return CALL[:-3] if request.follow_up else f"<think> <tool_call>?</think>{CALL}"
+
+    (episode,), _ = play(agent, script, template=THINKING)
+
+    first, second = episode.turns
+    assert (episode.error, first.malformed_calls, second.malformed_calls) == (None, 0, 1)
+    assert second.prompt[: len(first.prompt + first.tokens)] == first.prompt + first.tokens
+
+
 def test_a_call_that_the_agent_has_changed_is_shown_as_it_was_changed(play):
     def agent(problem, client):
         said = client.chat.completions.create(**ASK, tools=TOOLS).choices[0].message

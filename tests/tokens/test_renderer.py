@@ -7,7 +7,7 @@ from ratoon.core.episodes import Chat
 from ratoon.core.errors import DataError, ModelError
 from ratoon.tokens import Renderer
 from ratoon.tokens.renderer import Exchange
-from tests.models import make_tokenizer
+from tests.models import CHATML, make_tokenizer
 from tests.tokens.templates import THINKING
 
 TOKENIZER = make_tokenizer()
@@ -167,4 +167,4 @@ def test_a_templates_own_refusal_reaches_the_user():
     strict = "{% if messages[0].role != 'user' %}{{ raise_exception('User first') }}{% endif %}"
 
     with pytest.raises(DataError, match="User first"):
-        Renderer(make_tokenizer(strict)).prompt([assistant("1")])
+        Renderer(make_tokenizer(strict + CHATML)).prompt([assistant("1")])

@@ -6,8 +6,9 @@ import pytest
 
 from ratoon.core.backend import Completion
 from ratoon.core.episodes import Chat, ToolCall
+from ratoon.core.task import Reply
 from ratoon.tokens import Renderer
-from ratoon.tokens.tools import parse_tool_calls
+from ratoon.tokens.reader import Framing, Reader
 from tests.models import CHATML, make_tokenizer
 from tests.tokens.templates import THINKING
 
@@ -53,7 +54,10 @@ def test_a_call_as_it_is_trained_is_read_back_as_that_call(template):
     renderer = Renderer(make_tokenizer(template))
     call, _ = renderer.turns(CHAT)
 
-    reply = renderer.reply(Completion(call.tokens, (), cut_off=False))
+    reply = renderer.reply(
+        Completion(call.tokens, (), cut_off=False),
+        prompt=renderer.prompt(CHAT.messages[:2], CHAT.tools),
+    )
 
     assert reply.tool_calls == (ToolCall(**CALL),)
 
@@ -75,8 +79,11 @@ def test_spelled_out_tools_join_the_system_message_or_become_one(start, opening)
         '<tool_call>{"name": "weather"}</tool_call>',
         '<tool_call>{"name": 1, "arguments": {}}</tool_call>',
         '<tool_call>{"name": "never closed", "arguments": {}}',
+        '<tool_call>{"name": "weather", "arguments": {"x": NaN}}</tool_call>',
         pytest.param(f"<tool_call>{'[' * 5000}</tool_call>", id="nested without end"),
     ],
 )
 def test_a_malformed_call_stays_text_and_spares_its_neighbours(malformed):
-    assert parse_tool_calls(WRITTEN + malformed + WRITTEN) == (ToolCall(**CALL),) * 2
+    reply = Reader(Framing()).read(WRITTEN + malformed + WRITTEN, [TOOL])
+
+    assert reply == Reply(malformed, (ToolCall(**CALL),) * 2, malformed_calls=1)

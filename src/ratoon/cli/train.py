@@ -123,7 +123,8 @@ def chat(
         if not message:
             print(end="\n" * (lines and not as_json))  # so that answers stay beside their lines
             continue
-        conversation.say(message, None if as_json else partial(print, end="", flush=True))
+        show = partial(print, end="", flush=True)
+        conversation.say(message, *(() if as_json else (show, partial(show, file=sys.stderr))))
         if (probability := conversation.probability) is not None:
             probabilities.append(probability)
         if not as_json:

@@ -10,7 +10,7 @@ from ratoon.core.episodes import Message
 from ratoon.core.errors import ConfigError
 from ratoon.core.seeds import derive_seed
 from ratoon.tokens.constraints import to_classify
-from ratoon.tokens.renderer import Exchange, TextStream
+from ratoon.tokens.renderer import Exchange, ReplyStream
 
 
 class Conversation:
@@ -38,28 +38,38 @@ class Conversation:
         self._last: Exchange | None = None
         self.messages: list[Message] = [{"role": "system", "content": system}] if system else []
 
-    def say(self, text: str, on_text: Callable[[str], None] | None = None) -> str:
-        """Send a message and return the reply, which ``on_text`` is given piece by piece."""
+    def say(
+        self,
+        text: str,
+        on_text: Callable[[str], None] | None = None,
+        on_reasoning: Callable[[str], None] | None = None,
+    ) -> str:
+        """Send a message and return the answer. The callbacks get the reply piece by piece."""
         config, renderer = self._model.config, self._model.renderer
         messages = [*self.messages, {"role": "user", "content": text}]
         labels = renderer.held_to(renderer.labels) if renderer.labels else None
         last = None if labels else self._last
         asked = to_classify(messages) if labels else messages
         prompt = renderer.prompt(asked, after=last, max_length=config.max_length)
-        stream = TextStream(renderer, config.stop)
+        stream = ReplyStream(renderer, prompt, config.stop)
+        is_reasoning = False
 
-        def show(piece: str) -> None:
-            if on_text and piece:
-                on_text(piece)
+        def show(reasoning: str, answer: str) -> None:
+            nonlocal is_reasoning
+            if on_reasoning and (reasoning or (is_reasoning and answer)):
+                on_reasoning(reasoning + "\n" * bool(answer))
+                is_reasoning = not answer
+            if on_text and answer:
+                on_text(answer)
 
         seed = derive_seed(config.seed, len(messages))
         request = Request(prompt.tokens, seed, labels, follow_up=last is not None)
         sampling = self._model.sampling(config.temperature)
         (completion,) = self._backend.sample(
-            [request], sampling, on_token=None if labels else lambda _, t: show(stream.add(t))
+            [request], sampling, on_token=None if labels else lambda _, t: show(*stream.add(t))
         )
-        reply = renderer.reply(completion, config.stop, labels)
-        show(reply.text[stream.sent :])
+        reply = renderer.reply(completion, config.stop, labels, prompt)
+        show(reply.reasoning[len(stream.sent.reasoning) :], reply.text[len(stream.sent.text) :])
         self._last = Exchange(prompt, completion, reply)
         self.probability = reply.probability if labels else None
         self.messages = [*messages, reply.message]

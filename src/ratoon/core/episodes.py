@@ -45,6 +45,13 @@ class ToolCall:
 
     name: str
     arguments: dict[str, Any]
+    id: str = field(default="", compare=False)
+    """The id that an endpoint gave it, if any."""
+
+    @property
+    def function(self) -> dict[str, Any]:
+        """The call as it stands under ``function`` in a message."""
+        return {"name": self.name, "arguments": self.arguments}
 
 
 def as_reward(value: object) -> float:
@@ -119,6 +126,9 @@ class Turn(Continuation):
     praise: float = 1.0
     blame: float = 1.0
     """``praise`` and ``blame`` are copied from the `RecordedCall`, for a logged turn."""
+    malformed_calls: int = 0
+    written: str = ""
+    """Both are copied from the `Reply`, for a sampled turn."""
 
     def example(self, weight: float, advantage: float) -> Example:
         """The turn to learn from, with the log-probabilities and constraint it was drawn with."""
@@ -167,6 +177,11 @@ class Episode:
     def cut_off(self) -> bool:
         """Whether any reply ran into the limit on its length."""
         return any(turn.cut_off for turn in self.turns)
+
+    @property
+    def malformed_calls(self) -> int:
+        """How many tool calls were malformed or cut off, and so stayed text."""
+        return sum(turn.malformed_calls for turn in self.turns)
 
     @property
     def reward(self) -> float | None:

@@ -1,6 +1,7 @@
 """Problems, how to play them, and the event loop that their episodes run on."""
 
 import asyncio
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Coroutine, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -27,19 +28,30 @@ class Reply:
     """What a policy said."""
 
     text: str
+    """Its answer, without reasoning or well-formed tool calls."""
     tool_calls: tuple[ToolCall, ...] = ()
-    """The well-formed ``<tool_call>`` blocks of the text."""
     cut_off: bool = False
     prompt_tokens: int = field(default=0, compare=False)
     completion_tokens: int = field(default=0, compare=False)
     """Both counts are 0 where they are not known."""
     probability: float | None = field(default=None, compare=False)
     """The model's probability of this reply among those allowed, or ``None`` if unknown."""
+    reasoning: str = ""
+    malformed_calls: int = 0
+    """How many calls were malformed or cut off. They stay in the text."""
+    written: str = field(default="", compare=False)
+    """All of it as the model wrote it. It may be empty if that is just the text."""
 
     @property
     def message(self) -> Message:
         """The reply, ready to append to the conversation."""
-        return {"role": "assistant", "content": self.text}
+        calls = [
+            {"type": "function", "function": copy.deepcopy(call.function)}
+            | ({"id": call.id} if call.id else {})
+            for call in self.tool_calls
+        ]
+        more = {"reasoning_content": self.reasoning, "tool_calls": calls}
+        return {"role": "assistant", "content": self.text} | {k: v for k, v in more.items() if v}
 
 
 class Policy(Protocol):

@@ -54,6 +54,7 @@ def figures(evaluation: Evaluation) -> dict[str, Any]:
         "failed": evaluation.failed,
         "failure_rate": evaluation.failure_rate,
         "valid_format": evaluation.valid_format,
+        "malformed_calls": evaluation.malformed_calls,
     }
 
 

@@ -142,6 +142,8 @@ class Evaluator:
             logger.warning(
                 "%d of %d got no score. The first, %s", evaluation.failed, len(trials), cause
             )
+        if count := evaluation.malformed_calls:
+            logger.warning("Tool calls that were malformed or cut off, and stayed text: %d.", count)
         played_here = isinstance(self.player, BasePlayer) and not self._recorded
         if played_here and not any(trial.messages for trial in trials):
             logger.warning("The task never asked the model. Is an await missing before policy()?")
@@ -202,6 +204,7 @@ class Evaluator:
             probability=episode.outcome.probability,
             valid=episode.outcome.valid,
             cut_off=episode.cut_off,
+            malformed_calls=episode.malformed_calls,
             messages=episode.messages,
             error=error,
             parts=episode.outcome.parts,

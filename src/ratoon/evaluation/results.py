@@ -43,6 +43,7 @@ class Trial:
     probability: float | None = None
     unrelated: bool = False
     """The value compares answers to different prompts, so verdicts ignore it."""
+    malformed_calls: int = 0
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,11 @@ class Evaluation:
     @property
     def failure_rate(self) -> float:
         return self.failed / len(self.trials)
+
+    @property
+    def malformed_calls(self) -> int:
+        """How many tool calls were malformed or cut off, and so stayed text."""
+        return sum(trial.malformed_calls for trial in self.trials)
 
     @property
     def by_rollout(self) -> dict[tuple[str, int], Trial]:

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel, TypeAdapter
 
-from ratoon.core.episodes import ToolCall
+from ratoon.core.task import Reply
 from ratoon.core.validation import validate
 from ratoon.formats.chat_requests import Json
 from ratoon.formats.json_text import to_json
@@ -25,15 +25,23 @@ class Choice:
     finish_reason: str | None = "stop"
     logprob: float | None = None
     """The log-probability of a classifier's label, which is sent as if it were one token."""
+    reasoning: str = ""
 
     @classmethod
-    def of(cls, content: str, calls: Sequence[ToolCall] = (), cut_off: bool = False) -> Self:
+    def of(cls, reply: Reply, parallel_calls: bool = True) -> Self:
         """A model's answer, whose calls are given ids."""
-        sent = tuple(
+        calls = tuple(
             _call(f"call_{uuid.uuid4().hex[:24]}", call.name, to_json(call.arguments))
-            for call in calls
+            for call in reply.tool_calls[: None if parallel_calls else 1]
         )
-        return cls(content, sent, "length" if cut_off else "tool_calls" if calls else "stop")
+        ending = "length" if reply.cut_off else "tool_calls" if calls else "stop"
+        return cls(reply.text, calls, ending, reasoning=reply.reasoning)
+
+    @property
+    def logged(self) -> Json:
+        """The fields that a logged call has beside the answer's text and tool calls."""
+        reasoning = {"reasoning": self.reasoning} if self.reasoning else {}
+        return {"finishReason": self.finish_reason, **reasoning}
 
     @property
     def logprobs(self) -> Json | None:
@@ -44,10 +52,12 @@ class Choice:
 
     @property
     def message(self) -> Json:
-        if not self.tool_calls:
-            return {"role": "assistant", "content": self.content}
-        calls = list(self.tool_calls)
-        return {"role": "assistant", "content": self.content or None, "tool_calls": calls}
+        said: Json = {"role": "assistant", "content": self.content}
+        if self.reasoning:
+            said["reasoning_content"] = self.reasoning
+        if self.tool_calls:
+            said |= {"content": self.content or None, "tool_calls": list(self.tool_calls)}
+        return said
 
 
 def completion_id() -> str:
@@ -88,9 +98,17 @@ def chunk(
     return head | {"object": "chat.completion.chunk", "choices": [choice]}
 
 
-def last_chunks(head: Json, index: int, choice: Choice, sent: int = 0) -> list[Json]:
-    """The chunks that finish a choice, of whose content ``sent`` characters are already sent."""
-    deltas: list[Json] = [{"content": rest}] if (rest := choice.content[sent:]) else []
+def text_deltas(reasoning: str, content: str) -> list[Json]:
+    """A delta for each of the two that is not empty."""
+    texts = {"reasoning_content": reasoning, "content": content}
+    return [{key: text} for key, text in texts.items() if text]
+
+
+def last_chunks(
+    head: Json, index: int, choice: Choice, sent: int = 0, reasoned: int = 0
+) -> list[Json]:
+    """The chunks that finish a choice, after so many characters of its content and reasoning."""
+    deltas = text_deltas(choice.reasoning[reasoned:], choice.content[sent:])
     deltas += [{"tool_calls": [{"index": at} | call]} for at, call in enumerate(choice.tool_calls)]
     pieces = [chunk(head, index, delta) for delta in deltas]
     return [*pieces, chunk(head, index, {}, choice.finish_reason, choice.logprobs)]
@@ -114,6 +132,13 @@ class _Call(BaseModel):
 class _Message(BaseModel):
     content: str | None = None
     tool_calls: list[_Call] | None = None
+    reasoning_content: Any = None
+    reasoning: Any = None
+
+    @property
+    def thought(self) -> str:
+        """The reasoning, which servers send under either name."""
+        return _first(t for t in (self.reasoning_content, self.reasoning) if isinstance(t, str))
 
 
 class _Piece(BaseModel):
@@ -157,7 +182,8 @@ def _joined(pieces: Sequence[_Piece]) -> Choice:
         for call in parts.values()
     )
     content = "".join(piece.said.content or "" for piece in pieces)
-    return Choice(content, calls, _first(piece.finish_reason for piece in pieces) or None)
+    ending = _first(piece.finish_reason for piece in pieces) or None
+    return Choice(content, calls, ending, reasoning="".join(p.said.thought for p in pieces))
 
 
 def _call(key: str, name: str, arguments: str) -> Json:

@@ -129,6 +129,7 @@ def _turns(message: Mapping[str, Any]) -> Iterator[Message]:
             role=_ROLES.get(role, role),
             content="".join(texts),
             name=as_text(message.get("name")),
+            reasoning_content=as_text(message.get("reasoning_content")),
             tool_calls=list(map(logged_tool_call, calls)),
             tool_call_id=as_text(first(message, "tool_call_id", "toolCallId")),
         )

@@ -16,6 +16,7 @@ ENDINGS = ("response.completed", "response.incomplete")
 _STATEFUL = ("previous_response_id", "conversation", "prompt", "background")
 _STATELESS = "needs a server that keeps responses. Send the whole conversation as input"
 _NO_CHAT_FORM = ("include", "truncation", "max_tool_calls", "stream_options", "context_management")
+_TEXT_TYPES = {"reasoning": "reasoning_text", "message": "output_text"}
 _CUT_OFF = {"length": "max_output_tokens", "content_filter": "content_filter"}
 
 
@@ -56,6 +57,7 @@ def to_chat(body: Mapping[str, Any]) -> Json:
 def _messages(instructions: object, given: object) -> list[Json]:
     messages: list[Json] = [{"role": "system", "content": instructions}] if instructions else []
     items = [{"role": "user", "content": given}] if isinstance(given, str) else given
+    reasoning = ""
     for at, item in enumerate(_list(items or [], "input")):
         field = f"input[{at}]"
         match _object(item, field).get("type") or "message":
@@ -71,14 +73,24 @@ def _messages(instructions: object, given: object) -> list[Json]:
                 result = {"role": "tool", "tool_call_id": item.get("call_id"), "content": content}
                 messages.append(result)
             case "reasoning":
-                pass  # Only the model that wrote it can read it.
+                reasoning += _reasoning(item)
+                continue
             case "message" | "item_reference":
                 raise NoChatFormError(f"has no role, and a reference {_STATELESS}", field=field)
             case other:
                 raise NoChatFormError(f"the type {other!r:.50} is not supported", field=field)
+        if reasoning and messages[-1]["role"] == "assistant":
+            messages[-1]["reasoning_content"] = reasoning
+        reasoning = ""
     if not messages:
         raise DataError("is needed", field="input")
     return messages
+
+
+def _reasoning(item: Mapping[str, Any]) -> str:
+    """An item's reasoning. A summary is not that, and only its author can read an encrypted one."""
+    parts = item["content"] if isinstance(item.get("content"), list) else []
+    return "".join(str(part.get("text") or "") for part in parts if isinstance(part, dict))
 
 
 def _content(content: object, field: str) -> str | list[Json]:
@@ -144,7 +156,8 @@ def read_response(response: object) -> Choice | None:
     )
     content = "".join(str(part.get("text") or part.get("refusal") or "") for part in parts)
     ending = "length" if fields.get("status") == "incomplete" else "tool_calls" if calls else "stop"
-    message = {"content": content, "tool_calls": calls}
+    reasoning = "".join(_reasoning(item) for item in items if item.get("type") == "reasoning")
+    message = {"content": content, "tool_calls": calls, "reasoning_content": reasoning}
     return read_choices([{"choices": [{"message": message, "finish_reason": ending}]}])[0]
 
 
@@ -158,9 +171,8 @@ class ResponseWriter:
         self._head |= {"object": "response", "created_at": int(time.time()), "error": None}
         self._chunks: list[Json] = []
         self._numbers = count()
-        self._message_id = f"msg_{uuid.uuid4().hex}"
-        self._place = {"item_id": self._message_id, "output_index": 0, "content_index": 0}
-        self._has_text = False
+        self._texts: dict[str, str] = {}
+        """The id of the reasoning and of the message, in the order in which they began."""
 
     def whole(self, completion: Json) -> Json:
         self._note(completion)
@@ -173,18 +185,21 @@ class ResponseWriter:
             begun = self._head | {"status": "in_progress", "output": []}
             yield self._event("created", response=begun)
             yield self._event("in_progress", response=begun)
-        if text := "".join(choice.content for choice in read_choices([chunk])):
-            yield from self._open_message()
-            yield self._event("output_text.delta", delta=text, logprobs=[], **self._place)
+        for choice in read_choices([chunk]):
+            for kind, text in (("reasoning", choice.reasoning), ("message", choice.content)):
+                if text:
+                    yield from self._open(kind)
+                    yield self._text_event(kind, "delta", delta=text)
 
     def last_events(self) -> Iterator[Json]:
+        if not (self._texts.get("message") or read_choices(self._chunks)[0].tool_calls):
+            yield from self._open("message")
         response = self._response()
         for index, item in enumerate(response["output"]):
-            if item["type"] == "message":
+            if (kind := item["type"]) in _TEXT_TYPES:
                 (part,) = item["content"]
-                yield from self._open_message()
-                yield self._event("output_text.done", text=part["text"], logprobs=[], **self._place)
-                yield self._event("content_part.done", part=part, **self._place)
+                yield self._text_event(kind, "done", text=part["text"])
+                yield self._event("content_part.done", part=part, **self._place(kind))
             else:
                 place, text = {"item_id": item["id"], "output_index": index}, item["arguments"]
                 begun = item | {"arguments": "", "status": "in_progress"}
@@ -199,15 +214,26 @@ class ResponseWriter:
         self._chunks.append(chunk)
         self._head |= {k: chunk[k] for k in ("id", "model", "system_fingerprint") if chunk.get(k)}
 
-    def _open_message(self) -> Iterator[Json]:
-        if not self._has_text:
-            self._has_text = True
-            yield self._event("output_item.added", item=self._message(), output_index=0)
-            yield self._event("content_part.added", part=_text_part(""), **self._place)
+    def _open(self, kind: str) -> Iterator[Json]:
+        if kind not in self._texts:
+            item = self._item(kind)
+            yield self._event("output_item.added", item=item, output_index=len(self._texts) - 1)
+            yield self._event("content_part.added", part=_text_part(kind, ""), **self._place(kind))
 
-    def _message(self, *content: Json, status: str = "in_progress") -> Json:
-        heading = {"type": "message", "id": self._message_id, "role": "assistant"}
-        return heading | {"status": status, "content": list(content)}
+    def _item(self, kind: str, *content: Json, status: str = "in_progress") -> Json:
+        prefix, own = (
+            ("msg", {"role": "assistant"}) if kind == "message" else ("rs", {"summary": []})
+        )
+        key = self._texts.setdefault(kind, f"{prefix}_{uuid.uuid4().hex}")
+        return {"type": kind, "id": key, **own, "status": status, "content": list(content)}
+
+    def _place(self, kind: str) -> Json:
+        index = [*self._texts].index(kind)
+        return {"item_id": self._texts[kind], "output_index": index, "content_index": 0}
+
+    def _text_event(self, kind: str, step: str, **text: str) -> Json:
+        own: Json = {"logprobs": []} if kind == "message" else {}
+        return self._event(f"{_TEXT_TYPES[kind]}.{step}", **text, **own, **self._place(kind))
 
     def _response(self) -> Json:
         choice = read_choices(self._chunks)[0]
@@ -218,8 +244,12 @@ class ResponseWriter:
             | {"status": status, **call["function"]}
             for call in choice.tool_calls
         ]
-        if choice.content or not output:
-            output.insert(0, self._message(_text_part(choice.content), status=status))
+        texts = {"reasoning": choice.reasoning, "message": choice.content}
+        kinds = [kind for kind, text in texts.items() if text or (kind == "message" and not output)]
+        output[:0] = [
+            self._item(kind, _text_part(kind, texts[kind]), status=status)
+            for kind in dict.fromkeys([*self._texts, *kinds])
+        ]
         used = [chunk["usage"] for chunk in self._chunks if isinstance(chunk.get("usage"), dict)]
         return self._head | {
             "status": status,
@@ -232,8 +262,9 @@ class ResponseWriter:
         return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
 
 
-def _text_part(text: str) -> Json:
-    return {"type": "output_text", "text": text, "annotations": []}
+def _text_part(kind: str, text: str) -> Json:
+    part: Json = {"type": _TEXT_TYPES[kind], "text": text}
+    return part | {"annotations": []} if kind == "message" else part
 
 
 def _usage(used: Json) -> Json:

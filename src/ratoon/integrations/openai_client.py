@@ -105,7 +105,7 @@ class _Exchange:
         choice = self._choice()
         if not choice or (self._is_streamed and not choice.finish_reason):
             raise DataError("the response ended before the answer did")
-        extra = {"upstreamId": self._parts[-1].get("id"), "finishReason": choice.finish_reason}
+        extra = {"upstreamId": self._parts[-1].get("id"), **choice.logged}
         return replace(
             call, reply=choice.content, tool_calls=choice.tool_calls, extra={**call.extra, **extra}
         )

@@ -8,6 +8,7 @@ from itertools import pairwise
 from typing import Any
 
 from ratoon.core.episodes import Message, Outcome
+from ratoon.core.messages import with_reasoning
 from ratoon.core.replies import ParsedReply, parse_reply
 from ratoon.rewards.archetypes import Archetype, load_archetypes
 
@@ -112,19 +113,25 @@ def action_reward(messages: list[Message], reply: str, row: dict[str, Any]) -> f
     return score_answer(reply).parts["action"]
 
 
-def format_reward(messages: list[Message], reply: str, row: dict[str, Any]) -> float:
+def format_reward(
+    messages: list[Message], reply: str, row: dict[str, Any], reasoning: str = ""
+) -> float:
     """A quarter each for a known dialect, a valid action, given reasons and no stray text."""
-    return score_answer(reply).parts["format"]
+    return score_answer(with_reasoning(reasoning, reply)).parts["format"]
 
 
-def reasoning_reward(messages: list[Message], reply: str, row: dict[str, Any]) -> float:
+def reasoning_reward(
+    messages: list[Message], reply: str, row: dict[str, Any], reasoning: str = ""
+) -> float:
     """The `reasoning_score` of the think block, or else of the reasons beside the action."""
-    return score_answer(reply).parts["reasoning"]
+    return score_answer(with_reasoning(reasoning, reply)).parts["reasoning"]
 
 
-def length_reward(messages: list[Message], reply: str, row: dict[str, Any]) -> float:
+def length_reward(
+    messages: list[Message], reply: str, row: dict[str, Any], reasoning: str = ""
+) -> float:
     """1 for 100 characters of reasons or more, in at most 1,200 characters a decision."""
-    return score_answer(reply).parts["length"]
+    return score_answer(with_reasoning(reasoning, reply)).parts["length"]
 
 
 def format_score(parsed: ParsedReply) -> float:

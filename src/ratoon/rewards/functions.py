@@ -9,10 +9,15 @@ from typing import Any
 
 from ratoon.core.episodes import Episode, Message, Outcome, as_reward
 from ratoon.core.errors import TaskError, describe
+from ratoon.core.messages import answer_of
+from ratoon.core.task import Reply
 from ratoon.rewards import trl
 
 RewardFunction = Callable[..., Any]
-"""``(messages, reply, row)`` to a score or ``None``, or one of TRL's. It may be async."""
+"""``(messages, reply, row)`` to a score or ``None``, or one of TRL's. It may be async.
+
+``reply`` has no reasoning. A function that wants it takes a parameter named ``reasoning``.
+"""
 
 
 @dataclass(frozen=True)
@@ -25,7 +30,7 @@ class Reward:
 
 
 async def score_reply(
-    rewards: Sequence[Reward], messages: Sequence[Message], reply: str, row: Mapping[str, Any]
+    rewards: Sequence[Reward], messages: Sequence[Message], reply: Reply, row: Mapping[str, Any]
 ) -> Outcome:
     """The weighted sum of the rewards, each of which gets its own copy of the arguments.
 
@@ -34,15 +39,26 @@ async def score_reply(
     Raises:
         TaskError: A function raised, or returned something other than a number or ``None``.
     """
-    parts = {}
+    parts, answer = {}, answer_of(reply.message)
     for reward in rewards:
         with _blaming(reward):
-            value = reward.function(copy.deepcopy([*messages]), reply, copy.deepcopy({**row}))
+            wants = wants_reasoning(reward.function)
+            value = reward.function(
+                copy.deepcopy([*messages]),
+                answer,
+                copy.deepcopy({**row}),
+                **({"reasoning": reply.reasoning} if wants else {}),
+            )
             if inspect.isawaitable(value):
                 value = await value
             if value is not None:
                 parts[reward.name] = as_reward(value)
     return Outcome(_total(rewards, parts) if len(parts) == len(rewards) else None, parts)
+
+
+def wants_reasoning(function: RewardFunction) -> bool:
+    """Whether a parameter after ``(messages, reply, row)`` is named ``reasoning``."""
+    return "reasoning" in [*inspect.signature(function).parameters][3:]
 
 
 class Rewards:

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ratoon.core.episodes import Message
+from ratoon.core.messages import split_reasoning
 from ratoon.core.trajectories import Action, Call, Step, Trajectory
 from ratoon.rewards.outcomes import pays_for_acting
 
@@ -178,8 +179,9 @@ class Ballot:
         Raises:
             ValueError: It does not give each candidate exactly one valid score.
         """
+        _, answer = split_reasoning(reply)
         try:
-            pairs = json.loads(re.findall(r"\{[^{}]*\}", reply)[-1], object_pairs_hook=list)
+            pairs = json.loads(re.findall(r"\{[^{}]*\}", answer)[-1], object_pairs_hook=list)
         except (IndexError, ValueError, RecursionError):
             raise ValueError("its reply held no JSON object of scores") from None
         if len(pairs) != len(self._ids):

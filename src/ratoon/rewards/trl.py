@@ -59,12 +59,14 @@ def arguments(row: Mapping[str, Any], episodes: Sequence[Episode], size: int) ->
     """What TRL would pass for a group's answers to a row, in a training set of ``size`` rows."""
     from transformers import TrainerState  # which takes seconds
 
-    replies = [episode.messages[-1] for episode in episodes]
+    # TRL's functions look for the reasoning's tags themselves, so they get the text as written.
+    texts = [e.turns[-1].written or e.messages[-1]["content"] for e in episodes]
+    replies = [e.messages[-1] | {"content": text} for e, text in zip(episodes, texts, strict=True)]
     is_text = row.get("is_text")
     columns = dict.fromkeys(row.get("columns", ())) | {"tools": [*row["tools"]]} | row["fields"]
     columns["prompts"] = row["messages"][-1]["content"] if is_text else [*row["messages"]]
     given = {name: [copy.deepcopy(value) for _ in episodes] for name, value in columns.items()}
-    given["completions"] = [reply["content"] if is_text else [{**reply}] for reply in replies]
+    given["completions"] = texts if is_text else [[reply] for reply in copy.deepcopy(replies)]
     if all(episode.turns[-1].tokens for episode in episodes):  # an endpoint gives none
         given["completion_ids"] = [[*episode.turns[-1].tokens] for episode in episodes]
 

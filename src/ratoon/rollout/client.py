@@ -15,14 +15,11 @@ from typing import Any, TypeVar, overload
 import httpx
 from openai import AsyncOpenAI, OpenAI
 
-from ratoon.core.episodes import Message
 from ratoon.core.errors import DataError, ModelError, ServiceError, TaskError
 from ratoon.core.task import Policy, Reply
 from ratoon.formats import chat_completions as wire
 from ratoon.formats.chat_requests import ChatRequest, Json, read_request
-from ratoon.formats.json_text import to_json
 from ratoon.rollout.policy import ForcedCall
-from ratoon.tokens.tools import without_tool_calls
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +44,6 @@ class PolicyEndpoint:
         self.failure: ModelError | ServiceError | None = None
         self._policy = policy
         self._ids = (f"call{number:05}" for number in count(1))
-        self._sampled: dict[str, Message] = {}
 
     async def answer(self, http: httpx.Request) -> httpx.Response:
         if (http.method, http.url.path) != ("POST", "/v1/chat/completions"):
@@ -80,12 +76,9 @@ class PolicyEndpoint:
         return _stream(head, choices, used if counted else None)
 
     async def _ask(self, request: ChatRequest, tool_choice: object) -> Reply:
-        # A tool call that returns unedited in the history gets back its sampled text, so that
-        # its tokens are kept. The template would space and order its JSON differently.
-        messages = [self._sampled.get(_identity(message), message) for message in request.messages]
         schema = request.reply_schema
         return await self._policy(
-            messages,
+            request.messages,
             request.tools,
             schema=ForcedCall(schema, tool_choice) if schema and request.must_call else schema,
             stop=request.stop or (),
@@ -93,22 +86,10 @@ class PolicyEndpoint:
         )
 
     def _choice(self, reply: Reply, request: ChatRequest) -> wire.Choice:
-        content, calls = reply.text, reply.tool_calls[:0]
-        if request.tools:
-            content = without_tool_calls(reply.text)
-            calls = reply.tool_calls[: None if request.parallel_tool_calls else 1]
-        choice = wire.Choice.of(content, calls, reply.cut_off)
+        choice = wire.Choice.of(reply, request.parallel_tool_calls)
         # Random ids would make a run's prompts differ from one time to the next.
         named = tuple(call | {"id": next(self._ids)} for call in choice.tool_calls)
-        choice = replace(choice, tool_calls=named)
-        if calls and calls == reply.tool_calls and reply.completion_tokens:
-            (returned,) = read_request({"messages": [choice.message]}).messages
-            self._sampled[_identity(returned)] = reply.message
-        return choice
-
-
-def _identity(message: Message) -> str:
-    return to_json([message["content"], message.get("tool_calls")])
+        return replace(choice, tool_calls=named)
 
 
 def _stream(head: Json, choices: list[wire.Choice], used: Json | None) -> httpx.Response:

@@ -3,6 +3,7 @@
 import copy
 from bisect import bisect_left
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import replace
 from itertools import count
 from typing import Any, Protocol
 
@@ -11,15 +12,14 @@ from ratoon.core.episodes import Message, Tool, Turn
 from ratoon.core.seeds import derive_seed
 from ratoon.core.task import Policy, Reply
 from ratoon.tokens import Renderer
-from ratoon.tokens.renderer import Exchange
-from ratoon.tokens.tools import CALL_START, parse_tool_calls
+from ratoon.tokens.renderer import Exchange, Must
 
-_Transcript = list[tuple[object, object]]
-"""The role and the content of each message."""
+_Transcript = list[tuple[object, object, object]]
+"""The role, the content and the calls of each message."""
 
 
 class ForcedCall(dict[str, Any]):
-    """A schema that forces the reply to be a tool call, wrapped in ``<tool_call>`` tags."""
+    """A schema that forces the reply to be a tool call, which the model writes in its own syntax."""
 
     def __init__(self, schema: Mapping[str, Any], tool_choice: object) -> None:
         super().__init__(schema)
@@ -71,19 +71,22 @@ class RecordingPolicy:
     ) -> Reply:
         check_call(messages, schema, labels, stop, max_tokens)
         messages = copy.deepcopy(messages)
-        opening = CALL_START if isinstance(schema, ForcedCall) else ""  # as `serve` prompts it
-        after = self._continued(messages)
-        prompt = self._renderer.prompt(messages, tools, after, opening, self._max_length)
-        held = self._renderer.held_to(self._renderer.labels or labels) if labels else None
-        constraint = held if schema is None else self._renderer.schemas.constraint(schema)
+        renderer, after = self._renderer, self._continued(messages)
+        must: Must = (
+            "" if schema is None else "call" if isinstance(schema, ForcedCall) else "answer"
+        )
+        prompt = renderer.prompt(messages, tools, after, must, self._max_length)
+        held = renderer.held_to(renderer.labels or labels) if labels else None
+        constraint = held if schema is None else renderer.constraint(schema, must)
         completion = await self._complete(
             Request(prompt.tokens, next(self._seeds), constraint, follow_up=bool(self.turns))
         )
         completion = self._shortened(completion, () if constraint else stop, max_tokens)
-        drawn = self._renderer.reply(completion, () if constraint else (*self._stop, *stop), held)
-        text = opening + drawn.text + ("</tool_call>" if opening and not drawn.cut_off else "")
-        counts = len(prompt.tokens), len(completion.tokens)
-        reply = Reply(text, parse_tool_calls(text), drawn.cut_off, *counts, drawn.probability)
+        reply = replace(
+            renderer.reply(completion, () if constraint else (*self._stop, *stop), held, prompt),
+            prompt_tokens=len(prompt.tokens),
+            completion_tokens=len(completion.tokens),
+        )
         self.turns.append(
             Turn(
                 prompt.tokens,
@@ -91,10 +94,12 @@ class RecordingPolicy:
                 completion.logprobs,
                 completion.cut_off,
                 allowed=completion.allowed,
+                malformed_calls=reply.malformed_calls,
+                written=reply.written,
             )
         )
         self.messages, self.tools = (*messages, reply.message), tuple(tools)
-        self._exchanges.append((_transcript(self.messages), Exchange(prompt, completion, drawn)))
+        self._exchanges.append((_transcript(self.messages), Exchange(prompt, completion, reply)))
         return reply
 
     def _continued(self, messages: Sequence[Message]) -> Exchange | None:
@@ -120,7 +125,10 @@ class RecordingPolicy:
 
 
 def _transcript(messages: Sequence[Message]) -> _Transcript:
-    return [(message.get("role"), message.get("content")) for message in messages]
+    return [
+        (m.get("role"), m.get("content"), [c.get("function") for c in m.get("tool_calls") or ()])
+        for m in messages
+    ]
 
 
 def check_call(

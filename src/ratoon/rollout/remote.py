@@ -7,7 +7,7 @@ import textwrap
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
 from typing import Any
@@ -18,6 +18,7 @@ import openai
 from ratoon.core.backend import Sampling
 from ratoon.core.episodes import Episode, Message, Problem, Tool, Turn
 from ratoon.core.errors import ModelError, ServiceError
+from ratoon.core.messages import split_reasoning, with_reasoning
 from ratoon.core.seeds import derive_seed
 from ratoon.core.servers import OPENAI_URL
 from ratoon.core.task import EventLoop, Reply, Task
@@ -27,7 +28,7 @@ from ratoon.formats.json_text import to_json
 from ratoon.rollout.player import BasePlayer
 from ratoon.rollout.policy import ForcedCall, check_call
 from ratoon.services.openai_server import OpenAiServer, status_of
-from ratoon.tokens.tools import parse_tool_calls
+from ratoon.tokens.reader import Framing, Reader
 
 MAX_UNANSWERED = 16
 """Requests in a row that get no answer at all, after which the server is taken to be gone."""
@@ -41,6 +42,8 @@ _FATAL_PARAMETERS = ("model", "temperature", "top_p", "seed")
 
 _SEEDS = 2**31
 """Every server takes a seed below this."""
+
+_READER = Reader(Framing())
 
 
 class _NoCompletionError(ModelError):
@@ -162,7 +165,7 @@ class RemotePlayer(BasePlayer):
 
 
 class _RemotePolicy:
-    """An `EpisodePolicy`. The task sees tool calls in the text, as it does from a local model."""
+    """An `EpisodePolicy`. The task gets the same replies as from a local model."""
 
     def __init__(self, ask: Ask, sampling: Sampling, seed: int) -> None:
         self.turns: list[Turn] = []
@@ -171,8 +174,6 @@ class _RemotePolicy:
         self._ask = ask
         self._sampling = sampling
         self._seeds = (derive_seed(seed, call) % _SEEDS for call in count())
-        self._with_calls: dict[str, Choice] = {}
-        """The replies that called tools, keyed by their text."""
 
     async def __call__(
         self,
@@ -187,7 +188,7 @@ class _RemotePolicy:
         check_call(messages, schema, labels, stop, max_tokens)
         messages, sampling = copy.deepcopy(messages), self._sampling
         request: dict[str, Any] = {
-            "messages": self._as_sent(messages),
+            "messages": _as_sent(messages),
             "max_tokens": min(sampling.max_tokens, max_tokens or sampling.max_tokens),
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
@@ -206,29 +207,56 @@ class _RemotePolicy:
         elif stops := [*sampling.stop, *stop]:
             request["stop"] = stops
 
-        choice = await self._ask(request)
-        text = "\n".join(filter(None, [choice.content, *map(_spelled, choice.tool_calls)]))
-        if choice.tool_calls:
-            self._with_calls[text] = choice
-        reply = Reply(text, parse_tool_calls(text), choice.finish_reason == "length")
-        self.turns.append(Turn((), (), cut_off=reply.cut_off))
+        reply = _read(await self._ask(request), tools, is_free=schema is None)
+        self.turns.append(
+            Turn(
+                (),
+                (),
+                cut_off=reply.cut_off,
+                malformed_calls=reply.malformed_calls,
+                written=reply.written,
+            )
+        )
         self.messages, self.tools = (*messages, reply.message), tuple(tools)
         return reply
 
-    def _as_sent(self, messages: Sequence[Message]) -> list[Message]:
-        """The messages in OpenAI's format, where a tool result needs the id of its call."""
-        sent: list[Message] = []
-        ids: list[str] = []
-        for message, following in zip(messages, [*messages[1:], {}], strict=True):
-            if message["role"] == "assistant" and following.get("role") == "tool":
-                own = self._with_calls.get(message.get("content") or "")
-                sent += wire_messages([own.message if own else message])
-                ids = [call["id"] for call in sent[-1].get("tool_calls", ())]
-            elif message["role"] == "tool" and ids:
-                sent.append({"tool_call_id": ids.pop(0)} | message)
-            else:
-                sent += wire_messages([message])
-        return sent
+
+def _read(choice: Choice, tools: Sequence[Tool], is_free: bool) -> Reply:
+    """An endpoint's answer. A server may have left the reasoning or the calls in the text."""
+    reasoning, text = split_reasoning(choice.content) if is_free else ("", choice.content)
+    reasoning = choice.reasoning or reasoning
+    spelled = list(map(_spelled, choice.tool_calls))
+    text = "\n".join(filter(None, [text, *spelled]))
+    reply = _READER.read(text, tools) if is_free or choice.tool_calls else Reply(text)
+    calls = reply.tool_calls
+    if len(calls) == len(choice.tool_calls):
+        calls = tuple(
+            replace(c, id=sent["id"]) for c, sent in zip(calls, choice.tool_calls, strict=True)
+        )
+    return replace(
+        reply,
+        tool_calls=calls,
+        cut_off=choice.finish_reason == "length",
+        reasoning=reasoning,
+        written=with_reasoning(
+            choice.reasoning, "\n".join(filter(None, [choice.content, *spelled]))
+        ),
+    )
+
+
+def _as_sent(messages: Sequence[Message]) -> list[Message]:
+    """The messages in OpenAI's format, where a tool result needs the id of its call."""
+    sent: list[Message] = []
+    ids: list[str] = []
+    for message in wire_messages(messages):
+        if calls := message.get("tool_calls"):
+            sent.append(message | {"content": message.get("content") or None})
+            ids = [call["id"] for call in calls]
+        elif message["role"] == "tool" and ids:
+            sent.append({"tool_call_id": ids.pop(0)} | message)
+        else:
+            sent.append(message)
+    return sent
 
 
 def _spelled(call: Mapping[str, Any]) -> str:

@@ -82,7 +82,7 @@ class Call:
                 arm=arm if self.user or index == 0 else None,
                 version=version if isinstance(version, int) else BASE,
                 user=self.user,
-                extra=extra | {"finishReason": choice.finish_reason},
+                extra=extra | choice.logged,
                 **self.labels,
             )
             for index, choice in enumerate(choices)

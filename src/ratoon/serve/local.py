@@ -1,15 +1,16 @@
 """Serving a model in this process, with adapters loaded and unloaded as it runs."""
 
 import asyncio
+import logging
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import count
 from pathlib import Path
 
 from ratoon.backends.model import ModelSetup
 from ratoon.backends.torch.hardware import release_memory
-from ratoon.core.backend import Completion, Constraint, Request, Sampling, Tokens
+from ratoon.core.backend import Completion, Constraint, Request, Sampling
 from ratoon.core.errors import DataError, ModelError, TaskError
 from ratoon.core.files import read_text
 from ratoon.core.seeds import derive_seed
@@ -22,8 +23,9 @@ from ratoon.serve.scheduler import Scheduler, Ticket
 from ratoon.serve.settings import ServeConfig
 from ratoon.tokens import Renderer
 from ratoon.tokens.constraints import Labels, to_classify
-from ratoon.tokens.renderer import TextStream, TooLongError
-from ratoon.tokens.tools import CALL_START, read_call, without_tool_calls
+from ratoon.tokens.renderer import Must, Prompt, ReplyStream, TooLongError
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -31,17 +33,13 @@ class _Job:
     """A request in tokens."""
 
     asked: ChatRequest
-    prompt: Tokens
+    prompt: Prompt
     sampling: Sampling
     constraint: Constraint | None
 
     @property
     def labels(self) -> Labels | None:
         return self.constraint if isinstance(self.constraint, Labels) else None
-
-    @property
-    def may_call(self) -> bool:
-        return bool(self.asked.tools)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -56,6 +54,8 @@ class LocalModel:
     max_length: int
     seeds: Iterator[int]
     """Seeds for requests that have none."""
+    malformed: Iterator[int] = field(default_factory=lambda: count(1))
+    """Counts the replies with a malformed tool call."""
 
     async def complete(self, body: Json) -> Json:
         job = await asyncio.to_thread(self._prepare, body)
@@ -73,12 +73,14 @@ class LocalModel:
         with self._submitted(job) as tickets:
             for index, ticket in enumerate(tickets):
                 yield wire.chunk(head, index, {"role": "assistant", "content": ""})
-                text = TextStream(self.renderer, job.sampling.stop, job.may_call)
+                reply = ReplyStream(self.renderer, job.prompt, job.sampling.stop)
                 async for token in ticket:
-                    if not (job.asked.must_call or job.labels) and (piece := text.add(token)):
-                        yield wire.chunk(head, index, {"content": piece})
+                    if not (job.asked.must_call or job.labels):
+                        for delta in wire.text_deltas(*reply.add(token)):
+                            yield wire.chunk(head, index, delta)
                 choice = self._choice(job, ticket.completion)
-                for chunk in wire.last_chunks(head, index, choice, text.sent):
+                sent = len(reply.sent.text), len(reply.sent.reasoning)
+                for chunk in wire.last_chunks(head, index, choice, *sent):
                     yield chunk
         if (body.get("stream_options") or {}).get("include_usage"):
             yield wire.usage_chunk(head, _usage(job, tickets))
@@ -86,9 +88,9 @@ class LocalModel:
     def _prepare(self, body: Json) -> _Job:
         asked = _read_classifier_request(body) if self.renderer.labels else read_request(body)
         defaults, limit = self.defaults, self.max_length
-        opening = CALL_START if asked.must_call else ""
+        must: Must = "call" if asked.must_call else "answer" if asked.reply_schema else ""
         try:
-            prompt = self.renderer.prompt(asked.messages, asked.tools, None, opening, limit).tokens
+            prompt = self.renderer.prompt(asked.messages, asked.tools, None, must, limit)
         except TooLongError:
             message = (
                 f"This model's maximum context length is {limit} tokens, and the messages leave "
@@ -99,24 +101,24 @@ class LocalModel:
         stop = defaults.stop if asked.stop is None else asked.stop
         sampling = replace(
             defaults,
-            max_tokens=min(asked.max_tokens or defaults.max_tokens, limit - len(prompt)),
+            max_tokens=min(asked.max_tokens or defaults.max_tokens, limit - len(prompt.tokens)),
             # Below this, dividing the logits by it overflows, and the draw is certain anyway.
             temperature=0.0 if temperature < 1e-5 or asked.top_p == 0 else temperature,
             top_p=asked.top_p or defaults.top_p,
             stop=() if asked.reply_schema else stop,
         )
-        return _Job(asked, prompt, sampling, self._constraint(asked))
+        return _Job(asked, prompt, sampling, self._constraint(asked, must))
 
-    def _constraint(self, asked: ChatRequest) -> Constraint | None:
+    def _constraint(self, asked: ChatRequest, must: Must) -> Constraint | None:
         if self.renderer.labels:
             return self.renderer.held_to(self.renderer.labels)
         if asked.reply_schema is None:
             return None
         try:
-            return self.renderer.schemas.constraint(asked.reply_schema)
+            return self.renderer.constraint(asked.reply_schema, must)
         except (ModelError, TaskError) as error:
-            field = "tools" if asked.must_call else "response_format"
-            raise DataError(str(error), field=field) from None
+            name = "tools" if asked.must_call else "response_format"
+            raise DataError(str(error), field=name) from None
 
     @contextmanager
     def _submitted(self, job: _Job) -> Iterator[list[Ticket]]:
@@ -125,21 +127,23 @@ class LocalModel:
         tickets: list[Ticket] = []
         with ExitStack() as stack:
             for index in range(job.asked.n):
-                request = Request(job.prompt, derive_seed(seed, index), job.constraint)
+                request = Request(job.prompt.tokens, derive_seed(seed, index), job.constraint)
                 tickets.append(self.scheduler.submit(request, job.sampling, self.version))
                 stack.callback(tickets[-1].cancel)
             yield tickets
 
     def _choice(self, job: _Job, completion: Completion) -> Choice:
-        reply = self.renderer.reply(completion, job.sampling.stop, job.labels)
+        reply = self.renderer.reply(completion, job.sampling.stop, job.labels, job.prompt)
         if job.labels and not reply.cut_off:
             return Choice(reply.text, logprob=sum(completion.logprobs))
-        if job.asked.must_call and (call := read_call(reply.text)):
-            return Choice.of("", [call])
-        if not job.may_call:
-            return Choice.of(reply.text, cut_off=reply.cut_off)
-        calls = reply.tool_calls if job.asked.parallel_tool_calls else reply.tool_calls[:1]
-        return Choice.of(without_tool_calls(reply.text), calls, reply.cut_off)
+        if reply.malformed_calls:
+            logger.warning(
+                "A tool call was %s, and was sent as text. Such replies of %s so far: %d.",
+                "cut off" if reply.cut_off else "malformed",
+                self.version,
+                next(self.malformed),
+            )
+        return Choice.of(reply, job.asked.parallel_tool_calls)
 
     def _heading(self) -> Json:
         return wire.heading(self.name) | {"system_fingerprint": self.version}
@@ -149,13 +153,13 @@ def _read_classifier_request(body: Json) -> ChatRequest:
     """Read a request to a classifier, which always answers greedily and with ``logprobs``."""
     asked = read_request(body | {"logprobs": None})
     if asked.reply_schema:
-        field = "tool_choice" if asked.must_call else "response_format"
-        raise DataError("cannot be met, since this model answers with a label", field=field)
+        name = "tool_choice" if asked.must_call else "response_format"
+        raise DataError("cannot be met, since this model answers with a label", field=name)
     return ChatRequest(messages=tuple(to_classify(asked.messages)), temperature=0, n=asked.n)
 
 
 def _usage(job: _Job, tickets: list[Ticket]) -> Json:
-    return wire.usage(len(job.prompt), sum(len(ticket.completion.tokens) for ticket in tickets))
+    return wire.usage(len(job.prompt.tokens), sum(len(t.completion.tokens) for t in tickets))
 
 
 class Weights:

@@ -19,7 +19,7 @@ from ratoon.core.episodes import (
 )
 from ratoon.core.errors import ConfigError, DataError, TaskError
 from ratoon.core.seeds import fingerprint
-from ratoon.core.task import Policy, Score, Split, Task
+from ratoon.core.task import Policy, Reply, Score, Split, Task
 from ratoon.formats import read_chats, read_preferences
 from ratoon.formats.rows import NAMES, ChatRow, PreferenceRow
 from ratoon.rewards.functions import Reward, Rewards, score_reply
@@ -57,7 +57,7 @@ class ChatTask(Task):
     async def play(self, problem: Problem, policy: Policy) -> Outcome:
         row = problem.row
         reply = await policy(row["messages"], row["tools"])
-        return await score_reply(self._rewards.own, row["messages"], reply.text, row["fields"])
+        return await score_reply(self._rewards.own, row["messages"], reply, row["fields"])
 
     async def score_group(self, problem: Problem, episodes: Sequence[Episode]) -> Sequence[Score]:
         return await self._rewards.score_group(problem.row, episodes, len(self._splits["train"]))
@@ -73,7 +73,7 @@ async def try_rewards(rewards: Sequence[Reward], problem: Problem) -> None:
     reply = {"role": "assistant", "content": TRIAL_REPLY}
     trial = Episode((Turn((), tuple(range(6))),), (*row["messages"], reply))
     try:
-        await score_reply(both.own, row["messages"], TRIAL_REPLY, row["fields"])
+        await score_reply(both.own, row["messages"], Reply(TRIAL_REPLY), row["fields"])
         await both.score_group(row, [trial, trial], 1)
     except TaskError as error:
         form = " As in TRL, a prompt of plain text has strings as its completions."

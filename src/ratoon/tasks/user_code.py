@@ -8,6 +8,7 @@ import sys
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -15,7 +16,7 @@ from typing import Any
 from ratoon.config.plugins import TASKS
 from ratoon.core.errors import ConfigError, describe
 from ratoon.core.seeds import derive_seed, fingerprint
-from ratoon.rewards.functions import Reward
+from ratoon.rewards.functions import Reward, wants_reasoning
 from ratoon.rewards.trl import is_trl
 
 TASK_CHOICES = f"{', '.join(TASKS)} or file.py:name"
@@ -93,8 +94,10 @@ class UserCode:
         for text in texts:
             reward = self._reward(text)
             if not (callable(reward.function) and is_trl(reward.function)):
-                own = ["messages", "reply", "row"]
-                check_arguments(reward.function, text, own, " or (completions, **kwargs)")
+                own, function = ["messages", "reply", "row"], reward.function
+                if callable(function) and wants_reasoning(function):
+                    function = partial(function, reasoning="")
+                check_arguments(function, text, own, " or (completions, **kwargs)")
             if any(other.name == reward.name for other in rewards):
                 raise ConfigError(f"Two rewards are called {reward.name}; each needs its own name.")
             rewards.append(reward)

@@ -1,4 +1,4 @@
-"""JSON schemas and a classifier's labels as constraints on the next token."""
+"""JSON schemas, tool calls and a classifier's labels as constraints on the next token."""
 
 import json
 from array import array
@@ -13,6 +13,9 @@ from llguidance import LLMatcher, LLTokenizer
 from ratoon.core.backend import Allowed, Constraint, Tokens
 from ratoon.core.episodes import Message
 from ratoon.core.errors import DataError, TaskError
+from ratoon.tokens.calls import CallSyntax
+from ratoon.tokens.grammars import CallGrammar
+from ratoon.tokens.values import Schema
 
 FEW = 256
 """If more tokens than this are allowed, as in a free string, `canonical` does not filter them."""
@@ -110,19 +113,42 @@ class Schemas:
         """
         if not isinstance(schema, Mapping):
             raise _unusable(f'it must be a dict, like {{"type": "integer"}}, not {schema!r:.60}')
+        return self._following(lambda: _json_grammar(schema))
+
+    def call(
+        self, syntax: CallSyntax, tools: Mapping[str, Schema], added: Mapping[str, int]
+    ) -> Constraint:
+        """Allows a call of one of these tools, given the schema of each one's arguments.
+
+        Of a call that is one JSON object, it allows only that object and not its tags.
+        """
+        if ("start", "call") not in syntax.joints:
+            special = {k: v for k, v in added.items() if self._vocabulary.is_special_token(v)}
+            return self._following(lambda: CallGrammar(syntax, special).text(tools))
+        options = [
+            {
+                "type": "object",
+                "properties": {"name": {"const": name}, syntax.arguments_key: arguments},
+                "required": ["name", syntax.arguments_key],
+                "additionalProperties": False,
+            }
+            for name, arguments in tools.items()
+        ]
+        return self.constraint({"anyOf": options})
+
+    def _following(self, grammar: Callable[[], str]) -> Constraint:
         try:
-            constraint = partial(self._allowed, json.dumps(dict(schema), allow_nan=False))
+            constraint = partial(self._allowed, grammar())
             constraint(())  # so that a bad schema fails its own episode, and not a whole batch
-        except (TypeError, ValueError, RecursionError) as error:
+        except (AttributeError, TypeError, ValueError, RecursionError) as error:
             raise _unusable(str(error)) from error
         return constraint
 
-    def _compile(self, schema: str) -> LLMatcher:
-        grammar = LLMatcher.grammar_from_json_schema(schema, {"whitespace_flexible": False})
+    def _compile(self, grammar: str) -> LLMatcher:
         return LLMatcher(self._vocabulary, grammar, log_level=0)
 
-    def _compute_allowed(self, schema: str, tokens: Tokens) -> Allowed:
-        here = self._matcher(schema).deep_copy()
+    def _compute_allowed(self, grammar: str, tokens: Tokens) -> Allowed:
+        here = self._matcher(grammar).deep_copy()
         here.consume_tokens(list(tokens))
 
         def after(more: Tokens) -> Allowed:
@@ -142,8 +168,13 @@ class Schemas:
 
         taken: tuple[bytes, ...] = ()
         if tokens:
-            taken = passed_over(tokens[-1], self._allowed(schema, tokens[:-1]), self._vocabulary)
+            taken = passed_over(tokens[-1], self._allowed(grammar, tokens[:-1]), self._vocabulary)
         return canonical(after, taken, self._vocabulary)
+
+
+def _json_grammar(schema: Schema) -> str:
+    text = json.dumps(dict(schema), allow_nan=False)
+    return LLMatcher.grammar_from_json_schema(text, {"whitespace_flexible": False})
 
 
 @lru_cache(256)

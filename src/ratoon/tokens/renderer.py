@@ -3,17 +3,17 @@
 import logging
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from jinja2 import TemplateError, TemplateSyntaxError
 from llguidance.hf import from_tokenizer
 from transformers import PreTrainedTokenizerBase
 
-from ratoon.core.backend import Completion, Tokens
+from ratoon.core.backend import Completion, Constraint, Tokens
 from ratoon.core.episodes import Chat, Message, Tool, Turn, is_imitated
 from ratoon.core.errors import DataError, ModelError
 from ratoon.core.task import Reply
@@ -27,13 +27,12 @@ from ratoon.tokens.files import (
     write_rendering,
 )
 from ratoon.tokens.quoting import Quoting
-from ratoon.tokens.tools import CALL_START, parse_tool_calls, spell_out_tools
+from ratoon.tokens.template import ANSWERED, ASKED, Template
 
 logger = logging.getLogger(__name__)
 
-_MARK = "RatoonMark"
-_ASKED = {"role": "user", "content": "?"}
-_ANSWERED = {"role": "assistant", "content": _MARK}
+Must = Literal["", "answer", "call"]
+"""What a constraint holds a reply to. Such a reply has no reasoning."""
 
 _SLICE = 16_384
 """A very long prompt is tokenized this many characters at a time, to reject it early."""
@@ -50,6 +49,11 @@ class Prompt:
     text: str
     """With the marks of `Quoting`, if a message spells a control token."""
     tokens: Tokens
+    chat: Chat
+    """What it was made from, with the same marks."""
+    must: Must = ""
+    lead: str = ""
+    """The end of the text, where it begins the reply for a constraint."""
 
 
 @dataclass(frozen=True)
@@ -88,15 +92,19 @@ class Renderer:
         self._template_args = dict(template_args or {})
         self._end_tokens, self._own_tokenizer = end_tokens, False
         self.template = tokenizer.chat_template
-        template = str(self.template)
-        self._knows_tools = "tool_calls" in template
-        self._knows_reasoning = "reasoning_content" in template
         for name in self._template_args:
-            if name not in template:
+            if name not in str(self.template):
                 logger.warning("The chat template has no argument %r, so it has no effect.", name)
-        self._quoting = Quoting(tokenizer, self._apply([_ASKED, _ANSWERED]))
+        stated = [token for token in (tokenizer.eos_token_id, *end_tokens) if token is not None]
+        texts = {self.decode([token]): token for token in stated}
+        self._template = Template(tokenizer, self._template_args, [*filter(None, texts)])
+        self._ends: dict[str, Any] = {
+            end: texts.get(end, tokenizer.convert_tokens_to_ids(end)) for end in self._template.ends
+        }
+        self.stop_tokens: Tokens = tuple(dict.fromkeys([*self._ends.values(), *stated]))
+        self._quoting = Quoting(tokenizer, self._template.render(Chat((ASKED, ANSWERED)), False))
         self._encode = self._quoting.encode
-        self.stop_tokens = tuple(dict.fromkeys([*self._find_stop_tokens(), *end_tokens]))
+        self._plain = self.prompt([ASKED])
 
     @classmethod
     def load(
@@ -143,10 +151,24 @@ class Renderer:
             name = tokenizer.name_or_path
             raise ModelError(f"The tokenizer of {name} cannot follow a schema: {error}") from error
 
+    def constraint(self, schema: Mapping[str, Any], must: Must) -> Constraint:
+        """Holds a reply to a JSON schema, after a prompt with the same ``must``.
+
+        A call is written in the model's own syntax. Its schema is ``anyOf`` some objects, each
+        with a constant ``name`` and its ``arguments``.
+        """
+        if must != "call":
+            return self.schemas.constraint(schema)
+        calls = [option["properties"] for option in schema["anyOf"]]
+        tools = {call["name"]["const"]: call["arguments"] for call in calls}
+        syntax = self._template.reader.calls
+        assert syntax, "a prompt with tools was refused"
+        return self.schemas.call(syntax, tools, self._tokenizer.get_added_vocab())
+
     def held_to(self, labels: Sequence[str]) -> Labels:
         """A constraint that allows only these labels as the reply."""
         if (key := tuple(labels)) not in self._held:
-            chats = (Chat((_ASKED, {"role": "assistant", "content": label})) for label in key)
+            chats = (Chat((ASKED, {"role": "assistant", "content": label})) for label in key)
             spellings = (self.turn(chat).tokens for chat in chats)
             self._held[key] = Labels(dict(zip(spellings, key, strict=True)))
         return self._held[key]
@@ -156,10 +178,10 @@ class Renderer:
         messages: Sequence[Message],
         tools: Sequence[Tool] = (),
         after: Exchange | None = None,
-        opening: str = "",
+        must: Must = "",
         max_length: float = math.inf,
     ) -> Prompt:
-        """Render a conversation for the assistant to go on with, after the reply's ``opening``.
+        """Render a conversation for the assistant to go on with.
 
         If it continues ``after``, the tokens are appended to those that were really sampled,
         because encoding their text again can give others. Where the template rewrites earlier
@@ -168,26 +190,48 @@ class Renderer:
         Raises:
             TooLongError: It leaves no room for an answer within ``max_length`` tokens.
         """
-        text = self._render(messages, tools, generation=True) + opening
+        chat = self._quoted(messages, tools)
+        text = self._template.render(chat)
+        lead = self._template.lead(chat, text, must == "call") if must else ""
+        lead += self._around_call(must)[0]
         if not self._is_far_beyond(text, max_length):
-            tokens = self._continued(text, after) if after else self._encode(text)
+            tokens = self._continued(text + lead, after) if after else self._encode(text + lead)
             if len(tokens) < max_length:
-                return Prompt(text, tokens)
+                return Prompt(text + lead, tokens, chat, must, lead)
         raise TooLongError(
             f"the prompt leaves no room for an answer within {max_length} tokens "
             "(--max-length, or the model's context)"
         )
 
     def reply(
-        self, completion: Completion, stop: Sequence[str] = (), labels: Labels | None = None
+        self,
+        completion: Completion,
+        stop: Sequence[str] = (),
+        labels: Labels | None = None,
+        prompt: Prompt | None = None,
     ) -> Reply:
-        """Decode a completion without its end token or stop string, or as one of ``labels``."""
+        """Read a completion without its end token or stop string, or as one of ``labels``.
+
+        Calls are read only if the ``prompt`` that it follows has tools.
+        """
         tokens, probability = completion.tokens, math.exp(sum(completion.logprobs))
         if labels and (label := labels.read(tokens)):
             return Reply(label, probability=probability)
+        prompt = prompt or self._plain
         text = self.decode(tokens[:-1] if tokens[-1] in self.stop_tokens else tokens)
         text = text[: min((text.index(end) for end in stop if end in text), default=None)]
-        return Reply(text, parse_tool_calls(text), completion.cut_off, probability=probability)
+        text += "" if completion.cut_off else self._around_call(prompt.must)[1]
+        reply = self.read(text, prompt)
+        if prompt.must == "call" and not reply.tool_calls:
+            reply = replace(reply, malformed_calls=1)
+        return replace(reply, cut_off=completion.cut_off, probability=probability)
+
+    def read(self, text: str, prompt: Prompt, whole: bool = True) -> Reply:
+        """Read the text that follows a prompt, or with ``whole`` off what is certain so far."""
+        if prompt.must == "answer":
+            return Reply(text)
+        text = self._template.opening(prompt.text.removesuffix(prompt.lead)) + prompt.lead + text
+        return replace(self._template.reader.read(text, prompt.chat.tools, whole), written=text)
 
     def turns(self, chat: Chat) -> list[Turn]:
         """Each turn of a chat that is imitated, in the context that the model would have had."""
@@ -200,18 +244,13 @@ class Renderer:
     def turn(self, chat: Chat) -> Turn:
         """The reply that a chat ends in, with its end token and no role header."""
         prompt = self.prompt(chat.messages[:-1], chat.tools)
-        text = self._render(chat.messages, chat.tools, generation=False)
-        if not text.startswith(prompt.text):
-            raise DataError(
-                "the chat template does not write this reply after the prompt that it would "
-                "give for it. If the reply has reasoning, check --chat-template-args.",
-                field=f"messages[{len(chat.messages) - 1}]",
-            )
-        whole, start = self._encode(text), len(prompt.tokens)
-        aligned = whole[:start] == prompt.tokens
-        tokens = whole[start:] if aligned else self._encode(text.removeprefix(prompt.text))
-        ends = [at + 1 for at, token in enumerate(tokens) if token in self.stop_tokens]
-        return Turn(prompt.tokens, tokens[: ends[-1]] if ends else tokens + self.stop_tokens[:1])
+        try:
+            text, end = self._written(prompt, chat.messages[-1])
+        except DataError as error:
+            raise DataError(error.problem, field=f"messages[{len(chat.messages) - 1}]") from None
+        whole, start = self._encode(prompt.text + text), len(prompt.tokens)
+        tokens = whole[start:] if whole[:start] == prompt.tokens else self._encode(text)
+        return Turn(prompt.tokens, tokens + ((self._ends[end],) if end else self.stop_tokens[:1]))
 
     def decode(self, tokens: Sequence[int]) -> str:
         """The exact text of these tokens."""
@@ -224,90 +263,73 @@ class Renderer:
         return any(count > 2 * max_length for count in counts)  # a cut may add a few tokens
 
     def _continued(self, text: str, after: Exchange) -> Tokens:
-        if not text.startswith(after.prompt.text + self._quoting.quote(after.reply.text, True)):
-            return self._encode(text)
-        rest, kept = text.removeprefix(after.prompt.text), after.completion.tokens
-        while not rest.startswith(spelled := self._as_history(kept)):
-            kept = kept[:-1]  # a stop string or end token that the template does not repeat
-        return after.prompt.tokens + kept + self._encode(rest[len(spelled) :])
+        prompt, kept, reply = after.prompt, after.completion.tokens, after.reply
+        is_plain = reply.written in ("", reply.text)
+        if is_plain and text.startswith(prompt.text + self._quoting.quote(reply.text, True)):
+            rest = text.removeprefix(prompt.text)
+            while not rest.startswith(spelled := self._as_history(kept)):
+                kept = kept[:-1]  # a stop string or end token that the template does not repeat
+            return prompt.tokens + kept + self._encode(rest[len(spelled) :])
+        # The template has its own spacing, and its own order of a call's keys.
+        if kept[-1] in self.stop_tokens:
+            with suppress(DataError):
+                stem = prompt.text.removesuffix(prompt.lead)
+                if text.startswith(said := stem + self._written(prompt, reply.message)[0]):
+                    rest = self._around_call(prompt.must)[1] + text.removeprefix(said)
+                    return prompt.tokens + kept[:-1] + self._encode(rest)
+        return self._encode(text)
+
+    def _written(self, prompt: Prompt, reply: Message) -> tuple[str, str]:
+        messages = (*prompt.chat.messages, self._quoting.quote(reply, True))
+        stem = prompt.text.removesuffix(prompt.lead)
+        return self._template.write(Chat(messages, prompt.chat.tools), stem)
+
+    def _around_call(self, must: Must) -> tuple[str, str]:
+        """The tags of a forced call that is one JSON object. Only the object is sampled."""
+        syntax = self._template.reader.calls
+        if must == "call" and syntax and ("start", "call") in syntax.joints:
+            return syntax.joints["start", "call"][0], syntax.joints["call", "end"][0]
+        return "", ""
 
     def _as_history(self, tokens: Tokens) -> str:
         """Sampled tokens as text in a later prompt: control tokens are escaped, but for the end."""
         end = len(tokens) - any(token in self.stop_tokens for token in tokens[-1:])
         return f"{self._quoting.quote(self.decode(tokens[:end]), True)}{self.decode(tokens[end:])}"
 
-    def _render(self, messages: Sequence[Message], tools: Sequence[Tool], generation: bool) -> str:
+    def _quoted(self, messages: Sequence[Message], tools: Sequence[Tool]) -> Chat:
         quote = self._quoting.quote
-        quoted = [quote(message, message.get("role") == "assistant") for message in messages]
-        return self._apply(quoted, quote(list(tools)), generation)
-
-    def _apply(
-        self, messages: Sequence[Message], tools: Sequence[Tool] = (), generation: bool = False
-    ) -> str:
-        if not self._knows_tools:
-            messages, tools = spell_out_tools(messages, tools), ()
-        if not self._knows_reasoning:
-            messages = [_spell_out_reasoning(message) for message in messages]
-        try:
-            text = self._tokenizer.apply_chat_template(
-                list(messages),
-                tools=[*tools] or None,
-                add_generation_prompt=generation,
-                tokenize=False,
-                **self._template_args,
-            )
-        except TemplateSyntaxError as error:
-            raise ModelError(f"Line {error.lineno} of the chat template: {error}") from None
-        except (TemplateError, TypeError) as error:
-            raise DataError(f"the chat template refuses this conversation: {error}") from error
-        return str(text)
-
-    def _find_stop_tokens(self) -> Tokens:
-        """The special token that the template closes a reply with, and the tokenizer's own."""
-        closing = self._encode(self._apply([_ASKED, _ANSWERED]).partition(_MARK)[2])
-        added = self._tokenizer.added_tokens_decoder
-        stops = [token for token in closing if token in added and added[token].special][:1]
-        if self._tokenizer.eos_token_id is not None:
-            stops.append(self._tokenizer.eos_token_id)
-        return tuple(stops)
+        quoted = (quote(message, message.get("role") == "assistant") for message in messages)
+        return Chat(tuple(quoted), tuple(quote(list(tools))))
 
 
-def _spell_out_reasoning(message: Message) -> Message:
-    """Keep recorded reasoning that the template would drop unseen."""
-    if reasoning := message.get("reasoning_content"):
-        return message | {"content": f"<think>{reasoning}</think>{message['content']}"}
-    return message
-
-
-class TextStream:
-    """Decodes a streamed reply, holding back text that may begin a stop string or a tool call.
+class ReplyStream:
+    """Reads a streamed reply, holding back what may begin a stop string, a tag or a tool call.
 
     Args:
         renderer: The model's.
+        prompt: What the reply follows.
         stop: Texts that end the reply, and are no part of it.
-        calls: Whether tool calls will be cut from the text, with the space before them.
 
     Attributes:
-        sent: How many characters it has given out. The rest is known when the reply is whole.
+        sent: The text and reasoning given out so far. The rest is known when the reply is whole.
     """
 
-    def __init__(self, renderer: Renderer, stop: Sequence[str] = (), calls: bool = False) -> None:
-        self.sent = 0
-        self._renderer = renderer
-        self._marks = (*stop, CALL_START) if calls else stop
-        self._calls = calls
+    def __init__(self, renderer: Renderer, prompt: Prompt, stop: Sequence[str] = ()) -> None:
+        self.sent = Reply("")
+        self._renderer, self._prompt, self._stop = renderer, prompt, stop
         self._tokens: list[int] = []
 
-    def add(self, token: int) -> str:
-        """Add a token, and return the text that is now safe to send, which may be empty."""
+    def add(self, token: int) -> tuple[str, str]:
+        """Add a token, and return the reasoning and the text that are now safe to send, if any."""
         if token not in self._renderer.stop_tokens:
             self._tokens.append(token)
         # The first bytes of a character decode to this.
         text = self._renderer.decode(tuple(self._tokens)).rstrip("\N{REPLACEMENT CHARACTER}")
-        text = text[: min((_start(text, mark) for mark in self._marks), default=None)]
-        piece = (text.rstrip() if self._calls else text)[self.sent :]
-        self.sent += len(piece)
-        return piece
+        text = text[: min((_start(text, mark) for mark in self._stop), default=None)]
+        sent, now = self.sent, self._renderer.read(text, self._prompt, whole=False)
+        reasoning, text = now.reasoning[len(sent.reasoning) :], now.text[len(sent.text) :]
+        self.sent = Reply(sent.text + text, reasoning=sent.reasoning + reasoning)
+        return reasoning, text
 
 
 def _start(text: str, mark: str) -> int:

@@ -48,6 +48,7 @@ def rollout_metrics(groups: Sequence[Credited]) -> Metrics:
     parts = [episode.outcome.parts for episode in episodes]
     names = sorted({name for part in parts for name in part})
     ages = [each.group.staleness for each in groups if each.group.staleness is not None]
+    malformed = sum(episode.malformed_calls for episode in episodes)
     return {
         **({"staleness": max(ages)} if ages else {}),
         "avg_score": _mean(episode.reward for episode in episodes),
@@ -56,6 +57,7 @@ def rollout_metrics(groups: Sequence[Credited]) -> Metrics:
         "entropy": _mean(-value for turn in turns for value in _unforced(turn, turn.logprobs)),
         "tied_share": _mean(not each.has_signal for each in groups if _is_comparable(each.group)),
         "cut_off_share": _mean(turn.cut_off for turn in turns),
+        **({"malformed_calls": malformed} if malformed or any(e.tools for e in episodes) else {}),
         "unscored_share": _mean(episode.reward is None for episode in episodes),
         "answer_tokens": _mean(len(turn.tokens) for turn in turns),
     }
@@ -159,6 +161,12 @@ def diagnose(lines: Sequence[Mapping[str, Any]], *, finished: bool = False) -> d
         troubles["cut off"] = (
             f"{fmean(cut_off):.0%} of the answers are cut off before they end, so the reward "
             "sees unfinished text. Raise --max-tokens, or ask for shorter answers."
+        )
+    if (malformed := recent("malformed_calls")) and min(malformed) > 0:
+        troubles["malformed calls"] = (
+            f"{fmean(malformed):.3g} tool calls a step are malformed or cut off, and reach the "
+            "task as text. rollouts.jsonl shows them. Raise --max-tokens, or begin with supervised "
+            "training."
         )
     if (unscored := recent("unscored_share")) and min(unscored) > 0.5:
         troubles["unscored"] = (

@@ -11,6 +11,7 @@ from ratoon.config.settings import Count, Mark, Positive
 from ratoon.core.actions import Decision
 from ratoon.core.episodes import Message, Outcome, Problem
 from ratoon.core.errors import ConfigError, ServiceError
+from ratoon.core.messages import with_reasoning
 from ratoon.core.observations import Observation
 from ratoon.core.replies import parse_reply
 from ratoon.core.task import Policy, Split, Task
@@ -49,7 +50,8 @@ class _Member:
         self.wealth.append(_wealth(seen))
         self.prompt = next_prompt(self.moves, seen)
         schema = reply_schema(seen) if constrain else None
-        return (await self.policy(self.prompt, schema=schema)).text
+        reply = await self.policy(self.prompt, schema=schema)
+        return with_reasoning(reply.reasoning, reply.text)
 
     def outcome(self, stake_limit: float) -> Outcome:
         profit = self.wealth[-1] - self.wealth[0]

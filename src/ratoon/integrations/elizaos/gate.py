@@ -7,6 +7,7 @@ from hashlib import sha256
 
 from ratoon.core.episodes import ToolCall
 from ratoon.core.errors import ModelError
+from ratoon.core.task import Reply
 from ratoon.formats.chat_completions import Choice
 from ratoon.formats.chat_requests import ChatRequest, Json
 from ratoon.formats.json_text import to_json
@@ -107,4 +108,4 @@ def _quiet_call(parameters: Json, action: str) -> Choice:
         name: (schema.get("enum") or [_EMPTY.get(str(schema.get("type")))])[0]
         for name, schema in parameters.items()
     }
-    return Choice.of("", [ToolCall(TOOL, arguments | {"shouldRespond": action})])
+    return Choice.of(Reply("", (ToolCall(TOOL, arguments | {"shouldRespond": action}),)))

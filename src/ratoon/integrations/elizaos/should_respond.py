@@ -18,6 +18,7 @@ from ratoon.config.settings import Mark
 from ratoon.core.episodes import Chat, Message, Outcome, Problem
 from ratoon.core.errors import DataError
 from ratoon.core.files import read_text
+from ratoon.core.messages import split_reasoning
 from ratoon.core.task import Policy, Split, Task
 from ratoon.core.validation import encodable, validate
 from ratoon.formats import calls_of, read_chats, read_records, read_trajectories
@@ -107,13 +108,15 @@ _GENERATED_SHARE = 0.25
 
 def read_action(reply: str) -> str:
     """The first action of an XML or TOON reply in upper case, known or not, or ``NONE``."""
-    found = _ACTION.search(reply) or _TOON_ACTION.search(reply)
+    _, answer = split_reasoning(reply)
+    found = _ACTION.search(answer) or _TOON_ACTION.search(answer)
     action = (found and found[1].strip().upper()) or NO_ACTION
     return "RESPOND" if action == "REPLY" else action  # ElizaOS 2 takes either
 
 
 def score_decision(reply: str, label: str) -> Outcome:
     """Score a reply. A word outside the vocabulary is unparsable, and is reported as written."""
+    _, reply = split_reasoning(reply)
     action = read_action(reply)
     if action not in ACTIONS:
         decision = UNPARSABLE

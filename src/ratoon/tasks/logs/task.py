@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from ratoon.core.episodes import Episode, Outcome, Problem
 from ratoon.core.errors import DataError
+from ratoon.core.messages import answer_of
 from ratoon.core.task import Metric, Policy, Score, Split, Task
 from ratoon.rewards.functions import Reward, Rewards, score_reply
 from ratoon.rewards.scorer import Scorer
@@ -83,7 +84,7 @@ class LogsTask(Task):
     async def play(self, problem: Problem, policy: Policy) -> Outcome:
         row = problem.row
         reply = await policy(row["messages"], row["tools"])
-        return await score_reply(self._rewards.own, row["messages"], reply.text, row["fields"])
+        return await score_reply(self._rewards.own, row["messages"], reply, row["fields"])
 
     async def score_group(self, problem: Problem, episodes: Sequence[Episode]) -> Sequence[Score]:
         if self._rewards.all:
@@ -91,7 +92,7 @@ class LogsTask(Task):
             return await self._rewards.score_group(problem.row, episodes, size)
         if self.metric != "mean reward":
             return await super().score_group(problem, episodes)
-        answers = [episode.messages[-1]["content"] for episode in episodes]
+        answers = [answer_of(episode.messages[-1]) for episode in episodes]
         return await self.scorer.score_answers(problem.row["messages"], answers)
 
     async def check(self) -> None:

@@ -12,6 +12,7 @@ from ratoon.backends.settings import ModelConfig
 from ratoon.config.settings import Count, Repeatable
 from ratoon.core.episodes import Problem
 from ratoon.core.errors import ConfigError, TaskError
+from ratoon.core.messages import with_reasoning
 from ratoon.core.progress import Progress
 from ratoon.core.seeds import derive_seed
 from ratoon.core.task import EventLoop, Policy, Split
@@ -94,7 +95,8 @@ def load_agent(name: str, config: SimulateConfig, loop: EventLoop) -> Agent:
         for group in groups:
             if error := group.episodes[0].error:
                 raise TaskError(f"{name} cannot play {group.problem.id}: {error}")
-        return [group.episodes[0].messages[-1]["content"] for group in groups]
+        said = [group.episodes[0].messages[-1] for group in groups]
+        return [with_reasoning(m.get("reasoning_content", ""), m["content"]) for m in said]
 
     return Agent(str(setup.config.adapter or setup.config.model), reply)
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from ratoon.core.episodes import Chat, Episode, Outcome, Problem
 from ratoon.core.errors import ConfigError
+from ratoon.core.messages import with_reasoning
 from ratoon.core.seeds import derive_seed
 from ratoon.core.task import Policy, Split, Task
 from ratoon.core.trajectories import Trajectory
@@ -157,7 +158,8 @@ class TradingTask(Task):
         while not seat.world.finished:
             seat.look()
             schema = reply_schema(seat.seen) if self._constrain else None
-            seat.answer((await policy(seat.prompt, schema=schema)).text)
+            reply = await policy(seat.prompt, schema=schema)
+            seat.answer(with_reasoning(reply.reasoning, reply.text))
             seat.world.tick()
             seat.settle()
 
