@@ -113,7 +113,7 @@ def test_a_task_that_never_asks_the_endpoint_is_warned_of(loop, caplog):
 
 
 def test_a_tool_call_reaches_the_task_and_its_result_goes_back_with_its_id(loop):
-    call = {"id": "c7", "type": "function", "function": {"name": "add", "arguments": '{"x": 2}'}}
+    call = {"id": "c7", "type": "function", "function": {"name": "add", "arguments": '{"x":2}'}}
 
     async def adding(problem, policy):
         reply = await policy(user("Add"), [TOOL])

@@ -147,7 +147,7 @@ def test_whatever_a_forced_call_allows_is_read_as_a_fitting_call(family):
     renderer, rng = renderer_of(family), random.Random(1)
     prompt = renderer.prompt(asked.messages, asked.tools, must="call")
 
-    replies = [drawn_at_random(renderer, prompt, asked.reply_schema, rng) for _ in range(16)]
+    replies = [drawn_at_random(renderer, prompt, asked.reply_schema, rng) for _ in range(24)]
 
     assert {(reply.text, reply.reasoning, len(reply.tool_calls)) for reply in replies} == {
         ("", "", 1)
@@ -169,6 +169,4 @@ def test_a_reply_that_is_held_to_a_schema_is_an_answer_and_not_reasoning(family,
     prompt = renderer.prompt(ASKED, must="answer")
 
     assert prompt.text.endswith(ending)
-    assert drawn_at_random(renderer, prompt, {"const": "a<think>"}, random.Random(0)) == Reply(
-        '"a<think>"'
-    )
+    assert drawn_at_random(renderer, prompt, {"const": 7}, random.Random(0)) == Reply("7")

@@ -3,6 +3,7 @@
 import json
 import math
 import random
+import re
 
 import pytest
 import transformers
@@ -135,7 +136,7 @@ def test_a_schema_is_compiled_once_and_only_the_latest_are_kept(tokenizer, monke
     for value in [1, 1, 2, 1, 3, 4, 1]:
         constraint({"const": value})
 
-    assert [json.loads(text)["const"] for _, text in compiled] == [1, 2, 3, 4, 1]
+    assert [re.findall(r'"const": ?(\d)', text) for _, text in compiled] == [[n] for n in "12341"]
 
 
 def nested(depth):

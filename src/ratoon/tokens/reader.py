@@ -59,7 +59,7 @@ class Reader:
         if not whole:
             begun = self._unfinished[bool(tools)].search(text, max(len(text) - _LONGEST_MARK, 0))
             text = text[: begun.start() if begun else None]
-        said, thoughts, at, malformed = "", [], 0, 0
+        said, thoughts, at, broken = "", [], 0, []
         calls: list[ToolCall] = []
         while mark := self._marks[bool(tools)].search(text, at):
             said, at = said + text[at : mark.start()], mark.end()
@@ -74,7 +74,8 @@ class Reader:
                 # A call that nothing marks must be the whole reply, or it may be only an example.
                 is_late = self.calls.is_bare and bool(said.strip() or calls)
                 if is_late or not found:
-                    said, malformed = said + mark[0], malformed + bool(found or not is_late)
+                    said += mark[0]
+                    broken += [mark[0]] if found or not is_late else []
                     continue
                 calls, at = calls + found, stop
             if not said.strip():
@@ -85,4 +86,5 @@ class Reader:
         elif calls or not (whole or (said.strip() and not tools)):
             said = said.rstrip()
         reasoning = "\n\n".join(filter(None, thoughts))
+        malformed = broken.count(broken[0]) if broken else 0  # one call may hold several signals
         return Reply(said, tuple(calls), reasoning=reasoning, malformed_calls=malformed)

@@ -18,7 +18,7 @@ from ratoon.core.errors import DataError, ModelError
 from ratoon.core.messages import END_THINK, THINK, split_reasoning, tagged_calls
 from ratoon.core.task import Reply
 from ratoon.tokens import tools as tooling
-from ratoon.tokens.calls import ANY, NAME, SAMPLES, TAG, CallSyntax, pattern_of
+from ratoon.tokens.calls import ANY, NAME, SAMPLES, TAG, CallSyntax, after_space, pattern_of
 from ratoon.tokens.reader import Framing, Reader
 
 _QUESTION, _ANSWER, _THOUGHT, _RESULT = "RatoonAsked", "RatoonSaid", "RatoonThought", "RatoonResult"
@@ -30,6 +30,7 @@ _SYSTEM = (
 )
 _RETURNED = {"role": "tool", "content": _RESULT}
 _CALLED = Reply("", SAMPLES[0]).message
+_AWKWARD = Reply("", (ToolCall(NAME, {"text": "a <b> & c\nd"}),), reasoning=_THOUGHT)
 _BARE_TOOL = {"type": "function", "function": {"name": "RatoonTool"}}
 _TOOLS = (tooling.described(_BARE_TOOL),)
 
@@ -38,6 +39,7 @@ _KNOWN_FRAMINGS = (
     Framing(f"{THINK}\n", f"\n{END_THINK}\n\n"),
     Framing("<|channel>thought\n", "\n<channel|>"),
     Framing("[THINK]", "[/THINK]"),
+    Framing("<|START_THINKING|>", "<|END_THINKING|>"),
 )
 """For templates that name the end of reasoning, but write none in a finished turn."""
 
@@ -47,7 +49,7 @@ _ALSO_CALLS = {
         for channel in ("commentary", "analysis")
         for kind in ("", f" {ANY}", f" <|constrain|>{ANY}")
     ],
-    "<|python_tag|>": [f'<|python_tag|>{{"name": "{NAME}0", "parameters": {{}}}}'],
+    ">ipython<": [f'<|python_tag|>{{"name": "{NAME}0", "parameters": {{}}}}'],
 }
 _ALSO_FILLERS = {
     "<|channel|>commentary": [
@@ -269,8 +271,13 @@ class Template:
                 header = plain.removeprefix(prompt).partition(_ANSWER)[0]
                 between = after.removesuffix(header)
                 self._in_messages = bool(header.strip() and between.strip()) and between != after
-                fillers = (between, header) if self._in_messages else ()
-                framing = Framing(before, between if self._in_messages else after, fillers)
+                if self._in_messages:
+                    framing = Framing(before, between, (between, header))
+                else:
+                    tag = TAG.search(after)
+                    framing = Framing(
+                        before, after[: after_space(after, tag.end()) if tag else None]
+                    )
                 break
         else:
             self._reasoning_key = next((k for k in _REASONING_KEYS[:1] if k in self._source), None)
@@ -286,8 +293,9 @@ class Template:
     def _learn_ending(self, ends: Sequence[str]) -> None:
         framing = self.reader.framing
         closing = self._try(ASKED, ANSWERED).partition(_ANSWER)[2]
-        own = [end for end in self._special.findall(closing) if end not in framing.after][:1]
-        self._has_closing = bool(closing.strip())
+        between = framing.after if self._in_messages else ""
+        self._closing = [end for end in self._special.findall(closing) if end not in between]
+        own, self._has_closing = self._closing[:1], bool(closing.strip())
         if not self._has_closing:  # GLM ends a turn by beginning the next
             own = self._next_token(self._try(ASKED, ANSWERED, ASKED).partition(_ANSWER)[2])
         self.ends = tuple(dict.fromkeys([*own, *ends]))
@@ -297,12 +305,12 @@ class Template:
         spaces = [self._end.split(closing)[0]]
         with suppress(DataError):
             spaces.append(self._after_no_reasoning(self._alone(ANSWERED)).partition(_ANSWER)[0])
-        fillers = [*framing.fillers, *filter(str.strip, spaces), *self._also(_ALSO_FILLERS)]
+        fillers = [*framing.fillers, *filter(TAG.search, spaces), *self._also(_ALSO_FILLERS)]
         if self._in_messages:
             with suppress(DataError):  # text may have another header before a call
                 header, found, _ = self._alone(_CALLED | ANSWERED).partition(_ANSWER)
                 fillers += [header] if found and header.strip() else []
-        padded = any(map(str.isspace, spaces))
+        padded = spaces[0][:1].isspace() or spaces[-1].isspace()
         framing = replace(framing, fillers=tuple(dict.fromkeys(fillers)), padded=padded)
         self.reader = Reader(framing, None)
 
@@ -339,12 +347,16 @@ class Template:
         if not self._has_closing:
             end = self._next_token(answered.partition(examples[0])[2])
         elif not self._end.search(self._alone(_CALLED)):  # as gpt-oss and Gemma end a call
-            end = [token for token in self._special.findall(examples[0])[-1:]]
-            end = [token for token in end if examples[0].endswith(token)]
-        texts = [text.removesuffix("".join(end)) for text in examples.values()]
+            tokens = self._special.findall(examples[0])
+            end = [token for token in tokens if token in self._closing][:1]
+            end = end or [token for token in tokens[-1:] if examples[0].endswith(token)]
+        texts = [_any_of(end).split(text)[0] for text in examples.values()]
         reader = Reader(self.reader.framing, CallSyntax([*texts, *self._also(_ALSO_CALLS)]))
         for at, text in zip(examples, texts, strict=True):
             if reader.read(text, _TOOLS) != Reply("", SAMPLES[at]):
+                return False
+        with suppress(DataError):
+            if reader.read(self._alone(_AWKWARD.message), _TOOLS).tool_calls != _AWKWARD.tool_calls:
                 return False
         self.reader, self._parallel = reader, len(SAMPLES) - 1 in examples
         self.ends = tuple(dict.fromkeys([*self.ends, *end]))
