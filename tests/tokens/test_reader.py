@@ -70,7 +70,8 @@ def test_a_call_that_is_cut_off_or_malformed_stays_text_and_is_counted(family):
         ),
         (
             "lfm2",
-            """<|tool_call_start|>[a(x='it\\'s "so"', y=[None, {'z': -1e3}]), b()]<|tool_call_end|>Hi""",
+            """<|tool_call_start|>[a(x='it\\'s "so"', y=[None, {'z': -1e3}]), b()]"""
+            "<|tool_call_end|>Hi",
             Reply(
                 "Hi",
                 (ToolCall("a", {"x": 'it\'s "so"', "y": [None, {"z": -1e3}]}), ToolCall("b", {})),
@@ -78,7 +79,8 @@ def test_a_call_that_is_cut_off_or_malformed_stays_text_and_is_counted(family):
         ),
         (
             "qwen3_5",
-            "</think><tool_call><function=sky><parameter=city>\n 7\n\n</parameter></function></tool_call>",
+            "</think><tool_call><function=sky><parameter=city>\n 7\n\n</parameter>"
+            "</function></tool_call>",
             Reply("", (ToolCall("sky", {"city": " 7\n"}),)),
         ),
     ],

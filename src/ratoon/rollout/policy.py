@@ -19,7 +19,7 @@ _Transcript = list[tuple[object, object, object]]
 
 
 class ForcedCall(dict[str, Any]):
-    """A schema that forces the reply to be a tool call, which the model writes in its own syntax."""
+    """A schema that forces the reply to be a tool call, in the model's own syntax."""
 
     def __init__(self, schema: Mapping[str, Any], tool_choice: object) -> None:
         super().__init__(schema)
