@@ -69,7 +69,7 @@ def test_a_template_that_go_cannot_follow_is_left_out_with_a_warning(caplog):
 
 
 def test_tools_in_another_convention_are_left_out_with_a_warning(caplog):
-    text = Modelfile(renderer_of(CHATML + "{# tool_calls #}"), ()).text("m.gguf")
+    text = Modelfile(renderer_of("{{ tools or '' }}{# tool_calls #}" + CHATML), ()).text("m.gguf")
     assert ".Messages" in text
     assert ".Tools" not in text
     assert "without tools only" in caplog.text

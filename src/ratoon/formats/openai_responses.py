@@ -221,9 +221,8 @@ class ResponseWriter:
             yield self._event("content_part.added", part=_text_part(kind, ""), **self._place(kind))
 
     def _item(self, kind: str, *content: Json, status: str = "in_progress") -> Json:
-        prefix, own = (
-            ("msg", {"role": "assistant"}) if kind == "message" else ("rs", {"summary": []})
-        )
+        prefix = "msg" if kind == "message" else "rs"
+        own: Json = {"role": "assistant"} if kind == "message" else {"summary": []}
         key = self._texts.setdefault(kind, f"{prefix}_{uuid.uuid4().hex}")
         return {"type": kind, "id": key, **own, "status": status, "content": list(content)}
 

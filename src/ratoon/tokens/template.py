@@ -31,7 +31,7 @@ _SYSTEM = (
 _RETURNED = {"role": "tool", "content": _RESULT}
 _CALLED = Reply("", SAMPLES[0]).message
 _AWKWARD = Reply("", (ToolCall(NAME, {"text": "a <b> & c\nd"}),), reasoning=_THOUGHT)
-_BARE_TOOL = {"type": "function", "function": {"name": "RatoonTool"}}
+_BARE_TOOL: Tool = {"type": "function", "function": {"name": "RatoonTool"}}
 _TOOLS = (tooling.described(_BARE_TOOL),)
 
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")

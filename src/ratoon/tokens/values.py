@@ -77,6 +77,7 @@ def branches(schema: object, root: Schema) -> Iterator[Schema]:
             for option in options:
                 yield from branches(option, root)
         case {"type": list(types), **rest}:
-            yield from (rest | {"type": one} for one in types)
+            for one in types:
+                yield {str(key): value for key, value in rest.items()} | {"type": one}
         case _:
             yield schema if isinstance(schema, Mapping) else {}
