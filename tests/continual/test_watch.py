@@ -156,7 +156,7 @@ def test_data_without_signal_waits_for_more_and_cannot_block_a_full_round(settin
 
 def test_a_call_that_the_template_refuses_is_reported_and_the_rest_are_trained(settings, tmp_path):
     template = tmp_path / "template.jinja"
-    refusal = "{% if messages[0].role == 'system' %}{{ raise_exception('No system') }}{% endif %}"
+    refusal = "{% if 'Hm' in messages[0].content %}{{ raise_exception('No hums') }}{% endif %}"
     template.write_text(refusal + Path(settings["model"], "chat_template.jinja").read_text())
     messages = [{"role": "system", "content": "Hm"}, {"role": "user", "content": "Q"}]
     capture(settings, 0, 1, messages=messages)
@@ -166,7 +166,7 @@ def test_a_call_that_the_template_refuses_is_reported_and_the_rest_are_trained(s
     assert used_by(result.rounds[0]) == set(good)
     (refused,) = result.refused
     assert "call-0-0" in refused
-    assert "No system" in refused
+    assert "No hums" in refused
     assert not ratoon.watch(once=True, **settings).refused
 
 
