@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing, asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
 from ratoon.core.errors import DataError, RatoonError
+from ratoon.core.messages import with_reasoning
 from ratoon.formats.chat_completions import Choice, completion_id, read_choices
 from ratoon.formats.chat_requests import Json
 from ratoon.formats.json_text import is_too_deep, parse_json
@@ -256,6 +257,8 @@ class _Routes:
         if choices and call.audit:
             await call.audit(choices[0])
         if choices and self._settings.capture and call.said.store is not False:
+            if not isinstance(by.contender.model, UpstreamModel):
+                choices = [*map(_as_written, choices)]
             captures = call.captures(head, choices, by.name, by.arm, by.contender.version)
             await asyncio.to_thread(self._keep, captures)
 
@@ -271,6 +274,11 @@ class _Routes:
 
     def _entry(self, name: str) -> Json:
         return {"id": name, "object": "model", "created": self._started, "owned_by": "ratoon"}
+
+
+def _as_written(choice: Choice) -> Choice:
+    """A served model learns from its own reasoning, so that stays in the captured answer."""
+    return replace(choice, content=with_reasoning(choice.reasoning, choice.content), reasoning="")
 
 
 def _is_final(chunk: Json, after_an_end: bool) -> bool:

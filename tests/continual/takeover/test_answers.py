@@ -6,6 +6,7 @@ import pytest
 
 from ratoon.continual.takeover.answers import FILLER, PASS, Form, agree
 from ratoon.core.episodes import ToolCall
+from ratoon.core.task import Reply
 from ratoon.formats.chat_completions import Choice
 
 WRITERS = {
@@ -18,7 +19,7 @@ WRITERS = {
     ),
     "TOON": lambda action, why: Choice(f"thought: {why}\naction: {action}\ntags[2]: a,b"),
     "tool calls": lambda action, why: Choice.of(
-        "", [ToolCall("decide", {"reason": why, "action": action})]
+        Reply("", (ToolCall("decide", {"reason": why, "action": action}),))
     ),
 }
 
@@ -79,7 +80,7 @@ def test_a_short_reason_decides_and_a_confidence_does_not():
 
 def test_the_tool_decides_and_a_reply_among_calls_is_left_to_the_upstream():
     def call(name):
-        return Choice.of("", [ToolCall(name, {})])
+        return Choice.of(Reply("", (ToolCall(name, {}),)))
 
     reply = Choice("There is nothing to be done here.")
     form = Form.of([call("open"), call("close"), call("open"), reply])

@@ -14,6 +14,8 @@ from typing import Any, Literal, NamedTuple, Self
 
 from ratoon.core.episodes import ToolCall
 from ratoon.core.errors import DataError
+from ratoon.core.messages import split_reasoning
+from ratoon.core.task import Reply
 from ratoon.formats.chat_completions import Choice
 from ratoon.formats.json_text import parse_json, to_json
 
@@ -28,7 +30,6 @@ _COMMENTARY = re.compile(
     r"(?:^|[._-])(?:thoughts?|thinking|reason(?:ing|s)?|rationale|explanation|justification)$", re.I
 )
 _CONFIDENCE = re.compile(r"(?:^|[._-])confidence(?:_?score)?$", re.I)
-_THINKING = re.compile(r"\A\s*<think>.*?</think>", re.DOTALL)
 _FENCED = re.compile(r"(```\w*\n)(.*)(\n```)", re.DOTALL)
 _XML_LEAF = re.compile(r"<([\w:.-]+)(?: [^<>]*)?>([^<]*)</\1>")
 _TOON_KEY = re.compile(r"^([\w.-]+)(\[\d+\](?:\{[^{}\n]*\})?)?:(?: +|$)", re.MULTILINE)
@@ -101,7 +102,7 @@ class Form:
         """What the small model should write for this answer."""
         if self.sort == "free text":
             is_whole = choice.finish_reason != "length" and not choice.tool_calls
-            return (is_whole and _THINKING.sub("", choice.content).strip()) or PASS
+            return (is_whole and split_reasoning(choice.content)[1].strip()) or PASS
         if not (answer := _read(choice)):
             return PASS
         fields = _deciding(answer, self.ignored)
@@ -129,7 +130,7 @@ class Form:
         parts = (p if isinstance(p, str) else _written(shape.sort, values[p]) for p in shape.parts)
         choice = Choice(text := "".join(parts))
         if shape.sort == "tool calls":
-            choice = Choice.of("", [ToolCall(*call) for call in parse_json(text)])
+            choice = Choice.of(Reply("", tuple(ToolCall(*call) for call in parse_json(text))))
         # A value may hold markup, which would make this another answer.
         return choice if agree(self.target(choice), target) else None
 
@@ -145,7 +146,7 @@ def _read(choice: Choice) -> _Answer | None:
             return _Answer("tool calls", [*_call_parts(choice)])
         except DataError:
             return None
-    text = _THINKING.sub("", choice.content).strip()
+    text = split_reasoning(choice.content)[1].strip()
     fenced = _FENCED.fullmatch(text)
     before, body, after = fenced.groups() if fenced else ("", text, "")
     if isinstance(value := _parsed(body), dict | list):
