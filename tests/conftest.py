@@ -67,6 +67,14 @@ def tiny_models(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def tiny_families(tmp_path_factory):
+    """Maps a name in `tests.families.FAMILIES` to the folder of a tiny checkpoint."""
+    from tests.families import tiny_family
+
+    return cache(lambda name: tiny_family(name, tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture(scope="session")
 def tiny_model(tiny_models):
     return tiny_models("llama")
 

@@ -27,6 +27,7 @@ _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size":
 _YARN = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 4096}
 _QWEN3_5 = {
     "layer_types": ["linear_attention", "full_attention"],
+    "full_attention_interval": 2,
     "linear_key_head_dim": 8,
     "linear_value_head_dim": 8,
     "linear_num_key_heads": 2,
@@ -183,7 +184,8 @@ FAMILIES = {
         {
             "vision_config": _TOWER
             | {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 8}
-            | {"patch_size": 2, "position_embedding_size": 4}
+            | {"patch_size": 2, "position_embedding_size": 4},
+            "vocab_size": 288,  # mlx-lm reads it here
         },
     ),
     "deepseek_r1_distill": Family(

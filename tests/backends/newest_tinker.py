@@ -76,7 +76,8 @@ def main(adapter, folder):
     os.environ["TINKER_API_KEY"] = "tml-local"
     del os.environ["TINKER_BASE_URL"]  # the client is a fake, so this takes the hosted path safely
 
-    backend = TinkerBackend(TinkerService(10), TorchSettings(model="m"), 100, str)
+    base = json.loads(Path(adapter, "adapter_config.json").read_text())["base_model_name_or_path"]
+    backend = TinkerBackend(TinkerService(10), TorchSettings(model=base), 100, str)
     assert backend.sample([Request((5,), 0)], Sampling(3))[0].tokens == (7,)
     backend.freeze("reference")
     assert backend.logprobs([Continuation((5, 6), (7,))], version="reference") == [(-2.0,)]

@@ -67,7 +67,6 @@ def test_a_merge_that_loses_the_adapter_is_noticed(adapter, output, monkeypatch,
     assert not any(output.parent.iterdir())
 
 
-@pytest.mark.filterwarnings("ignore:.*unexpected adapter keys")
 def test_tensors_that_peft_would_pass_over_are_noticed(adapter, tmp_path, output):
     partial = edited(adapter, tmp_path / "a", "adapter_config.json", target_modules=None)
     with pytest.raises(ratoon.ModelError, match="would leave out 20 tensors"):
@@ -81,9 +80,10 @@ def test_an_adapter_that_is_not_finite_is_refused(adapter, tmp_path, output):
         ratoon.export_adapter(broken, output=output)
 
 
-def test_an_adapter_that_does_nothing_is_pointed_out(base, tmp_path, output, caplog):
-    ratoon.export_adapter(make_adapter(tmp_path / "blank", base, size=0), output=output)
-    assert "has not measurably changed" in caplog.text
+def test_an_adapter_that_does_nothing_is_refused(base, tmp_path, output):
+    with pytest.raises(ratoon.ModelError, match="would hold no training"):
+        ratoon.export_adapter(make_adapter(tmp_path / "blank", base, size=0), output=output)
+    assert not any(output.parent.iterdir())
 
 
 def test_a_quantised_base_is_not_merged_into(base, adapter, tmp_path, output):

@@ -7,6 +7,7 @@ from transformers import PreTrainedConfig
 
 from ratoon.backends.settings import ModelConfig
 from ratoon.backends.torch import hardware, loading
+from ratoon.backends.torch.architecture import stays_quantised
 from ratoon.backends.torch.backend import TorchBackend
 from ratoon.backends.torch.live import TorchLiveSampler
 from ratoon.backends.torch.loading import TorchSettings
@@ -45,7 +46,7 @@ class BackendBuilder(ABC):
         """The hardware with memory budgets set for this model. Raises if it cannot fit."""
         config = footprint.skeleton.config
         # The shapes of a model that comes quantised do not tell its size.
-        if not any(getattr(config, key, None) for key in ("quantization", "quantization_config")):
+        if not (getattr(config, "quantization", None) or stays_quantised(config)):
             self.machine.check_fits(model, footprint)
         return self.machine.fitted(footprint)
 

@@ -6,11 +6,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Generic, TypeVar
 
+from transformers import PreTrainedModel
+
 from ratoon.backends.builder import backend_builder
 from ratoon.backends.settings import ModelConfig, TuningConfig
 from ratoon.backends.torch import loading
+from ratoon.backends.torch.architecture import check_quantisation, expert_weights
 from ratoon.backends.torch.hardware import Footprint
 from ratoon.backends.torch.loading import TorchSettings
+from ratoon.backends.torch.targets import new_adapter
 from ratoon.core.backend import Backend, LiveSampler, Sampling
 from ratoon.core.errors import ModelError
 from ratoon.core.files import read_text
@@ -65,6 +69,8 @@ class ModelSetup(Generic[Config]):
         precision = config.precision or machine.precision
         full = isinstance(config, TuningConfig) and not config.lora
         footprint = Footprint(loading.skeleton(shape), precision, full, config.qlora)
+        if isinstance(config, TuningConfig) and not self.is_hosted:
+            _check_tuning(config, footprint.skeleton)
         if runs_here:
             machine = self._builder.fitted(model, footprint)
         tokens = machine.work / footprint.skeleton.num_parameters()
@@ -123,6 +129,7 @@ class ModelSetup(Generic[Config]):
                 lora_rank=training.lora_rank,
                 lora_alpha=training.lora_alpha or 2 * training.lora_rank,
                 lora_layers=training.lora_layers,
+                lora_targets=training.lora_targets,
                 optimizer=training.optimizer,
                 reset_adapter=training.reset_adapter,
             )
@@ -137,6 +144,17 @@ class ModelSetup(Generic[Config]):
         config = self.config
         precision = f" in {config.precision}" if config.precision else ""
         logger.info("Loading %s on %s%s.", config.model, config.backend, precision)
+
+
+def _check_tuning(config: TuningConfig, model: PreTrainedModel) -> None:
+    check_quantisation(model.config, lora=config.lora, qlora=config.qlora)
+    if config.lora and not config.adapter:
+        new_adapter(model, config.lora_targets, config.lora_rank, 1.0, config.lora_layers)
+        if expert_weights(model) and not config.lora_targets:
+            logger.info(
+                "The routed experts stay as they are. To adapt them too, which takes more memory "
+                "and time, add --lora-targets all-linear --lora-targets experts."
+            )
 
 
 def _absolute_paths(config: ModelConfig) -> dict[str, Path | tuple[Path, ...]]:

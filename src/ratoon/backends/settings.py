@@ -15,6 +15,7 @@ from ratoon.config.settings import (
     Repeatable,
     Settings,
     Unused,
+    flag,
 )
 from ratoon.core.errors import ConfigError
 
@@ -94,6 +95,8 @@ class TuningConfig(ModelConfig):
     """The adapter's scale is alpha / rank. By default twice the rank."""
     lora_layers: Annotated[Count | None, Mark.NEW_ADAPTER] = None
     """Adapt at most this many layers, from the top."""
+    lora_targets: Annotated[tuple[str, ...], Repeatable, Mark.NEW_ADAPTER] = ()
+    """Adapt all-linear (the default), experts, or a part such as q_proj. May be repeated."""
     reset_adapter: Annotated[bool, Needs("adapter")] = False
     """Take only the shape of the given adapter, and start its weights afresh."""
     optimizer: Literal["adamw", "muon"] = "adamw"
@@ -109,5 +112,6 @@ class TuningConfig(ModelConfig):
             )
         if not self.lora and self.qlora:
             raise ConfigError("--qlora trains an adapter, so it cannot run with --no-lora.")
-        if self.lora_layers and (self.adapter or not self.lora):
-            raise ConfigError("--lora-layers applies only to a new adapter.")
+        for name in ("lora_layers", "lora_targets"):
+            if getattr(self, name) and (self.adapter or not self.lora):
+                raise ConfigError(f"{flag(name)} applies only to a new adapter.")

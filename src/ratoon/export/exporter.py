@@ -13,12 +13,13 @@ from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from ratoon.backends.memory import needing_memory
+from ratoon.backends.torch.architecture import stays_quantised
 from ratoon.backends.torch.loading import (
     context_length,
     load_adapter,
     load_base,
     merge,
-    read_adapter,
+    own_adapter,
     read_config,
 )
 from ratoon.core.backend import Tokens
@@ -36,12 +37,20 @@ FLOAT32_NOISE = 1e-4
 WHOLE_MODEL_LIMIT = 0.05
 """The error that is allowed where the untrained model is unknown."""
 
-PROBE: tuple[Message, ...] = (
+PLACES = 64
+"""How many of the last tokens of each prompt are compared."""
+
+_CHAT: tuple[Message, ...] = (
     {"role": "user", "content": "Ada, the market closes at 17:30. Should we buy, sell or wait?"},
     {"role": "assistant", "content": '{"action": "wait", "reason": "The price fell by 4%."}'},
     {"role": "user", "content": "Thanks! What is the capital of France, and what is 12 + 7?"},
     {"role": "assistant", "content": "The capital of France is Paris, and 12 + 7 is 19."},
     {"role": "user", "content": "Please stop now."},
+)
+PROBES: tuple[tuple[Message, ...], ...] = (
+    _CHAT,
+    ({"role": "user", "content": "def mean(values):\n    return sum(values) / len(values)\nWhy?"},),
+    ({"role": "user", "content": "¿Dónde está mi pedido 8812? 我的订单在哪里"},),
 )
 
 
@@ -60,7 +69,7 @@ class Trained:
     def shape(self) -> PreTrainedConfig:
         """The model's configuration. A quantised model is refused, as merging would round away."""
         config = read_config(self.model)
-        if getattr(config, "quantization_config", None):
+        if stays_quantised(config):
             raise ModelError(
                 f"{self.model} is quantised, and an update would round away in its weights. "
                 "Give the unquantised model with --model."
@@ -72,7 +81,7 @@ class Trained:
         model = load_base(self.model, torch.float32)
         if not self.adapter:
             return model
-        return load_adapter(model, self.adapter, read_adapter(self.adapter))
+        return load_adapter(model, self.adapter, own_adapter(self.adapter, model))
 
     def merged(self) -> PreTrainedModel:
         """In float32, with the adapter folded into the weights."""
@@ -107,11 +116,11 @@ class Agreement:
         return f"{found}, and the untrained model does by {self.effect:.2g}"
 
 
-def predict(model: torch.nn.Module, tokens: Tokens) -> Tensor:
-    """The log-probabilities of the whole vocabulary after each token."""
+def predict(model: torch.nn.Module, prompts: Sequence[Tokens]) -> Tensor:
+    """The log-probabilities of the whole vocabulary after the last tokens of each prompt."""
     with torch.no_grad():
-        logits: Tensor = model(input_ids=torch.tensor([tokens]), use_cache=False).logits
-    return logits[0].log_softmax(-1)
+        outputs = (model(input_ids=torch.tensor([tokens]), use_cache=False) for tokens in prompts)
+        return torch.cat([output.logits[0, -PLACES:].log_softmax(-1) for output in outputs])
 
 
 def distance(expected: Tensor, found: Tensor) -> float:
@@ -130,7 +139,7 @@ class Format(Protocol):
         """Fill an empty folder."""
 
     def read(self, folder: Path) -> torch.nn.Module:
-        """The model in a folder that `write` filled, computing in float32."""
+        """What `write` wrote, loaded as its consumer would load it, computing in float32."""
 
 
 @dataclass(frozen=True)
@@ -154,7 +163,8 @@ def export(
     One model is in memory at a time.
     """
     progress("Exporting", 0, 3, "running the trained model")
-    tokens = trained.renderer.prompt(PROBE).tokens[: context_length(read_config(trained.model))]
+    context = context_length(read_config(trained.model))
+    tokens = [trained.renderer.prompt(chat).tokens[:context] for chat in PROBES]
     expected = predict(trained.load(), tokens)
     if not expected.isfinite().all():
         raise ModelError(
@@ -164,7 +174,10 @@ def export(
     if trained.untrained and _vocabulary(trained.untrained) == expected.shape[-1]:
         effect = distance(expected, predict(load_base(trained.untrained, torch.float32), tokens))
         if effect <= FLOAT32_NOISE:
-            logger.warning("Training has not measurably changed %s.", trained.untrained)
+            raise ModelError(
+                f"Nothing was written: {trained.adapter or trained.model} predicts the same as "
+                f"{trained.untrained}, so an export would hold no training."
+            )
 
     for tried in [dtype] if dtype else form.dtypes:
         progress("Exporting", 1, 3, f"writing {tried}")

@@ -15,11 +15,13 @@ from mlx_lm.models.base import create_causal_mask
 from mlx_lm.models.cache import KVCache, RotatingKVCache, make_prompt_cache
 from mlx_lm.tuner.lora import LoRALinear
 from mlx_lm.utils import load_model
-from peft.tuners.lora import LoraLayer
-from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from peft.tuners.lora import Linear, LoraLayer
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from ratoon.backends.memory import exhausted
 from ratoon.backends.torch import hardware
+from ratoon.backends.torch.architecture import own_class
+from ratoon.backends.torch.conversion import mlx_name
 from ratoon.backends.torch.loading import context_length, read_config
 from ratoon.core.backend import Allowed, Continuation, Logprobs
 from ratoon.core.errors import ModelError
@@ -75,7 +77,7 @@ def outline(name: str) -> PreTrainedModel:
     config = read_config(name)
     vars(config).pop("quantization_config", None)
     with torch.device("meta"):
-        model: PreTrainedModel = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+        model: PreTrainedModel = own_class(config).from_config(config, dtype=torch.float32)
     nothing = torch.zeros(())
     for module in model.modules():
         for key, weight in list(module.named_parameters(recurse=False)):
@@ -92,13 +94,15 @@ def adapt(model: Model, adapted: PreTrainedModel) -> dict[str, str]:
         if not isinstance(layer, LoraLayer):
             continue
         (key,) = layer.scaling
-        if path not in own or not layer.lora_A or layer.lora_variant or layer.lora_bias[key]:
+        there = mlx_name(path, adapted.config)
+        plain = isinstance(layer, Linear) and not (layer.lora_variant or layer.lora_bias[key])
+        if there not in own or not plain:
             raise ModelError(f"MLX has no match for the adapter's {path}. Use --backend cpu.")
         # MLX takes the factor itself, where PEFT's config holds alpha.
-        mirrored = LoRALinear.from_base(own[path], layer.r[key], scale=layer.scaling[key])
-        model.update_modules(tree_unflatten([(path, mirrored)]))
-        names[f"{path}.lora_A.{key}.weight"] = f"{path}.lora_a"
-        names[f"{path}.lora_B.{key}.weight"] = f"{path}.lora_b"
+        mirrored = LoRALinear.from_base(own[there], layer.r[key], scale=layer.scaling[key])
+        model.update_modules(tree_unflatten([(there, mirrored)]))
+        names[f"{path}.lora_A.{key}.weight"] = f"{there}.lora_a"
+        names[f"{path}.lora_B.{key}.weight"] = f"{there}.lora_b"
     model.eval()
     return names
 

@@ -26,6 +26,7 @@ class TinkerBuilder(BackendBuilder):
         | {
             "lora_alpha": 32.0,
             "lora_layers": None,
+            "lora_targets": (),
             "reset_adapter": False,
             "optimizer": "adamw",
             "entropy_bonus": 0.0,

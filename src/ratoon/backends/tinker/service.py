@@ -1,7 +1,6 @@
 """Calling Tinker with a timeout, and downloading its adapters as PEFT folders."""
 
 import difflib
-import json
 import os
 import shutil
 import tarfile
@@ -15,8 +14,9 @@ from typing import Any, Literal
 import httpx
 import tinker
 from pydantic import BaseModel, ValidationError
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 
+from ratoon.backends.tinker.adapters import make_stock
 from ratoon.backends.torch.loading import ADAPTER_WEIGHTS
 from ratoon.core.errors import ConfigError, ModelError, ServiceError
 from ratoon.core.servers import quote, read_token
@@ -134,7 +134,7 @@ def download(service: TinkerService, trainer: Any, name: str, model: str, folder
             url = service.call(purpose, lambda: rest.get_checkpoint_archive_url(run, name)).url
             _fetch(url, folder / "archive", service.timeout)
             _unpack(folder / "archive", folder)
-        _complete(folder, model)
+        make_stock(folder, model)
     except httpx.HTTPError as error:  # its text holds the signed link
         raise ServiceError(f"Tinker could not {purpose}: {type(error).__name__}.") from None
     except (KeyError, FileNotFoundError, ValueError, SafetensorError, tarfile.TarError) as error:
@@ -157,12 +157,3 @@ def _unpack(archive: Path, folder: Path) -> None:
                 with closing(content), (folder / name).open("wb") as output:
                     shutil.copyfileobj(content, output)
     archive.unlink()
-
-
-def _complete(folder: Path, model: str) -> None:
-    """Write the target modules into the config. Without them PEFT loads only some tensors."""
-    with safe_open(folder / ADAPTER_WEIGHTS, "np") as file:
-        targets = {key.partition(".lora_")[0].rpartition(".")[2] for key in list(file.keys())}
-    config = json.loads((folder / _ADAPTER_CONFIG).read_bytes())
-    config |= {"target_modules": sorted(targets), "base_model_name_or_path": model}
-    (folder / _ADAPTER_CONFIG).write_text(json.dumps(config, indent=2))

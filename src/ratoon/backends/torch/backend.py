@@ -125,6 +125,13 @@ class TorchBackend(Learner):
     def descend(self, update: Update) -> float:
         return self._within_memory(partial(super().descend, update), repeatable=lambda: False)
 
+    def load(self, folder: Path) -> None:
+        if not self._fits(folder):  # a resumed run keeps its own layers, whatever today's default
+            del self.engine, self._model, self._adapter, self.parameters, self._optimizer
+            release_memory()
+            self._set_up(replace(self._settings, adapter=folder, reset_adapter=False))
+        super().load(folder)
+
     def swap_adapter(self, adapter: Path | None) -> None:
         """Put another adapter on the base model, or none. Not for a backend that is trained."""
         assert self._settings.tuning == "none"

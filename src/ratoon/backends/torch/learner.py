@@ -18,6 +18,7 @@ from transformers import PreTrainedModel
 
 from ratoon.backends.memory import needing_memory
 from ratoon.backends.torch import loading
+from ratoon.backends.torch.conversion import PREFIX, renaming
 from ratoon.backends.torch.loading import TorchSettings
 from ratoon.backends.torch.vocabulary import load_tokenizer
 from ratoon.core.backend import CURRENT, Example, StepResult, Update
@@ -101,6 +102,8 @@ class Learner(ABC):
         self._device = torch.device(settings.device)
         self._model = model
         self._adapter = None
+        self._rename = renaming(model)
+        """Checkpoints of a text model that was cut out of a multimodal one have other names."""
         full = settings.tuning == "full"
         if settings.adapter or settings.tuning == "lora":
             self._adapter = loading.attach_adapter(model, settings)
@@ -111,8 +114,10 @@ class Learner(ABC):
         """The adapter came with embeddings. They are frozen, so PEFT must be told to save them."""
         if self._adapter and settings.adapter and not settings.reset_adapter:
             own = get_peft_model_state_dict(self._adapter, save_embedding_layers=False)
-            brought = loading.adapter_shapes(settings.adapter)
-            self._brought_embeddings = not brought.keys() <= own.keys()
+            brought = (
+                key for key in loading.adapter_shapes(settings.adapter) if ".lora_" not in key
+            )
+            self._brought_embeddings = any(self._own(key) not in own for key in brought)
         if settings.tuning != "lora":
             model.requires_grad_(full)
         model.to(self._device)
@@ -198,20 +203,39 @@ class Learner(ABC):
     @_copying
     def load(self, folder: Path) -> None:
         self._forget()
+        if not self._fits(folder):
+            raise RunError(
+                f"{folder} adapts other layers than this run. Start from it by --adapter."
+            )
         if self._adapter:
-            set_peft_model_state_dict(self._adapter, load_file(folder / loading.ADAPTER_WEIGHTS))
+            saved = load_file(folder / loading.ADAPTER_WEIGHTS)
+            set_peft_model_state_dict(self._adapter, {self._own(k): t for k, t in saved.items()})
         else:
-            self._model.load_state_dict(loading.load_base(str(folder), torch.float32).state_dict())
+            saved = loading.load_base(str(folder), torch.float32).state_dict()
+            own = {self._rename(name): tensor for name, tensor in saved.items()}
+            self._model.load_state_dict(self._model.state_dict() | own)
         self._versions.clear()
         self.reset_optimizer()
         for key, stored in load_file(folder / TRAINING_STATE).items():
             kind, _, rest = key.partition("/")
             label, _, name = rest.rpartition("/")
-            tensor = stored.to(self._device, copy=True)
+            name, tensor = self._rename(name), stored.to(self._device, copy=True)
             if kind == "version":
                 self._versions.setdefault(label, {})[name] = tensor
             else:
                 self._optimizer.state[self.parameters[name]][label] = tensor
+
+    def _fits(self, folder: Path) -> bool:
+        """Whether a checkpoint adapts the same layers as this learner."""
+        if not self._adapter:
+            return True
+        own = get_peft_model_state_dict(
+            self._adapter, save_embedding_layers=self._brought_embeddings
+        )
+        return own.keys() == set(map(self._own, loading.adapter_shapes(folder)))
+
+    def _own(self, key: str) -> str:
+        return PREFIX + self._rename(key.removeprefix(PREFIX))
 
     @abstractmethod
     def _forget(self) -> None:

@@ -2,7 +2,6 @@
 
 import copy
 import logging
-import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
@@ -15,25 +14,30 @@ from peft import (
     PeftConfig,
     PeftModel,
     get_peft_model,
-    get_peft_model_state_dict,
     set_peft_model_state_dict,
 )
 from peft.tuners.lora import LoraLayer
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import (
     AutoConfig,
-    AutoModelForCausalLM,
     BitsAndBytesConfig,
     GenerationConfig,
     PreTrainedConfig,
     PreTrainedModel,
 )
-from transformers.pytorch_utils import Conv1D
 
 from ratoon.backends.memory import exhausted, needing_memory
+from ratoon.backends.torch.architecture import (
+    check_architecture,
+    is_unpacked,
+    own_class,
+    text_path,
+)
+from ratoon.backends.torch.conversion import PREFIX, Adapter, converted
 from ratoon.backends.torch.hardware import keep_freed_memory
 from ratoon.backends.torch.layers import FusedLora, fuse_adapter, fuse_norms, pack
+from ratoon.backends.torch.targets import new_adapter
 from ratoon.backends.torch.vocabulary import Shapes, check_tokens, fit_embeddings, rows_of
 from ratoon.core.errors import ModelError
 
@@ -66,6 +70,8 @@ class TorchSettings:
     lora_alpha: float = 32.0
     lora_layers: int | None = None
     """Adapt at most this many layers, from the top."""
+    lora_targets: tuple[str, ...] = ()
+    """Adapt these parts of each layer, or else its linear layers."""
     optimizer: Literal["adamw", "muon"] = "adamw"
     device: Literal["cpu", "cuda"] = "cpu"
     precision: Literal["float32", "bfloat16"] = "float32"
@@ -89,8 +95,9 @@ def read_config(model: str) -> PreTrainedConfig:
 
 def skeleton(config: PreTrainedConfig) -> PreTrainedModel:
     """The model with only the shapes of its weights."""
+    check_architecture(config)
     with _explained(str(config.name_or_path)), torch.device("meta"):
-        model: PreTrainedModel = AutoModelForCausalLM.from_config(config)
+        model: PreTrainedModel = own_class(config).from_config(config)
     return model
 
 
@@ -134,6 +141,26 @@ def adapter_shapes(adapter: Path) -> Shapes:
         raise ModelError(f"{adapter / ADAPTER_WEIGHTS} is damaged: {error}") from error
 
 
+def own_adapter(adapter: Path, model: PreTrainedModel, *, only_shapes: bool = False) -> Adapter:
+    """An adapter's config and tensors, under the names of the model's own class."""
+    config, shapes = read_adapter(adapter), adapter_shapes(adapter)
+    if only_shapes:
+        tensors = {key: torch.empty(shape, device="meta") for key, shape in shapes.items()}
+    else:
+        tensors = load_file(adapter / ADAPTER_WEIGHTS)
+    try:
+        return converted(Adapter(config, tensors), model)
+    except RuntimeError as error:
+        if exhausted(error):
+            raise
+        raise ModelError(f"The adapter {adapter} is damaged: {error}") from error
+
+
+def write_adapter(adapter: Adapter, folder: Path) -> None:
+    adapter.config.save_pretrained(str(folder))
+    save_file(adapter.tensors, folder / ADAPTER_WEIGHTS, metadata={"format": "pt"})
+
+
 def leaves_base_alone(adapter: Path) -> bool:
     """False for an adapter that brings whole layers, such as embeddings, or rewrites them."""
     harmless = read_adapter(adapter).init_lora_weights in _INITS_THAT_KEEP_BASE
@@ -150,26 +177,47 @@ def check_adapter(adapter: Path, model: str) -> None:
     if not copies and base.lower() != model.lower():
         raise mismatch
 
-    outline, shapes = skeleton(read_config(model)), adapter_shapes(adapter)
-    fit_embeddings(outline, adapter, config, shapes)
-    sizes = {name: m.weight.shape for name, m in outline.named_modules() if _is_linear(m)}
-    for key, shape in shapes.items():
-        if key.endswith(".lora_A.weight"):
-            name = key.removeprefix("base_model.model.").removesuffix(".lora_A.weight")
-            size = shape[1], shapes[key.replace("lora_A", "lora_B")][0]
-            if sorted(size) != sorted(sizes.get(name, ())):
-                raise mismatch
+    outline = skeleton(read_config(model))
+    own = own_adapter(adapter, outline, only_shapes=True)
+    _fit_embeddings(outline, adapter, own)
+    if key := misfit(own, outline):
+        raise ModelError(f"{mismatch} That has no place for {key}.")
     check_tokens(model, adapter, rows_of(outline))
     if copies and Path(base).resolve() != Path(model).resolve():
         logger.warning("The adapter was made for %s. %s has the same shapes.", base, model)
 
 
+def misfit(adapter: Adapter, model: PreTrainedModel) -> str | None:
+    """A tensor for which the model has no matrix of the same size, if there is one."""
+    modules = dict(model.named_modules())
+    for key, down in adapter.tensors.items():
+        if not key.endswith(".lora_A.weight"):
+            continue
+        name = key.removeprefix(PREFIX).removesuffix(".lora_A.weight").replace(".base_layer", "")
+        module, up = modules.get(name), adapter.tensors.get(key.replace("lora_A", "lora_B"))
+        if module is None or up is None:
+            return key
+        sizes = [sorted(weight.shape[-2:]) for weight in module.parameters(recurse=False)]
+        if down.ndim == 2 and sorted([down.shape[1], up.shape[0]]) not in sizes:
+            return key
+    return None
+
+
 def load_base(model: str, dtype: torch.dtype, **options: Any) -> PreTrainedModel:
-    """The stock model, with dropout off."""
+    """The stock model in the checkpoint's own class, with dropout off."""
+    config = read_config(model)
+    check_architecture(config)
+    if is_unpacked(config):
+        config.quantization_config["dequantize"] = True
+    loaded: PreTrainedModel
     with _explained(model):
-        loaded: PreTrainedModel = AutoModelForCausalLM.from_pretrained(
-            model, dtype=dtype, trust_remote_code=False, **options
+        loaded, report = own_class(config).from_pretrained(
+            model, config=config, dtype=dtype, output_loading_info=True, **options
         )
+    # transformers only warns of a missing weight, and leaves it random. No picture is ever read.
+    needed = text_path(loaded), "lm_head."
+    if missing := sorted(key for key in report["missing_keys"] if key.startswith(needed)):
+        raise ModelError(f"{model} lacks {len(missing)} of its weights, such as {missing[0]}.")
     loaded.eval()
     return loaded
 
@@ -221,44 +269,45 @@ def lighter(settings: TorchSettings) -> str:
 
 def attach_adapter(model: PreTrainedModel, settings: TorchSettings) -> PeftModel:
     """Add the given adapter to the model, or a new one."""
-    adapter = settings.adapter
-    config = read_adapter(adapter) if adapter else _lora(model, settings)
+    folder = settings.adapter
+    given = own_adapter(folder, model) if folder else None
+    shape = settings.lora_targets, settings.lora_rank, settings.lora_alpha, settings.lora_layers
+    config = given.config if given else new_adapter(model, *shape)
     if not settings.qlora:
         fuse_adapter(config)
     config.inference_mode = False
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(settings.seed)
-        if adapter and not settings.reset_adapter:
-            return load_adapter(model, adapter, config)
-        if adapter:
-            _check_resettable(model, adapter, config)
+        if folder and given:
+            if not settings.reset_adapter:
+                return load_adapter(model, folder, given)
+            _check_resettable(model, folder, given)
         adapted = get_peft_model(model, config)
     assert isinstance(adapted, PeftModel)
     return adapted.eval()
 
 
-def load_adapter(model: PreTrainedModel, adapter: Path, config: LoraConfig) -> PeftModel:
-    """Put all of an adapter's tensors into the model, or raise."""
-    fit_embeddings(model, adapter, config, adapter_shapes(adapter))
-    trainable = not config.inference_mode
+def load_adapter(model: PreTrainedModel, folder: Path, adapter: Adapter) -> PeftModel:
+    """Put all of the tensors of an `own_adapter` into the model, or raise."""
+    _fit_embeddings(model, folder, adapter)
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Found unexpected adapter keys")  # judged below
-            adapted = PeftModel.from_pretrained(
-                model, adapter, is_trainable=trainable, config=config, torch_device="cpu"
-            )
+        adapted = PeftModel(model, adapter.config)
+        placed: Any = set_peft_model_state_dict(adapted, dict(adapter.tensors))
     except (LookupError, RuntimeError, TypeError, ValueError) as error:
         if exhausted(error):
             raise
         reason = " ".join(str(error).strip().splitlines()[:2])
-        raise ModelError(f"Cannot load the adapter {adapter}: {reason}") from error
-    # PEFT passes over tensors that the adapter's config has no place for.
-    placed: Any = set_peft_model_state_dict(adapted, load_file(adapter / ADAPTER_WEIGHTS))
+        raise ModelError(f"Cannot load the adapter {folder}: {reason}") from error
+    # PEFT passes over tensors that the config has no place for, and leaves missing ones random.
     if lost := [key for key in placed.unexpected_keys if not any(c in key for c in _SPARE_COPIES)]:
         raise ModelError(
-            f"PEFT would leave out {len(lost)} tensors of {adapter}, such as {lost[0]}. "
+            f"PEFT would leave out {len(lost)} tensors of {folder}, such as {lost[0]}. "
             "Name their modules under target_modules in its adapter_config.json."
         )
+    if missing := [key.replace(".default", "") for key in placed.missing_keys if ".lora_" in key]:
+        raise ModelError(f"The adapter {folder} is damaged: it lacks {missing[0]}.")
+    if not all(torch.isfinite(weight).all() for weight in adapter.tensors.values()):
+        raise ModelError(f"The adapter {folder} is damaged: some weights are not numbers.")
     return adapted.eval()
 
 
@@ -271,15 +320,21 @@ def merge(adapted: PeftModel) -> PreTrainedModel:
         head = getattr(layers[1], "base_layer", layers[1])
         head.weight = torch.nn.Parameter(head.weight.detach().clone())
         model.config.tie_word_embeddings = False
+        model.config.get_text_config().tie_word_embeddings = False
     merged: PreTrainedModel = adapted.merge_and_unload()
     return merged
 
 
-def _check_resettable(model: PreTrainedModel, adapter: Path, config: LoraConfig) -> None:
+def _fit_embeddings(model: PreTrainedModel, folder: Path, adapter: Adapter) -> None:
+    shapes = {key: tensor.shape for key, tensor in adapter.tensors.items()}
+    fit_embeddings(model, folder, adapter.config, shapes)
+
+
+def _check_resettable(model: PreTrainedModel, folder: Path, adapter: Adapter) -> None:
     before = rows_of(model)
-    fit_embeddings(model, adapter, config, adapter_shapes(adapter))
+    _fit_embeddings(model, folder, adapter)
     if rows_of(model) != before:
-        raise ModelError(f"--reset-adapter would lose the embeddings of the tokens of {adapter}.")
+        raise ModelError(f"--reset-adapter would lose the embeddings of the tokens of {folder}.")
 
 
 def _load_in_four_bits(settings: TorchSettings, precision: torch.dtype) -> PreTrainedModel:
@@ -296,31 +351,9 @@ def _load_in_four_bits(settings: TorchSettings, precision: torch.dtype) -> PreTr
     return model
 
 
-def _lora(model: PreTrainedModel, settings: TorchSettings) -> LoraConfig:
-    head = model.get_output_embeddings()
-    linear = {name: m for name, m in model.named_modules() if _is_linear(m) and m is not head}
-    if model.config.model_type in {"mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h"}:
-        # These read the output projection's weight directly, which would bypass an adapter.
-        linear = {name: m for name, m in linear.items() if not name.endswith("out_proj")}
-    depth = model.config.get_text_config().num_hidden_layers
-    lowest = max(depth - (settings.lora_layers or depth), 0)
-    return LoraConfig(
-        task_type="CAUSAL_LM",
-        r=settings.lora_rank,
-        lora_alpha=settings.lora_alpha,  # type: ignore[arg-type]
-        target_modules=sorted({name.rpartition(".")[2] for name in linear}),
-        layers_to_transform=list(range(lowest, depth)) if lowest else None,
-        fan_in_fan_out=any(isinstance(module, Conv1D) for module in linear.values()),
-    )
-
-
 def _may_be_a_copy(model: str) -> bool:
     mirrors = "mlx-community/", "unsloth/"
     return Path(model).is_absolute() or Path(model).is_dir() or model.startswith(mirrors)
-
-
-def _is_linear(module: torch.nn.Module) -> bool:
-    return isinstance(module, torch.nn.Linear | Conv1D)
 
 
 @contextmanager
@@ -330,6 +363,11 @@ def _explained(model: str) -> Iterator[None]:
     except (OSError, ValueError, SafetensorError) as error:
         if exhausted(error):
             raise
+        if "trust_remote_code" in str(error):
+            raise ModelError(
+                f"{model} needs code of its own, which Ratoon does not run. "
+                "A newer transformers may know its architecture."
+            ) from error
         reason = str(error).strip().partition("\n")[0]
         raise ModelError(
             f"Cannot load the model {model!r}. Give a Hugging Face name that this machine can "
@@ -345,23 +383,16 @@ def adapted(base: PreTrainedModel, adapter: Path, settings: TorchSettings) -> Pr
     """
     try:
         check_adapter(adapter, settings.model)
-        saved = load_file(adapter / ADAPTER_WEIGHTS)
         borrows = leaves_base_alone(adapter)
         borrowed = {id(weight): weight for weight in base.parameters()} if borrows else {}
         model = copy.deepcopy(base, borrowed)
-        wrapped = attach_adapter(model, replace(settings, adapter=adapter))
+        attach_adapter(model, replace(settings, adapter=adapter))
     except (LookupError, OSError, RuntimeError, TypeError, ValueError) as error:
         if exhausted(error):
             raise
         reason = str(error).strip().partition("\n")[0]
         raise ModelError(f"Cannot load the adapter {adapter}: {reason}") from error
 
-    # PEFT only warns of a missing weight, and leaves it random.
-    needed = get_peft_model_state_dict(wrapped, save_embedding_layers=False)
-    if missing := sorted(needed.keys() - saved.keys()):
-        raise ModelError(f"The adapter {adapter} is damaged: it lacks {missing[0]}.")
-    if not all(torch.isfinite(weight).all() for weight in saved.values()):
-        raise ModelError(f"The adapter {adapter} is damaged: some weights are not numbers.")
     for layer in model.modules():
         if isinstance(layer, FusedLora) and not layer.lora_variant:  # avoids a cast at each step
             layer.lora_A.to(base.dtype)
