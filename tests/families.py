@@ -1,7 +1,9 @@
 """Tiny checkpoints of today's model families: the real architecture and chat template, with random
 weights and a byte-level tokenizer. The templates are read from the `trl` package."""
 
+import json
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 import transformers
@@ -93,7 +95,7 @@ _MISTRAL = Tokens(
 
 FAMILIES = {
     "qwen3": Family("qwen3", {}, "qwen3", _QWEN),
-    "qwen3_moe": Family("qwen3_moe", _EXPERTS, "qwen3", _QWEN),
+    "qwen3_moe": Family("qwen3_moe", _EXPERTS | {"rope_theta": 1e6}, "qwen3", _QWEN),
     "qwen3_5": Family("qwen3_5", _QWEN3_5, "qwen3_5_think", _QWEN, _QWEN3_5_TOWERS),
     "qwen3_5_moe": Family(
         "qwen3_5_moe",
@@ -244,8 +246,14 @@ def tiny_family(name, folder, **text):
         config = transformers.AutoConfig.for_model(family.model_type, **text)
         model = transformers.AutoModelForCausalLM.from_config(config)
     model.generation_config.eos_token_id = ends
-    model.save_pretrained(folder)
+    # Qwen3.5 stores its experts in one tensor, and Qwen3 one by one.
+    model.save_pretrained(folder, save_original_format=name != "qwen3_5_moe")
     tokenizer.save_pretrained(folder)
+    # Real configs have keys such as global_head_dim, which transformers writes in another form.
+    saved = json.loads((file := Path(folder, "config.json")).read_text())
+    own = saved.get("text_config", saved)
+    own.update({key: text[key] for key in text.keys() - own.keys()})
+    file.write_text(json.dumps(saved))
     return str(folder)
 
 

@@ -14,11 +14,13 @@ from peft import AutoPeftModelForCausalLM, LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 
 import ratoon
+from ratoon.backends.mlx.backend import MlxBackend
 from ratoon.backends.model import ModelSetup
 from ratoon.backends.settings import TuningConfig
 from ratoon.backends.tinker.adapters import make_stock
 from ratoon.backends.torch import loading, targets
 from ratoon.backends.torch.backend import TorchBackend
+from ratoon.backends.torch.hardware import Footprint, Hardware
 from ratoon.backends.torch.loading import TorchSettings
 from ratoon.core.backend import Example, Update
 from tests.families import FAMILIES
@@ -158,6 +160,7 @@ def test_a_run_says_that_it_leaves_the_experts_alone(tiny_families, caplog):
         ({"model_type": "bart", "architectures": None}, {}, "an encoder and a decoder"),
         ({"model_type": "vit", "architectures": None}, {}, "no language model"),
         ({"model_type": "new", "auto_map": {"AutoConfig": "a.B"}}, {}, "code of its own"),
+        ({"num_kv_shared_layers": 1}, {"backend": "mlx"}, "share their keys"),
         ({"quantization_config": {"quant_method": "fbgemm_fp8"}}, {}, "no gradient passes"),
         ({"quantization_config": {"quant_method": "gptq"}}, {"lora": False}, "only an adapter"),
     ],
@@ -294,9 +297,15 @@ def test_a_download_that_does_not_fit_is_kept(tiny_families, tiny_model, tmp_pat
     assert "runs only on Tinker" in caplog.text
 
 
-@pytest.mark.parametrize("family", ["ministral3", "gemma4"])
-def test_a_multimodal_adapter_goes_to_mlx_lm_and_back(tiny_families, tmp_path, family):
-    model = tiny_families(family)
+def test_a_multimodal_model_trains_on_mlx(tiny_families):
+    model = tiny_families("ministral3")
+    on_mlx = MlxBackend(TorchSettings(model=model, lora_rank=4))
+    on_mlx.train_step([EXAMPLE], Update(1e-2))
+    assert on_mlx.logprobs([EXAMPLE])[0] == ours(trained(model, 1))
+
+
+def test_a_multimodal_adapter_goes_to_mlx_lm_and_back(tiny_families, tmp_path):
+    model = tiny_families("gemma4")
     (backend := trained(model)).export(tmp_path / "adapter")
 
     there = ratoon.export_adapter(tmp_path / "adapter", format="mlx", output=tmp_path / "mlx")
@@ -322,8 +331,21 @@ def test_a_merged_model_keeps_what_other_programs_need(tiny_families, tmp_path):
     assert in_mlx(merged.output) == ours(backend)
 
 
-def test_a_merged_model_keeps_the_rope_that_mlx_lm_reads(tiny_model, tmp_path):
-    model = edited(tiny_model, tmp_path / "base", rope_parameters=None, rope_theta=50.0)
-    (backend := trained(model)).export(tmp_path / "adapter")
+@pytest.mark.parametrize("family", ["llama3", "qwen3_moe", "qwen3_5_moe", "gemma4"])
+def test_mlx_lm_reads_a_merged_model(tiny_families, tmp_path, family):
+    (backend := trained(tiny_families(family))).export(tmp_path / "adapter")
     merged = ratoon.export_adapter(tmp_path / "adapter", format="merged", output=tmp_path / "m")
     assert in_mlx(merged.output) == ours(backend)
+
+
+def test_an_adapter_that_mlx_lm_would_compute_otherwise_is_not_written(tiny_families, tmp_path):
+    """It reads no ``rope_parameters`` in the config of this base."""
+    trained(tiny_families("llama3")).export(tmp_path / "adapter")
+    with pytest.raises(ratoon.ModelError, match="Nothing was written: in float32"):
+        ratoon.export_adapter(tmp_path / "adapter", format="mlx", output=tmp_path / "mlx")
+
+
+def test_a_gpu_budget_is_fitted_to_layers_that_differ(tiny_families):
+    footprint = Footprint(loading.skeleton(loading.read_config(tiny_families("gemma4"))), "float32")
+    gpu = Hardware("cuda", "", "float32", "", gpu_bytes=footprint.bytes + 2**22)
+    assert gpu.fitted(footprint).cache_tokens == 2**20 // (4 * 2 * 4 * 16)

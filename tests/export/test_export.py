@@ -62,7 +62,7 @@ def test_an_update_that_would_round_away_gets_more_bits(base, adapter, tmp_path,
 @pytest.mark.parametrize("form", ["merged", "gguf"])
 def test_a_merge_that_loses_the_adapter_is_noticed(adapter, output, monkeypatch, form):
     monkeypatch.setattr(Trained, "merged", lambda trained: trained.load().unload())
-    with pytest.raises(ratoon.ModelError, match=r"by (\S+) nats, and the untrained .* by \1\.$"):
+    with pytest.raises(ratoon.ModelError, match=r"by (\S+) nats, and the untrained .* by \1\. Try"):
         ratoon.export_adapter(adapter, format=form, output=output)
     assert not any(output.parent.iterdir())
 

@@ -4,12 +4,12 @@ import json
 import re
 import shutil
 from pathlib import Path
-from typing import Any
 
 from huggingface_hub import snapshot_download
 from safetensors import safe_open
 from safetensors.torch import save_file
 
+from ratoon.backends.torch.architecture import older_rope
 from ratoon.backends.torch.loading import read_config
 from ratoon.core.errors import ModelError
 
@@ -22,8 +22,7 @@ _FILES = (
 )
 """llama.cpp's converter reads the first two, and vLLM the others of a multimodal model."""
 _WEIGHTS = "model*.safetensors"
-_ROPE = ("rope_theta", "rope_scaling")
-"""mlx-lm and older runtimes read only these names, and silently assume a default without them."""
+_STALE = ("quantization_config", "torch_dtype")
 
 
 def complete(folder: Path, base: str) -> None:
@@ -41,15 +40,18 @@ def complete(folder: Path, base: str) -> None:
             shutil.copyfile(source / name, folder / name)
 
     original, saved = (json.loads((f / "config.json").read_bytes()) for f in (source, folder))
-    text: dict[str, Any] = original.get("text_config", original)
-    saved.get("text_config", saved).update({key: text[key] for key in _ROPE if key in text})
-    (folder / "config.json").write_text(json.dumps(saved, indent=2))
-    _add_draft_layers(folder, source)
+    # transformers rewrites keys such as rope_theta, and mlx-lm then silently assumes a default.
+    texts = original.get("text_config", original), saved.get("text_config", saved)
+    for old, new in [texts, (original, saved)] if "text_config" in saved else [texts]:
+        new.update({key: old[key] for key in old.keys() - new.keys() - set(_STALE)})
+    shape = read_config(str(folder))
+    saved = older_rope(shape) | saved
+    (folder / "config.json").write_text(json.dumps(saved, indent=2, sort_keys=True))
+    _add_draft_layers(folder, source, shape.get_text_config().num_hidden_layers)
 
 
-def _add_draft_layers(folder: Path, source: Path) -> None:
+def _add_draft_layers(folder: Path, source: Path, depth: int) -> None:
     """Copy the layers for multi-token prediction. llama.cpp's converter fails without them."""
-    depth = read_config(str(folder)).get_text_config().num_hidden_layers
     drafting, tensors = re.compile(rf"(model\.)?mtp\.|model\.layers\.{depth}\."), {}
     for key, file in _weight_map(source).items():
         if drafting.match(key):

@@ -190,8 +190,8 @@ def export(
             return Export(tried, agreement)
         logger.info("Too much is lost in %s: the export %s.", tried, agreement.in_words)
         shutil.rmtree(folder)
-    advice = "" if tried == "float32" else " Use --dtype float32."
-    raise ModelError(f"Nothing was written: in {tried} the export {agreement.in_words}.{advice}")
+    advice = "Try another --format" if tried == "float32" else "Use --dtype float32"
+    raise ModelError(f"Nothing was written: in {tried} the export {agreement.in_words}. {advice}.")
 
 
 def _vocabulary(model: str) -> int:

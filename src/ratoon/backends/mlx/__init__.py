@@ -9,6 +9,7 @@ from ratoon.backends.torch.loading import TorchSettings
 from ratoon.config.plugins import require_extra
 from ratoon.config.settings import Limits
 from ratoon.core.backend import Backend
+from ratoon.core.errors import ModelError
 from ratoon.tokens import Renderer
 
 
@@ -28,7 +29,13 @@ class MlxBuilder(BackendBuilder):
         self.machine = detect()
 
     def read_config(self, model: str) -> PreTrainedConfig:
-        return loading.read_config(model)
+        config = loading.read_config(model)
+        text, advice = config.get_text_config(), "Use --backend cpu or cuda."
+        if set(getattr(text, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+            raise ModelError(f"{model} has layers other than attention. {advice}")
+        if getattr(text, "num_kv_shared_layers", 0):
+            raise ModelError(f"The layers of {model} share their keys and values. {advice}")
+        return config
 
     def load(self, settings: TorchSettings, renderer: Renderer) -> Backend:
         from ratoon.backends.mlx.backend import MlxBackend

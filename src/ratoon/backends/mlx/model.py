@@ -20,7 +20,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from ratoon.backends.memory import exhausted
 from ratoon.backends.torch import hardware
-from ratoon.backends.torch.architecture import own_class
+from ratoon.backends.torch.architecture import older_rope, own_class
 from ratoon.backends.torch.conversion import mlx_name
 from ratoon.backends.torch.loading import context_length, read_config
 from ratoon.core.backend import Allowed, Continuation, Logprobs
@@ -51,7 +51,7 @@ def load_base(name: str, precision: str) -> Model:
         folder = name
         if not Path(name).is_dir():
             folder = snapshot_download(name, allow_patterns=["*.json", "*.safetensors"])
-        model: Model = load_model(Path(folder), model_config=_rope(config))[0]
+        model: Model = load_model(Path(folder), model_config=older_rope(config))[0]
     except (OSError, TypeError, ValueError) as error:
         if exhausted(error):
             raise
@@ -113,15 +113,6 @@ def _slides(config: PreTrainedConfig) -> bool:
     window, layers = getattr(text, "sliding_window", None), getattr(text, "layer_types", None)
     is_used = not layers or "sliding_attention" in layers
     return bool(window and is_used and window < context_length(config))
-
-
-def _rope(config: PreTrainedConfig) -> dict[str, Any]:
-    """RoPE settings under their older names. mlx-lm silently ignores ``rope_parameters``."""
-    rope = getattr(config, "rope_parameters", None) or {}
-    if "rope_theta" not in rope:
-        return {}
-    scaled = rope.get("rope_type", "default") != "default"
-    return {"rope_theta": rope["rope_theta"], "rope_scaling": rope if scaled else None}
 
 
 @dataclass(frozen=True)

@@ -58,6 +58,15 @@ def expert_weights(model: torch.nn.Module) -> dict[str, torch.nn.Parameter]:
     }
 
 
+def older_rope(config: PreTrainedConfig) -> dict[str, Any]:
+    """RoPE settings under their older names. mlx-lm silently ignores ``rope_parameters``."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    if "rope_theta" not in rope:
+        return {}
+    scaled = rope.get("rope_type", "default") != "default"
+    return {"rope_theta": rope["rope_theta"], "rope_scaling": rope if scaled else None}
+
+
 def check_architecture(config: PreTrainedConfig) -> None:
     """Refuse a model that does not predict each token of a text from those before it alone."""
     if reason := _obstacle(config):
@@ -81,7 +90,7 @@ def check_quantisation(config: PreTrainedConfig, *, lora: bool, qlora: bool) -> 
     name, method = config.name_or_path, _method(config)
     if qlora and method not in (None, "bitsandbytes"):
         raise ModelError(f"{name} is quantised by {method} already. Leave out --qlora.")
-    if not stays_quantised(config):
+    if method in (None, *_UNPACKED):
         return
     if not lora:
         raise ModelError(f"{name} is quantised, so only an adapter can train. Leave out --no-lora.")

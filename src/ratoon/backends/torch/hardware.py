@@ -178,9 +178,9 @@ def _gib(size: int) -> str:
 def _cached_values(config: PreTrainedConfig) -> int:
     """The numbers in one token's keys and values."""
     text = config.get_text_config()
-    width = text.hidden_size
-    if heads := getattr(text, "num_key_value_heads", None):
-        width = heads * (getattr(text, "head_dim", None) or width // text.num_attention_heads)
+    width, usual = text.hidden_size, text.to_dict()  # Gemma 4's attributes vary by layer, and raise
+    if heads := usual.get("num_key_value_heads"):
+        width = heads * (usual.get("head_dim") or width // text.num_attention_heads)
     return int(2 * text.num_hidden_layers * width)
 
 
