@@ -64,13 +64,14 @@ class ModelSetup(Generic[Config]):
             config.model or (adapter and adapter.base_model_name_or_path) or machine.model
         )
         shape = self._builder.read_config(model)
+        outline = loading.skeleton(shape)
         self.vocabulary: int = shape.get_text_config().vocab_size
         self._layers: int = getattr(shape.get_text_config(), "num_hidden_layers", 1)
         precision = config.precision or machine.precision
         full = isinstance(config, TuningConfig) and not config.lora
-        footprint = Footprint(loading.skeleton(shape), precision, full, config.qlora)
+        footprint = Footprint(outline, precision, full, config.qlora)
         if isinstance(config, TuningConfig) and not self.is_hosted:
-            _check_tuning(config, footprint.skeleton)
+            _check_tuning(config, outline)
         if runs_here:
             machine = self._builder.fitted(model, footprint)
         tokens = machine.work / footprint.skeleton.num_parameters()

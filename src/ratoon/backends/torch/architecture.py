@@ -22,8 +22,10 @@ from ratoon.core.errors import ModelError
 _UNPACKED = ("fp8", "mxfp4")
 """Formats for inference, in which Ministral 3 and gpt-oss come. They are unpacked as they load."""
 _OTHER_HEADS = re.compile(r"For(\w+Classification|QuestionAnswering|MaskedLM|\w*Retrieval)$")
-_NOT_LEFT_TO_RIGHT = {"cpmant", "diffusion_gemma", "xlnet"}
+_NOT_LEFT_TO_RIGHT = {"bert-generation", "cpmant", "diffusion_gemma", "xlnet"}
 """Architectures whose configs do not say so."""
+_NOT_FOR_TEXT = {"musicgen", "musicgen_melody", "pi0", "pi05"}
+_UNUSUAL = {"blt", "nemotron_h_omni"}
 
 
 def own_class(config: PreTrainedConfig) -> Any:
@@ -110,6 +112,10 @@ def _method(config: PreTrainedConfig) -> str | None:
 
 
 def _obstacle(config: PreTrainedConfig) -> str | None:
+    if config.model_type in _NOT_FOR_TEXT:
+        return "it writes no text"
+    if config.model_type in _UNUSUAL:
+        return "Ratoon cannot find the layers and the head of its text model"
     kind, text = type(config), config.get_text_config()
     if head := next(filter(None, map(_OTHER_HEADS.search, config.architectures or ())), None):
         return f"it was saved as a {head.string}, which has no head that writes"

@@ -23,7 +23,7 @@ PREFIX = "base_model.model."
 """What PEFT puts before a model's own names."""
 
 _TEXT_MODELS = r"model\.language_model|language_model\.model|model|backbone"
-_HEADS = r"(?:language_model\.)?lm_head|model\.unembed_tokens"
+_HEADS = ("lm_head", "language_model.lm_head", "model.unembed_tokens")
 _MATRIX = re.compile(rf"{re.escape(PREFIX)}(.+)\.lora_A\.weight")
 _EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(\w+)")
 _PARTS = {
@@ -52,7 +52,8 @@ def renaming(model: PreTrainedModel) -> Callable[[str], str]:
     root, modules = text_path(model), dict(model.named_modules())
     head = next(name for name, m in modules.items() if m is model.get_output_embeddings())
     children = "|".join(name for name, _ in modules[root].named_children())
-    rules = {rf"^({_HEADS})\b": head, rf"^({_TEXT_MODELS})(?=\.({children})\b)": root}
+    heads = "|".join(re.escape(name) for name in _HEADS if name not in modules)
+    rules = {rf"^({heads})\b": head, rf"^({_TEXT_MODELS})(?=\.({children})\b)": root}
     if model.config.model_type == "gpt_oss":
         rules[r"\.attn\."] = ".self_attn."
 

@@ -212,7 +212,12 @@ def load_base(model: str, dtype: torch.dtype, **options: Any) -> PreTrainedModel
     loaded: PreTrainedModel
     with _explained(model):
         loaded, report = own_class(config).from_pretrained(
-            model, config=config, dtype=dtype, output_loading_info=True, **options
+            model,
+            config=config,
+            dtype=dtype,
+            trust_remote_code=False,
+            output_loading_info=True,
+            **options,
         )
     # transformers only warns of a missing weight, and leaves it random. No picture is ever read.
     needed = text_path(loaded), "lm_head."
