@@ -192,13 +192,9 @@ def _own(adapter: Path, model: str) -> Adapter:
 
 def _scale(config: LoraConfig, path: str) -> float:
     """What PEFT multiplies the update of a module by."""
-    rank, alpha = (
-        values.get(get_pattern_key(values, path), usual)
-        for values, usual in [
-            (config.rank_pattern, config.r),
-            (config.alpha_pattern, config.lora_alpha),
-        ]
-    )
+    ranks, alphas = config.rank_pattern or {}, config.alpha_pattern or {}
+    rank = ranks.get(get_pattern_key(list(ranks), path), config.r)
+    alpha = alphas.get(get_pattern_key(list(alphas), path), config.lora_alpha)
     return float(alpha / (rank**0.5 if config.use_rslora else rank))
 
 

@@ -15,7 +15,7 @@ from transformers import (
     PreTrainedModel,
 )
 from transformers.pytorch_utils import Conv1D
-from transformers.quantizers import AutoHfQuantizer
+from transformers.quantizers.auto import AutoHfQuantizer
 
 from ratoon.core.errors import ModelError
 
@@ -44,7 +44,7 @@ def text_path(model: PreTrainedModel) -> str:
     """The name of the module with the text's embedding and layers, such as ``model``."""
     text = model if model.config.get_text_config() is model.config else model.get_decoder()
     body = getattr(text, "base_model", text)
-    return next(name for name, module in model.named_modules() if module is body)
+    return str(next(name for name, module in model.named_modules() if module is body))
 
 
 def is_linear(module: torch.nn.Module) -> bool:

@@ -26,7 +26,7 @@ _TEXT_MODELS = r"model\.language_model|language_model\.model|model|backbone"
 _HEADS = ("lm_head", "language_model.lm_head", "model.unembed_tokens")
 _MATRIX = re.compile(rf"{re.escape(PREFIX)}(.+)\.lora_A\.weight")
 _EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(\w+)")
-_PARTS = {
+_PARTS: dict[str, list[tuple[str, ...]]] = {
     "in_proj_qkv": [("in_proj_q", "in_proj_k", "in_proj_v")],
     "gate_up_proj": [("w1", "w3"), ("gate_proj", "up_proj")],
     "down_proj": [("w2",), ("down_proj",)],
@@ -80,8 +80,10 @@ def converted(adapter: Adapter, model: PreTrainedModel) -> Adapter:
     """
     rename, config = renaming(model), copy.deepcopy(adapter.config)
     tensors = {PREFIX + rename(k.removeprefix(PREFIX)): t for k, t in adapter.tensors.items()}
-    config.rank_pattern = {rename(name): rank for name, rank in config.rank_pattern.items()}
-    config.alpha_pattern = {rename(name): alpha for name, alpha in config.alpha_pattern.items()}
+    config.rank_pattern = {rename(name): rank for name, rank in (config.rank_pattern or {}).items()}
+    config.alpha_pattern = {
+        rename(name): alpha for name, alpha in (config.alpha_pattern or {}).items()
+    }
     _join(tensors, config, model)
     if tensors.keys() == adapter.tensors.keys():
         return adapter
@@ -118,9 +120,13 @@ def _join(tensors: dict[str, Tensor], config: LoraConfig, model: PreTrainedModel
                 for key in (key for part in parts for key in sources[part]):
                     del tensors[key]
                 pattern = f"experts.{own}" if whole in experts else own
-                config.rank_pattern[pattern] = len(parts) * config.r
+                config.rank_pattern = {
+                    **(config.rank_pattern or {}),
+                    pattern: len(parts) * config.r,
+                }
                 growth = len(parts) ** (0.5 if config.use_rslora else 1)
-                config.alpha_pattern[pattern] = growth * config.lora_alpha
+                alpha = growth * config.lora_alpha
+                config.alpha_pattern = {**(config.alpha_pattern or {}), pattern: alpha}
 
     on_experts = [name for name in experts if name in joined]
     for whole, (down, up) in joined.items():

@@ -232,7 +232,7 @@ class Learner(ABC):
         own = get_peft_model_state_dict(
             self._adapter, save_embedding_layers=self._brought_embeddings
         )
-        return own.keys() == set(map(self._own, loading.adapter_shapes(folder)))
+        return set(own) == set(map(self._own, loading.adapter_shapes(folder)))
 
     def _own(self, key: str) -> str:
         return PREFIX + self._rename(key.removeprefix(PREFIX))

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 from peft import (
@@ -209,7 +209,6 @@ def load_base(model: str, dtype: torch.dtype, **options: Any) -> PreTrainedModel
     check_architecture(config)
     if is_unpacked(config):
         config.quantization_config["dequantize"] = True
-    loaded: PreTrainedModel
     with _explained(model):
         loaded, report = own_class(config).from_pretrained(
             model,
@@ -223,8 +222,7 @@ def load_base(model: str, dtype: torch.dtype, **options: Any) -> PreTrainedModel
     needed = text_path(loaded), "lm_head."
     if missing := sorted(key for key in report["missing_keys"] if key.startswith(needed)):
         raise ModelError(f"{model} lacks {len(missing)} of its weights, such as {missing[0]}.")
-    loaded.eval()
-    return loaded
+    return cast(PreTrainedModel, loaded.eval())
 
 
 def load_model(settings: TorchSettings) -> PreTrainedModel:

@@ -48,7 +48,7 @@ def aim(
     config.layers_to_transform = config.layers_pattern = config.exclude_modules = None
     if model.config.get_text_config() is model.config:
         config.task_type = "CAUSAL_LM"
-        config.target_modules = set(short_names(model, modules))
+        config.target_modules = short_names(model, modules)
         config.layers_to_transform = list(layers) or None
         return
     # On the text model alone, whose names differ, PEFT would load no tensor and only warn. With
@@ -63,7 +63,7 @@ def aim(
                 _layer(name)
             )
     patterns = (form.format("|".join(map(str, sorted(each)))) for form, each in numbers.items())
-    config.target_modules = "|".join(patterns) or set()
+    config.target_modules = "|".join(patterns) or []
 
 
 def chosen(model: PreTrainedModel, targets: Sequence[str]) -> tuple[list[str], list[str]]:
@@ -76,7 +76,7 @@ def chosen(model: PreTrainedModel, targets: Sequence[str]) -> tuple[list[str], l
     linear = [name for name in linear if _is_adaptable(model, name)]
     experts = [name for name in expert_weights(model) if name.startswith(root)]
     groups = {ALL_LINEAR: linear} | ({EXPERTS: experts} if experts else {})
-    found = set()
+    found: set[str] = set()
     for target in targets or [ALL_LINEAR]:
         if not (named := groups.get(target) or [n for n in linear if f".{target}." in f"{n}."]):
             parts = {
