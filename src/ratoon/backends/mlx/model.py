@@ -15,11 +15,13 @@ from mlx_lm.models.base import create_causal_mask
 from mlx_lm.models.cache import KVCache, RotatingKVCache, make_prompt_cache
 from mlx_lm.tuner.lora import LoRALinear
 from mlx_lm.utils import load_model
-from peft.tuners.lora import LoraLayer
-from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from peft.tuners.lora import Linear, LoraLayer
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from ratoon.backends.memory import exhausted
 from ratoon.backends.torch import hardware
+from ratoon.backends.torch.architecture import older_rope, own_class
+from ratoon.backends.torch.conversion import mlx_name
 from ratoon.backends.torch.loading import context_length, read_config
 from ratoon.core.backend import Allowed, Continuation, Logprobs
 from ratoon.core.errors import ModelError
@@ -49,7 +51,7 @@ def load_base(name: str, precision: str) -> Model:
         folder = name
         if not Path(name).is_dir():
             folder = snapshot_download(name, allow_patterns=["*.json", "*.safetensors"])
-        model: Model = load_model(Path(folder), model_config=_rope(config))[0]
+        model: Model = load_model(Path(folder), model_config=older_rope(config))[0]
     except (OSError, TypeError, ValueError) as error:
         if exhausted(error):
             raise
@@ -76,7 +78,7 @@ def outline(name: str) -> PreTrainedModel:
     config = read_config(name)
     vars(config).pop("quantization_config", None)
     with torch.device("meta"):
-        model: PreTrainedModel = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+        model: PreTrainedModel = own_class(config).from_config(config, dtype=torch.float32)
     nothing = torch.zeros(())
     for module in model.modules():
         for key, weight in list(module.named_parameters(recurse=False)):
@@ -93,13 +95,15 @@ def adapt(model: Model, adapted: PreTrainedModel) -> dict[str, str]:
         if not isinstance(layer, LoraLayer):
             continue
         (key,) = layer.scaling
-        if path not in own or not layer.lora_A or layer.lora_variant or layer.lora_bias[key]:
+        there = mlx_name(path, adapted.config)
+        plain = isinstance(layer, Linear) and not (layer.lora_variant or layer.lora_bias[key])
+        if there not in own or not plain:
             raise ModelError(f"MLX has no match for the adapter's {path}. Use --backend cpu.")
         # MLX takes the factor itself, where PEFT's config holds alpha.
-        mirrored = LoRALinear.from_base(own[path], layer.r[key], scale=layer.scaling[key])
-        model.update_modules(tree_unflatten([(path, mirrored)]))
-        names[f"{path}.lora_A.{key}.weight"] = f"{path}.lora_a"
-        names[f"{path}.lora_B.{key}.weight"] = f"{path}.lora_b"
+        mirrored = LoRALinear.from_base(own[there], layer.r[key], scale=layer.scaling[key])
+        model.update_modules(tree_unflatten([(there, mirrored)]))
+        names[f"{path}.lora_A.{key}.weight"] = f"{there}.lora_a"
+        names[f"{path}.lora_B.{key}.weight"] = f"{there}.lora_b"
     model.eval()
     return names
 
@@ -110,15 +114,6 @@ def _slides(config: PreTrainedConfig) -> bool:
     window, layers = getattr(text, "sliding_window", None), getattr(text, "layer_types", None)
     is_used = not layers or "sliding_attention" in layers
     return bool(window and is_used and window < context_length(config))
-
-
-def _rope(config: PreTrainedConfig) -> dict[str, Any]:
-    """RoPE settings under their older names. mlx-lm silently ignores ``rope_parameters``."""
-    rope = getattr(config, "rope_parameters", None) or {}
-    if "rope_theta" not in rope:
-        return {}
-    scaled = rope.get("rope_type", "default") != "default"
-    return {"rope_theta": rope["rope_theta"], "rope_scaling": rope if scaled else None}
 
 
 @dataclass(frozen=True)

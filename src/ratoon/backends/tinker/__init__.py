@@ -31,6 +31,7 @@ class TinkerBuilder(BackendBuilder):
         | {
             "lora_alpha": 32.0,
             "lora_layers": None,
+            "lora_targets": (),
             "reset_adapter": False,
             "optimizer": "adamw",
             "entropy_bonus": 0.0,
