@@ -27,7 +27,7 @@ def falls_short(chances: np.ndarray, calls: int, attempt: int, draw: Generator) 
     places = draw.integers(1, len(GRID), calls)
     agreed = draw.random(calls) < chances[places]
     trials = [*map(Trial, GRID[places].tolist(), agreed.tolist())]
-    found = find_threshold(trials[: calls // 5], trials[calls // 5 :], LEVEL, level_of(attempt))
+    found = find_threshold(trials[: calls // 5], [trials[calls // 5 :]], LEVEL, level_of(attempt))
     return bool(found and chances[found.confidence <= GRID].mean() < LEVEL)
 
 

@@ -9,11 +9,13 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any
 
+from ratoon.continual.takeover.traffic import survey
 from ratoon.core.errors import ConfigError, describe
 from ratoon.core.progress import Progress, no_progress
 from ratoon.store import forgetting
 from ratoon.store.database import LOCAL_URL, StoreError
 from ratoon.store.provenance import Traces, trace
+from ratoon.store.records import KIND_INFIX
 from ratoon.store.settings import ForgetConfig
 from ratoon.store.store import Store, open_database
 
@@ -40,6 +42,8 @@ class ForgetResult:
     traces: Traces
     refused: tuple[str, ...]
     """A message for each record that stays because its user cannot be read."""
+    kinds: tuple[str, ...] = ()
+    """The kinds of call that only these users made, whose fixed text is deleted too."""
     residue: str | None = None
     """Why the database's files may still hold the words, and what to do about it."""
     failed: bool = False
@@ -60,6 +64,7 @@ class ForgetResult:
             f"{did} from {self.store}: captured calls {self.calls}, "
             f"imported trajectories {self.imported}.",
             *(f"{did} from the suite {name}: problems {n}." for name, n in self.suites.items()),
+            *(f"{did} the fixed text of {name}, which has no other calls." for name in self.kinds),
             *_cannot_be_erased(self.traces),
         ]
         if self.undated:
@@ -117,7 +122,12 @@ def forget(
         found = forgetting.find(store, config.user, before, progress)
         for message in found.refused:
             logger.warning("%s", message)
-        result = _erase(store, found, config.runs, progress, dry_run=dry_run)
+        own = _kinds_of(store, found) if config.user else ()
+        for name in () if dry_run else own:
+            forgetting.erase_kind(store, name)
+            if (state := store.registry.state(name)).live:
+                store.registry.withdraw(name, {"reasons": ["Its calls are forgotten."]}, ends=state)
+        result = replace(_erase(store, found, config.runs, progress, dry_run=dry_run), kinds=own)
         if dry_run:
             return result
         # Even if nothing was found, so that repeating the command finishes an interrupted one.
@@ -125,6 +135,18 @@ def forget(
         residue = forgetting.scrub(store, vacuum=config.vacuum)
         progress("Clearing the database's files", 1, 1)
         return replace(result, residue=residue, failed=bool(residue and store.tables.database.file))
+
+
+def _kinds_of(store: Store, found: forgetting.Found) -> tuple[str, ...]:
+    """The trained kinds that no other call fits, whose fixed text may thus be these users' own."""
+    trained = {done.name for done in store.ledger.rounds() if KIND_INFIX in done.name}
+    servers, gone = {name.rpartition(KIND_INFIX)[0] for name in trained}, set(found.captured)
+    return tuple(
+        kind.name
+        for server in sorted(servers)
+        for kind in survey(store, server).kinds
+        if kind.name in trained and kind.calls and all(c.trajectory in gone for c in kind.calls)
+    )
 
 
 def _ago(days: float) -> datetime:

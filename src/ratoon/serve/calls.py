@@ -38,7 +38,10 @@ class Envelope(BaseModel):
 
 
 _ENVELOPE = TypeAdapter(Envelope)
-_SHAPING = ("model", "tool_choice", "response_format", "stop")
+_SHAPING = (
+    *("model", "tool_choice", "response_format", "stop"),
+    *("n", "logprobs", "modalities", "functions", "web_search_options"),
+)
 
 
 class Note(BaseModel):
@@ -50,6 +53,8 @@ class Note(BaseModel):
     seconds: float | None = None
     level: float | None = None
     """The server's ``--take-over``."""
+    upstream: str | None = None
+    """A hash of its ``--upstream`` and ``--model``."""
     kind: str | None = None
     version: int | None = None
     """The kind's version that was offered the call."""

@@ -20,11 +20,12 @@ from ratoon.store.database import PATIENCE_SECONDS
 from ratoon.store.records import paged, restore
 from ratoon.store.schema import foreign_tables
 from ratoon.store.store import Store
-from ratoon.store.tables import calls, episodes, evidence, trajectories
+from ratoon.store.tables import calls, changes, episodes, evidence, rounds, trajectories, versions
 
 BATCH = 200
 """The trajectories in one transaction, for which a server's captures may have to wait."""
 
+_OF_A_KINDS_TEXT = ("pattern", "form", "terms")
 _USER_FIELDS = ("user", "userId", "user_id")
 
 _CHECKPOINT_SECONDS, _CHECKPOINT_TRIES = 1.0, 10
@@ -163,6 +164,20 @@ def trim_suite(store: Store, name: str, problems: Collection[str]) -> None:
                 connection.execute(evidence.delete().where(c.id == row.id))
 
     store.tables.write("evidence", write)
+
+
+def erase_kind(store: Store, name: str) -> None:
+    """Take a kind's fixed text and answers out of its records, after which nothing serves it."""
+
+    def write(connection: sql.Connection) -> None:
+        _overwrite_deleted(connection)
+        for table in (rounds, versions, changes):
+            for row in connection.execute(table.select().where(table.c.name == name)).all():
+                kept = {k: v for k, v in row.details.items() if k not in _OF_A_KINDS_TEXT}
+                this = table.update().where(table.c.name == name, table.c.number == row.number)
+                connection.execute(this.values(details=kept))
+
+    store.tables.write("registry", write)
 
 
 def delete(store: Store, found: Found, progress: Progress) -> None:

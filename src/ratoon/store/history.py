@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Literal, Self
 
+from ratoon.store.records import KIND_INFIX
+
 BASE = 0
 """The version number of the base model, without an adapter."""
 
@@ -180,6 +182,8 @@ class PromoteResult:
             "rollback": "is rolled back",
             "none": "is live already",
         }[self.action]
+        if self.live == BASE and KIND_INFIX in self.name:
+            return f"Version {self.version} of {self.name} {happened}. The upstream answers."
         forced = ", by force" if self.forced else ""
         rest = "" if self.live == self.version else f" {live} is live."
         return f"Version {self.version} of {self.name} {happened}{forced}.{rest}"

@@ -19,7 +19,7 @@ WRITERS = {
     ),
     "TOON": lambda action, why: Choice(f"thought: {why}\naction: {action}\ntags[2]: a,b"),
     "tool calls": lambda action, why: Choice.of(
-        Reply("", (ToolCall("decide", {"reason": why, "action": action}),))
+        Reply("", (ToolCall("decide", {"thought": why, "action": action}),))
     ),
 }
 
@@ -63,8 +63,11 @@ def test_any_value_survives_the_small_models_line(value):
         lambda action, why: Choice(json.dumps({"action": action, "text": f"Well, {why}"})),
         lambda _, why: Choice(why.split()[2]),
         lambda *_: Choice(""),
+        lambda _, why: Choice(json.dumps({"explanation": why})),
+        lambda _, why: Choice(json.dumps({"confidence": len(why)})),
+        lambda _, why: Choice.of(Reply("", (ToolCall("escalate", {"reason": why}),))),
+        lambda action, why: Choice(f"<div><b>{action}</b> {why}</div>"),
     ],
-    ids=["prose", "canned prose", "a field that is sent on", "no repeats", "empty"],
 )
 def test_free_text(write):
     assert learned(write).sort == "free text"
@@ -76,6 +79,14 @@ def test_a_short_reason_decides_and_a_confidence_does_not():
     )
     assert form.deciding == ["reason"]
     assert json.loads(form.write("GO").content) == {"reason": "GO", "confidence": 18}
+
+
+def test_a_reason_that_is_data_decides_and_a_rare_answer_leaves_no_trace():
+    reasons = {"GO": "item arrived damaged", "STOP": "changed my mind"}
+    form = learned(lambda a, _: Choice(json.dumps({"reason": reasons[a], "visit_reason": a})))
+    assert form.deciding == ["reason", "visit_reason"]
+    rare = [Choice('{"Ada Lovelace": 1}'), Choice("<a><thought>Ada <5</thought><b>c</b></a>")]
+    assert "Ada" not in repr(Form.of([Choice('{"ok": true}')] * 20 + rare))
 
 
 def test_the_tool_decides_and_a_reply_among_calls_is_left_to_the_upstream():

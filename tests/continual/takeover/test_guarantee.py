@@ -18,7 +18,7 @@ MODELS = {
 def calibrate(chances, draw):
     places = draw.integers(1, len(GRID), 625)
     trials = [*map(Trial, GRID[places], draw.random(len(places)) < chances[places])]
-    return find_threshold(trials[:125], trials[125:], 0.95, level_of(1))
+    return find_threshold(trials[:125], [trials[125:]], 0.95, level_of(1))
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -31,7 +31,7 @@ def test_true_agreement_is_seldom_below_the_level(name):
 def test_a_good_model_takes_over_most_calls_and_one_without_answers_none():
     found = calibrate(np.where(GRID > 0.2, 0.995, 0.3), np.random.default_rng(0))
     assert 0.7 < found.share < 0.85
-    assert find_threshold([Trial(0, False)] * 9, [Trial(0, False)] * 99, 0.95, 0.025) is None
+    assert find_threshold([Trial(0, False)] * 9, [[Trial(0, False)] * 99], 0.95, 0.025) is None
 
 
 def test_audits_bear_the_level_and_fail_soon_below_it():
@@ -46,10 +46,13 @@ def test_audits_bear_the_level_and_fail_soon_below_it():
     assert seen == [False] + [True] * 10
 
 
-def test_a_text_beside_a_slot_shows_as_a_refrain_unless_such_runs_are_usual():
+def test_a_perfect_model_passes_whatever_the_pilot_and_each_sample_must_pass():
+    pilot, trials = [Trial(0.999, True)] * 5, [Trial(0.99, True)] * 72
+    assert find_threshold(pilot, [trials], 0.95, 0.025).share == 1
+    assert find_threshold(pilot, [trials, [*trials, Trial(1, False)]], 0.95, 0.025) is None
+
+
+def test_a_text_beside_a_slot_shows_as_a_run_and_a_retry_does_not():
     refrains = Refrains()
-    for n in range(40):
-        assert not refrains.outlasts([3, 3])
-        refrains.add([f"order {n} is late. In French."])
-    assert refrains.outlasts([3, 3])
-    assert not refrains.outlasts([3, 30])
+    runs = [refrains.add([f"{n} is late. In French."]) for n in (1, 2, 2, 3)]
+    assert runs == [[1, 1], [1, 2], [0, 0], [1, 3]]

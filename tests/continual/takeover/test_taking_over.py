@@ -3,13 +3,18 @@
 import json
 import random
 import shutil
-from contextlib import contextmanager
 from dataclasses import replace
+from datetime import UTC, datetime
 
 import pytest
 
 import ratoon
+from ratoon.continual.takeover import serving as serving_module
 from ratoon.continual.takeover.learning import KindRounds
+from ratoon.continual.takeover.standing import Lesson
+from ratoon.continual.takeover.traffic import Seen
+from ratoon.formats.chat_completions import Choice
+from ratoon.serve.calls import Note
 from ratoon.store.captures import Capture
 from ratoon.store.registry import Registry
 from ratoon.store.store import Store
@@ -17,6 +22,7 @@ from tests.judges import endpoint
 from tests.serving import eventually, serving
 
 LEVEL = 0.8
+UPSTREAM = {}
 SYSTEMS = {
     "labels": "Say whether the code is hot or cold.",
     "tool calls": "Open the valve for a hot code.",
@@ -48,28 +54,30 @@ def truth(body, flipped=False):
     return {"content": label if system == SYSTEMS["labels"] else f"We find it {label} today."}
 
 
-def capture(url, sort, numbers, answer=truth):
+def capture(url, sort, numbers, answer=truth, user=None):
     with Store(url) as store:
         for body in (request(sort, n) for n in numbers):
             said = answer(body)
             asked = Capture(messages=body["messages"], tools=body.get("tools", ()), reply="")
             extra = {"ratoon": {"asked": {"model": "big"}, "level": LEVEL, "seconds": 9}}
             answered = {"reply": said.get("content", ""), "tool_calls": said.get("tool_calls", ())}
-            store.captures.add(replace(asked, extra=extra, **answered))
+            store.captures.add(replace(asked, user=user, extra=extra, **answered))
 
 
-@contextmanager
-def proxy(url, flipped=False, **settings):
+@pytest.fixture(scope="module", autouse=True)
+def upstream():
     def answer(body):
-        choice = {"message": truth(body, flipped), "finish_reason": "stop"}
+        choice = {"message": truth(body, UPSTREAM["flipped"]), "finish_reason": "stop"}
         return 200, {"model": "big", "choices": [choice], "usage": {"total_tokens": 50}}
 
-    settings = {"take_over": LEVEL, "audit_share": 1e-9, "precision": "float32"} | settings
-    with (
-        endpoint(answer) as (upstream, _),
-        serving(upstream=upstream, database_url=url, **settings) as served,
-    ):
-        yield served
+    with endpoint(answer) as (UPSTREAM["url"], _):
+        yield
+
+
+def proxy(url, flipped=False, **settings):
+    UPSTREAM["flipped"] = flipped
+    usual = {"upstream": UPSTREAM["url"], "take_over": LEVEL, "audit_share": 1e-9}
+    return serving(database_url=url, precision="float32", **usual | settings)
 
 
 def ask(served, sort, n, more="", /, **options):
@@ -150,6 +158,7 @@ def test_what_it_was_not_calibrated_on_goes_upstream(url):
         messages = french + request("labels", n)["messages"][1:]
         for options in ({"model": "other"}, {"logprobs": True}, {"n": 2}, {"messages": messages}):
             assert ask(served, "labels", n, **options).model == "big"
+        assert ask(served, "labels", n, extra_body={"top_k": 20}).model != "big"
         streamed = [*ask(served, "labels", n, stream=True)]
         assert streamed[1].choices[0].delta.content == truth(request("labels", n))["content"]
     with proxy(url, take_over=0.9) as stricter:
@@ -177,11 +186,46 @@ def test_when_the_upstream_changes_the_kind_is_handed_back_and_learned_again(url
         assert answer.choices[0].message.content == truth(request("labels", n), True)["content"]
 
 
-def test_an_instruction_that_is_added_to_the_users_text_hands_the_kind_back(url):
+def test_after_a_sign_of_change_every_call_is_audited_for_a_while(url):
+    def models(served, more=""):
+        return [ask(served, "labels", n, more).model for n in range(900, 945)]
+
     with proxy(url) as served:
-        for n in range(900, 945):
-            ask(served, "labels", n, " In French.")
-        eventually(lambda: "prompt has changed" in kinds(url)["labels"]["reason"])
+        assert set(models(served, " In French.")[19:]) == {"big"}
+    with proxy(url, model="big") as elsewhere:
+        answered = models(elsewhere)
+    assert set(answered[:30]) == {"big"} != set(answered[30:])
+
+
+def test_a_kind_that_is_sure_of_few_calls_any_more_is_handed_back(url, monkeypatch):
+    monkeypatch.setattr(serving_module, "RECENT", 5)
+    with proxy(url) as served:
+        for n in range(6):
+            ask(served, "labels", n, " far too long" * 200)
+        eventually(lambda: "calls have changed" in kinds(url)["labels"]["reason"])
+
+
+def test_a_prompt_that_comes_often_is_learned_and_counts_often():
+    def seen(n):
+        return Seen(str(n), datetime(2027, 1, 1, tzinfo=UTC), "", "", Choice(""), Note())
+
+    for hot in "abcdefghij":
+        lesson = Lesson.of([(hot if n % 2 else str(n), seen(n)) for n in range(1000)])
+        assert hot in lesson.train
+        assert 0.35 < sum(view == hot for view, _ in lesson.traffic) / len(lesson.traffic) < 0.65
+        assert not lesson.train.keys() & {view for view, _ in lesson.unseen + lesson.pilot}
+        assert not {*map(id, lesson.train.values())} & {id(call) for _, call in lesson.traffic}
+
+
+def test_a_kind_that_only_a_forgotten_user_made_leaves_no_text(watching, tmp_path):
+    file = tmp_path / "store.sqlite"
+    capture(url := f"sqlite:///{file}", "labels", range(200), user="ada")
+    [done] = ratoon.watch(database_url=url, **watching).rounds
+    result = ratoon.forget(user="ada", database_url=url, runs=tmp_path)
+    assert result.kinds == (done.name,)
+    assert [version["name"] for version in result.summary()["versions"]] == [done.name]
+    assert b"hot or cold" not in file.read_bytes()
+    assert not kinds(url)
 
 
 def test_too_few_calls_or_an_unsteady_upstream_stay_upstream_and_say_so(database_url, watching):

@@ -25,14 +25,16 @@ PASS = "?"
 """What the small model learns to say where only the large one can answer."""
 FILLER = "Answered by Ratoon."
 MOST_SHAPES = 100
+LEAST_ALIKE = 5
+"""A shape is kept only if this many answers have it, so that it holds no one user's words."""
 
-_COMMENTARY = re.compile(
-    r"(?:^|[._-])(?:thoughts?|thinking|reason(?:ing|s)?|rationale|explanation|justification)$", re.I
-)
-_CONFIDENCE = re.compile(r"(?:^|[._-])confidence(?:_?score)?$", re.I)
+_THOUGHTS = {"thought", "thoughts", "thinking", "thoughtprocess", "chainofthought", "reasoning"}
+_REASONS = {"reason", "reasons", "rationale", "explanation", "justification", "analysis"}
+"""These may also be data, such as why an order is returned. In a tool call they always are."""
+_CONFIDENCES = {"confidence", "confidencescore"}
 _FENCED = re.compile(r"(```\w*\n)(.*)(\n```)", re.DOTALL)
 _XML_LEAF = re.compile(r"<([\w:.-]+)(?: [^<>]*)?>([^<]*)</\1>")
-_TOON_KEY = re.compile(r"^([\w.-]+)(\[\d+\](?:\{[^{}\n]*\})?)?:(?: +|$)", re.MULTILINE)
+_TOON_KEY = re.compile(r"^([\w.-]+(?: \w+)?)(\[\d+\](?:\{[^{}\n]*\})?)?:(?: +|$)", re.MULTILINE)
 
 
 class _Field(NamedTuple):
@@ -81,15 +83,19 @@ class Form:
         values = defaultdict(list)
         for field in (field for answer in answers for field in answer.fields):
             values[field.name].append(field.value)
-        fillers = {n: _filler(n, seen) for n, seen in values.items() if _is_commentary(n, seen)}
+        are_calls = any(answer.sort == "tool calls" for answer in answers)
+        fillers = {n: _filler(n, v) for n, v in values.items() if _is_commentary(n, v, are_calls)}
         texts = Counter(str(answer.parts) for answer in answers if answer.sort == "labels")
         alike = defaultdict(list)
         for answer in answers:
             fields = _deciding(answer, tuple(fillers))
             is_rare = answer.sort == "labels" and texts[str(answer.parts)] == 1
-            if not (is_rare or any(_is_prose(field.value) for field in fields)):
+            decides = fields or answer.sort == "tool calls"
+            if decides and not (is_rare or any(_is_prose(field.value) for field in fields)):
                 alike[_key(answer, fields)].append(answer)
-        usual = sorted(alike.values(), key=len, reverse=True)[:MOST_SHAPES]
+        least = min(LEAST_ALIKE, len(choices) // 4)
+        usual = sorted((a for a in alike.values() if len(a) >= least), key=len, reverse=True)
+        del usual[MOST_SHAPES:]
         if not usual or 2 * sum(map(len, usual)) < len(choices):
             return cls("free text")
         return cls(usual[0][0].sort, tuple(fillers), tuple(_shape(a, fillers) for a in usual))
@@ -135,6 +141,22 @@ class Form:
         return choice if agree(self.target(choice), target) else None
 
 
+class Style(NamedTuple):
+    """What an answer shows of the task that it is for."""
+
+    form: str
+    label: str | None = None
+
+    @classmethod
+    def of(cls, choice: Choice) -> "Style":
+        if not (answer := _read(choice)) or answer.sort == "tool calls":
+            return cls("tool calls" if answer else "")
+        if answer.sort != "labels":
+            return cls(" ".join([answer.sort, *sorted({field.name for field in answer.fields})]))
+        [(_, text)] = answer.fields
+        return cls("free text") if _is_prose(text) else cls("labels", text)
+
+
 def agree(one: str, other: str) -> bool:
     """Whether two targets stand for answers whose deciding fields are equal."""
     return one != PASS and _values(one) == _values(other)
@@ -151,7 +173,7 @@ def _read(choice: Choice) -> _Answer | None:
     before, body, after = fenced.groups() if fenced else ("", text, "")
     if isinstance(value := _parsed(body), dict | list):
         return _Answer("JSON", [before, *_json_parts(value, ""), after])
-    if body.startswith("<") and body.endswith(">") and _XML_LEAF.search(body):
+    if _XML_LEAF.search(body) and not re.sub(r"<[^<>]*>", "", _XML_LEAF.sub("", body)).strip():
         return _Answer("XML", [before, *_xml_parts(body), after])
     if body and all(_TOON_KEY.match(line) for line in re.findall(r"^\S.*", body, re.MULTILINE)):
         return _Answer("TOON", [before, *_toon_parts(body), after])
@@ -225,17 +247,25 @@ def _shape(answers: Sequence[_Answer], fillers: dict[str, Any]) -> Shape:
     return Shape(*_key(model, rows[-1]), tuple(types), tuple(parts))
 
 
-def _is_commentary(name: str, values: Sequence[Any]) -> bool:
-    """A ``reason`` that is a word or two is a code, and decides."""
-    is_wordy = median(len(str(value).split()) for value in values) >= 3
-    return bool(_CONFIDENCE.search(name) or (is_wordy and _COMMENTARY.search(name)))
+def _plain(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.rpartition(".")[2]).lower()
+
+
+def _is_commentary(name: str, values: Sequence[Any], are_calls: bool) -> bool:
+    if _plain(name) not in _REASONS or are_calls:
+        return _plain(name) in _THOUGHTS | _CONFIDENCES
+    given = [value for value in values if value]
+    is_varied = 2 * len(set(map(str, given))) > len(given) > 0
+    is_wordy = is_varied and median(len(str(value).encode()) for value in given) > 20
+    return is_wordy or 2 * sum(map(_is_prose, given)) > len(given)
 
 
 def _filler(name: str, values: Sequence[Any]) -> Any:
-    """The usual confidence. A reason is never repeated, since it may quote a user."""
-    if _CONFIDENCE.search(name):
-        return parse_json(Counter(map(to_json, values)).most_common(1)[0][0])
-    return [FILLER] if isinstance(values[-1], list) else FILLER
+    """The usual confidence, or the usual blank. A reason is never repeated: it may quote a user."""
+    [(usual, count)] = Counter(map(to_json, values)).most_common(1)
+    if _plain(name) in _CONFIDENCES or (2 * count > len(values) and not parse_json(usual)):
+        return parse_json(usual)
+    return [FILLER] if any(isinstance(value, list) for value in values) else FILLER
 
 
 def _is_prose(value: Any) -> bool:

@@ -36,26 +36,25 @@ def calls_needed(level: float, risk: float) -> int:
 
 
 def find_threshold(
-    pilot: Sequence[Trial], trials: Sequence[Trial], level: float, risk: float
+    pilot: Sequence[Trial], samples: Sequence[Sequence[Trial]], level: float, risk: float
 ) -> Threshold | None:
     """Learn then Test (Angelopoulos and others, 2021), with a fixed sequence of binomial tests.
 
     The chance is at most ``risk`` that this returns a confidence above which true agreement is
-    below ``level``. That needs a sequence that is chosen without sight of ``trials``. So it is the
-    pilot's confidences, downwards from the one that promises the clearest result.
+    below ``level``, in any of the populations that ``samples`` are from. Its figures are the first
+    sample's. The sequence must be chosen without sight of them. So it is the pilot's confidences,
+    downwards from the one that promises the clearest result.
     """
-    candidates = np.unique([trial.confidence for trial in pilot if trial.confidence > 0])
-    if not (len(candidates) and trials):
-        return None
+    candidates = np.unique([0.5, 0.9, *(trial.confidence for trial in pilot if trial.confidence)])
     answered, agreed = _counts(pilot, candidates)
-    scale, rate = len(trials) / len(pilot), (agreed + level) / (answered + 1)
-    start = int(np.argmax((rate - level) * np.sqrt(answered * scale)))
-    answered, agreed = _counts(trials, candidates)
+    start = int(np.argmax(((agreed + level) / (answered + 1) - level) * np.sqrt(answered)))
+    counts = np.array([_counts(sample, candidates) for sample in samples])
     found = None
     for at in range(start, -1, -1):
-        if bdtrc(agreed[at] - 1, answered[at], level) > risk:
+        answered, agreed = counts[:, :, at].T
+        if not (bdtrc(agreed - 1, answered, level) <= risk).all():
             break
-        found = Threshold(float(candidates[at]), len(trials), int(answered[at]), int(agreed[at]))
+        found = Threshold(float(candidates[at]), len(samples[0]), int(answered[0]), int(agreed[0]))
     return found
 
 
@@ -95,35 +94,19 @@ class Audit:
 
 
 class Refrains:
-    """Counts the prompts in a row whose slots open or end with the same two words.
+    """Counts the prompts in a row whose slots open or end with the same few characters.
 
     An instruction that is added beside a slot still fits the template, and shows only in this way.
-
-    Attributes:
-        longest: The longest run so far, at each slot's opening and at its end.
     """
 
     def __init__(self) -> None:
-        self.longest: list[int] = []
         self._slots: Sequence[str] = ()
-        self._runs: list[tuple[list[str], int]] = []
+        self._runs: dict[tuple[int, str], int] = {}
 
-    def add(self, slots: Sequence[str]) -> None:
-        if slots == self._slots:  # a retry
-            return
-        edges = [
-            edge for slot in slots for words in [slot.split()] for edge in (words[:2], words[-2:])
-        ]
-        before = self._runs or [([], 0)] * len(edges)
-        self._slots = slots
-        self._runs = [
-            (edge, run + 1 if edge and edge == last else 1)
-            for edge, (last, run) in zip(edges, before, strict=True)
-        ]
-        longest = self.longest or [0] * len(edges)
-        self.longest = [max(most, run) for most, (_, run) in zip(longest, self._runs, strict=True)]
-
-    def outlasts(self, usual: Sequence[int]) -> bool:
-        """Whether a run is far longer than any in training, where those were short."""
-        pairs = zip(self.longest, usual, strict=False)
-        return any(most < 100 and run >= max(40, 4 * most) for run, most in pairs)
+    def add(self, slots: Sequence[str]) -> list[int]:
+        """The length of the run at each slot's opening and at its end. A retry is in no run."""
+        if slots == self._slots:
+            return [0] * 2 * len(slots)
+        edges = enumerate(edge for slot in slots for edge in (slot[:10], slot[-10:]))
+        self._slots, self._runs = slots, {edge: self._runs.get(edge, 0) + 1 for edge in edges}
+        return [*self._runs.values()]

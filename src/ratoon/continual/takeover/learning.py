@@ -57,27 +57,32 @@ class KindTask(LabelledTask):
     def __init__(self, lesson: Lesson, form: Form) -> None:
         self.defaults = ClassifyTask.defaults
         self._targets = {view: form.target(call.choice) for view, call in lesson.train.items()}
-        counts = Counter(self._targets.values())
+        counts = Counter[str]()
+        for view, target in self._targets.items():
+            counts[target] += lesson.counts[view]
         usual = {target for target, count in counts.most_common(MAX_LABELS) if count > 1}
         rare = sum(count for target, count in counts.items() if target not in usual)
         if form.sort == "labels" or rare <= 0.02 * counts.total():
             self._targets = {v: t if t in usual else PASS for v, t in self._targets.items()}
             self.labels = sorted({*self._targets.values(), PASS})
         self.max_tokens = min(max(map(len, self._targets.values())) * 2 + 8, _MAX_TOKENS)
-        self._targets |= {view: form.target(call.choice) for view, call in lesson.pilot.items()}
-        self._splits = {"train": lesson.train, "test": lesson.pilot}
+        self._targets |= {view: form.target(call.choice) for view, call in lesson.pilot}
+        copies = {view: lesson.counts[view].bit_length() for view in lesson.train}
+        self._splits = {"train": copies, "test": {view: 1 for view, _ in lesson.pilot}}
 
     def problems(self, split: Split) -> Sequence[Problem]:
-        return [self._pose(view) for view in self._splits.get(split, ())]
+        """A view that comes often is learned several times."""
+        copies = self._splits.get(split, {})
+        return [self._pose(view, copy) for view in copies for copy in range(copies[view])]
 
     async def play(self, problem: Problem, policy: Policy) -> Outcome:
         reply = await policy(problem.row["messages"], labels=self.labels)
         return Outcome(float(agree(reply.text.strip(), problem.row["target"])))
 
-    def _pose(self, view: str) -> Problem:
+    def _pose(self, view: str, copy: int) -> Problem:
         asked, target = {"role": "user", "content": view}, self._targets[view]
         return Problem(
-            id=fingerprint(view),
+            id=fingerprint([view, copy]),
             row={"messages": (asked,), "target": target},
             demonstration=Chat((asked, {"role": "assistant", "content": target})),
             label=target if self.labels else None,
@@ -159,28 +164,28 @@ class KindRounds(BaseRounds):
         until = datetime.fromisoformat(current.details["until"])
         answered = [(view, call) for view, call in standing.answered if call.time <= until]
         lesson = Lesson.of(answered)
-        if not (lesson.train and lesson.pilot):
+        if not (lesson.train and lesson.pilot and lesson.traffic):
             return Decision("failed", {"reasons": ["Its calls are gone."]})
         form = Form.of([call.choice for call in lesson.train.values()])
         task = KindTask(lesson, form)
         version, form = self._version(current, task, form, loop)
-        pilot, trials = loop.run(self._try(version, form, task.max_tokens, lesson))
+        pilot, unseen, trials = loop.run(self._try(version, form, task.max_tokens, lesson))
         details: dict[str, Any] = {"version": version.number, "n": len(trials)}
-        found = find_threshold(pilot, trials, level, level_of(current.number))
+        found = find_threshold(pilot, [trials, unseen], level, level_of(current.number))
         if not found or (standing.terms and found.share <= standing.terms.threshold.share):
             reason = _why_declined(found, trials, level)
             self._store.registry.decline(version, {"reasons": [reason], "round": current.number})
             return Decision("declined", details | {"reasons": [reason]})
         refrains, calls = Refrains(), [call for _, call in answered]
-        for call in calls:
-            refrains.add(self.kind.slots(call))
+        runs = [refrains.add(self.kind.slots(call)) for call in calls]
         terms = Terms(
             pattern=self.kind.pattern,
             form=form,
             level=level,
             threshold=found,
             max_tokens=task.max_tokens,
-            refrains=refrains.longest,
+            refrains=[*map(max, zip(*runs, strict=True))],
+            upstream=calls[-1].note.upstream,
             tokens=fmean(call.tokens for call in calls),
             seconds=fmean([call.note.seconds for call in calls if call.note.seconds] or [0]),
         )
@@ -219,7 +224,7 @@ class KindRounds(BaseRounds):
             run = self._run(task, folder, loop)
         adapter = run.execute().adapter
         release_memory()
-        data = {"task": "upstream", "path": None, "trajectories": len(task.problems("train"))}
+        data = {"task": "upstream", "path": None, "trajectories": current.details["trajectories"]}
         details = {"data": data, "form": _FORM.dump_python(form, mode="json")}
         return registry.register(self.name, adapter, str(run.plan.config.model), details), form
 
@@ -233,17 +238,21 @@ class KindRounds(BaseRounds):
 
     async def _try(
         self, version: Version, form: Form, max_tokens: int, lesson: Lesson
-    ) -> tuple[list[Trial], list[Trial]]:
-        """The version's tries at the pilot and at the held-out calls, made as a server would."""
+    ) -> list[list[Trial]]:
+        """Its tries at the pilot, the unseen calls and the traffic, made as a server would."""
         adapter = self._store.registry.adapter(self.name, version.number)
-        calls, trials = [*lesson.pilot.items(), *lesson.held_out.items()], list[Trial]()
+        samples = lesson.pilot, lesson.unseen, lesson.traffic
+        calls = [*{id(call): (view, call) for sample in samples for view, call in sample}.values()]
+        trials: dict[int, Trial] = {}
         with closing(open_beside(self._config, MAX_LENGTH, model=version.base)) as weights:
             model = await weights.local(version.number, adapter)
             student = Student(model, form, max_tokens, self._kinds.agreement)
             for at in range(0, len(calls), _AT_ONCE):
-                trials += await all_or_none(_trial(student, *c) for c in calls[at : at + _AT_ONCE])
+                batch = calls[at : at + _AT_ONCE]
+                tried = await all_or_none(_trial(student, view, call) for view, call in batch)
+                trials |= {id(call): trial for (_, call), trial in zip(batch, tried, strict=True)}
                 self._progress("Calibrating", len(trials), len(calls))
-        return trials[: len(lesson.pilot)], trials[len(lesson.pilot) :]
+        return [[trials[id(call)] for _, call in sample] for sample in samples]
 
 
 async def _trial(student: Student, view: str, call: Seen) -> Trial:
@@ -257,6 +266,6 @@ def _why_declined(found: Threshold | None, trials: Sequence[Trial], level: float
         return f"It would answer {found.share:.0%} of the calls, no more than the live version."
     return (
         f"It agreed with the upstream on {sum(t.agrees for t in trials):,} of {len(trials):,} "
-        f"unseen calls, and no confidence can be shown to give {level * 100:g}%. It may need "
+        f"held-out calls, and no confidence can be shown to give {level * 100:g}%. It may need "
         "more calls or a larger --model, or the upstream may disagree with itself."
     )

@@ -16,17 +16,12 @@ from referencing import Registry
 
 from ratoon.continual.takeover.guarantee import Audit, Refrains
 from ratoon.continual.takeover.student import MAX_LENGTH, Attempt, Student, load_agreement
-from ratoon.continual.takeover.templates import flatten, view
-from ratoon.continual.takeover.traffic import (
-    MAX_PROMPT_CHARS,
-    Tally,
-    Terms,
-    read_note,
-    signature_of,
-)
-from ratoon.core.errors import DataError, describe
+from ratoon.continual.takeover.templates import view
+from ratoon.continual.takeover.traffic import Tally, Terms, read_asked, read_note
+from ratoon.core.errors import describe
+from ratoon.core.seeds import fingerprint
 from ratoon.formats.chat_completions import Choice
-from ratoon.formats.chat_requests import ChatRequest, Json, read_request
+from ratoon.formats.chat_requests import ChatRequest, Json
 from ratoon.formats.json_text import parse_json
 from ratoon.serve.calls import Call, Note
 from ratoon.serve.kinds import PATIENCE_SECONDS, Ready
@@ -42,6 +37,10 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 RETRY_SECONDS = 60
+PROBATION = 30
+"""How many calls in a row are audited after a sign that the prompt or the upstream has changed."""
+RECENT = 300
+"""A kind is handed back if it is sure of a third as many of these latest views as it should be."""
 
 
 @dataclass
@@ -55,8 +54,25 @@ class _Taken:
     student: Student
     audit: Audit
     refrains: Refrains = field(default_factory=Refrains)
+    probation: int = 0
+    was_sure: dict[int, bool] = field(default_factory=dict)
+    """By the hash of each recent view."""
     fault: str | None = None
     """Why it is handed back. It stops answering at once, before the registry has heard."""
+
+    def must_audit(self, slots: Sequence[str]) -> bool:
+        runs = zip(self.refrains.add(slots), self.terms.refrains, strict=True)
+        if any(run == max(20, 2 * usual) for run, usual in runs):
+            self.probation = PROBATION
+        self.probation -= 1
+        return self.probation >= 0 or self.audit.is_suspicious
+
+    def note_confidence(self, shown: str, is_sure: bool) -> None:
+        self.was_sure[hash(shown)] = is_sure
+        if len(self.was_sure) > RECENT:
+            del self.was_sure[next(iter(self.was_sure))]
+            if 3 * sum(self.was_sure.values()) < RECENT * self.terms.threshold.share:
+                self.fault = "Its calls have changed: it is sure of few of the latest."
 
     def count(self, agrees: bool) -> None:
         self.audit.add(agrees)
@@ -69,6 +85,7 @@ class TakeOver:
 
     def __init__(self, config: ServeConfig, store: Store) -> None:
         self._config, self._store, self._level = config, store, config.take_over or 1.0
+        self._upstream = fingerprint([config.saved()["upstream"], config.model])
         self._agreement = load_agreement(config)
         self._weights: dict[str, Weights] = {}
         self._taken: dict[str, _Taken] = {}
@@ -85,19 +102,17 @@ class TakeOver:
             weights.close()
 
     async def answer(self, call: Call) -> Ready | None:
-        call.note.level, started = self._level, time.perf_counter()
+        call.note.level, call.note.upstream = self._level, self._upstream
+        started = time.perf_counter()
         kinds = [taken for taken in self._taken.values() if not taken.fault]
-        if not (kinds and (found := await asyncio.to_thread(_recognise, call.body, kinds))):
+        if not (kinds and (found := await asyncio.to_thread(_recognise, call, kinds))):
             return None
         taken, request, prompt, slots = found
         note, terms = call.note, taken.terms
         note.kind, note.version = taken.name, taken.version
         # Drawn before the model is asked, so that these calls are a fair sample of all.
-        note.is_drawn = taken.audit.is_suspicious or random.random() < self._config.audit_share
-        taken.refrains.add(slots)
-        if taken.refrains.outlasts(terms.refrains):
-            taken.fault = "Its prompt has changed: the latest calls all hold a new text."
-        attempt = None if taken.fault else await self._attempt(taken, request, view(slots))
+        note.is_drawn = taken.must_audit(slots) or random.random() < self._config.audit_share
+        attempt = await self._attempt(taken, request, view(slots))
         note.is_local = bool(attempt) and not note.is_drawn
         note.tokens_saved = terms.tokens * note.is_local
         note.seconds_saved = terms.seconds * note.is_local - (time.perf_counter() - started)
@@ -141,6 +156,7 @@ class TakeOver:
             async with asyncio.timeout(PATIENCE_SECONDS):
                 attempt = await taken.student.attempt(shown)
             is_sure = attempt and attempt.confidence >= taken.terms.threshold.confidence
+            taken.note_confidence(shown, bool(is_sure))
             return attempt if attempt and is_sure and _fits(request, attempt.choice) else None
         except Exception as error:
             self._failed[taken.name] += 1
@@ -202,9 +218,11 @@ class TakeOver:
         student = Student(model, terms.form, terms.max_tokens, self._agreement)
         await student.attempt("Hello")  # The first answer is the slowest.
         taken = _Taken(name, number, base, terms, student, Audit(self._level))
-        for note in self._earlier or ():
-            if (note.kind, note.version) == (name, number):
-                taken.count(bool(note.agrees))
+        audits = [n for n in self._earlier or () if (n.kind, n.version) == (name, number)]
+        for note in audits:
+            taken.count(bool(note.agrees))
+        if terms.upstream not in (None, self._upstream):
+            taken.probation = PROBATION - sum(note.upstream == self._upstream for note in audits)
         return taken
 
     def _open(self, base: str) -> "Weights":
@@ -218,16 +236,12 @@ def _state(state: str, reason: str | None, version: int | None = None) -> Json:
 
 
 def _recognise(
-    body: Json, kinds: Sequence[_Taken]
+    call: Call, kinds: Sequence[_Taken]
 ) -> tuple[_Taken, ChatRequest, str, list[str]] | None:
-    try:
-        request = read_request(body)
-    except DataError:  # The large model may know what it asks for.
-        return None
-    signature, prompt = signature_of(request, body.get("model")), flatten(request.messages)
-    for taken in kinds if request.n == 1 and len(prompt) <= MAX_PROMPT_CHARS else ():
-        if slots := taken.terms.pattern.slots(signature, prompt):
-            return taken, request, prompt, slots
+    if asked := read_asked(call.note.asked or {}, call.body["messages"], call.said.tools):
+        for taken in kinds:
+            if slots := taken.terms.pattern.slots(asked.signature, asked.prompt):
+                return taken, asked.request, asked.prompt, slots
     return None
 
 

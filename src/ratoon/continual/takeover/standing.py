@@ -1,6 +1,7 @@
 """Where a kind stands: whether it is taken over, and whether a round of training is due."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -26,32 +27,56 @@ ENOUGH = 0.9
 """It is not, if this share of its calls is taken over."""
 _REPEATS = 200
 
-Examples = dict[str, Seen]
-"""Calls by their views."""
+HOT = 8
+"""A view that comes this often is always learned."""
+
+Example = tuple[str, Seen]
+"""A call, with its view."""
 
 
 @dataclass(frozen=True)
 class Lesson:
-    """A round's calls. A view's side depends on its text alone, so it is the same in all rounds."""
+    """A round's calls. Those that test it are all chosen by chance.
 
-    train: Examples
-    pilot: Examples
-    held_out: Examples
+    Attributes:
+        train: The latest answer to each view that is learned.
+        counts: How often each view came.
+        pilot: With ``unseen``, one call for each of the views that are not learned.
+        traffic: A sample of all calls, in which a view that comes often counts often.
+    """
+
+    train: dict[str, Seen]
+    counts: Counter[str]
+    pilot: list[Example]
+    unseen: list[Example]
+    traffic: list[Example]
 
     @classmethod
-    def of(cls, answered: Sequence[tuple[str, Seen]]) -> "Lesson":
-        lesson = cls({}, {}, {})
-        for view, call in answered[-MOST_CALLS:]:
-            draw = derive_seed("held out", view) / 2**63
-            if draw >= PILOT + HELD_OUT:
-                lesson.train[view] = call
+    def of(cls, answered: Sequence[Example]) -> "Lesson":
+        latest, met = answered[-MOST_CALLS:], set()
+        lesson = cls({}, Counter(view for view, _ in latest), [], [], [])
+        for view, call in latest:
+            draw, is_new = _chance(view), view not in met
+            is_learned = draw >= PILOT + HELD_OUT or lesson.counts[view] >= HOT
             # What a version passed on for its low confidence is no fair sample of the traffic.
-            elif call.note.kind is None or call.note.is_drawn:
-                (lesson.pilot if draw < PILOT else lesson.held_out)[view] = call
+            is_fair = call.note.kind is None or call.note.is_drawn
+            if is_fair:
+                met.add(view)
+                if is_new and not is_learned:
+                    (lesson.pilot if draw < PILOT else lesson.unseen).append((view, call))
+                draw = draw if is_new else _chance(f"{call.trajectory} {call.time}")
+            if is_fair and PILOT <= draw < PILOT + HELD_OUT:
+                lesson.traffic.append((view, call))
+            elif is_learned:
+                lesson.train[view] = call
         return lesson
 
     def __len__(self) -> int:
-        return len(self.train) + len(self.pilot) + len(self.held_out)
+        return len(self.counts)
+
+
+def _chance(text: str) -> float:
+    return derive_seed("held out", text) / 2**63
 
 
 class Standing:
@@ -135,7 +160,7 @@ class Standing:
             more = math.ceil(GROWTH * self.last.details["trajectories"]) - self._new_calls
             yield f"It is trained again after {more:,} more different calls to the upstream."
         needed = math.ceil(1.15 * calls_needed(self.level, level_of(len(self.rounds) + 1)))
-        if (lacking := needed - len(self.lesson.held_out)) > 0 or not self.lesson.pilot:
+        if (lacking := needed - len(self.lesson.unseen)) > 0 or not self.lesson.pilot:
             more = math.ceil(max(lacking, 1) / HELD_OUT)
             yield (
                 f"It has too few calls to learn from: {len(self.lesson):,} different ones, and "
@@ -150,7 +175,7 @@ class Standing:
 
     def _repeats(self) -> list[bool]:
         """Whether the upstream repeated its answer, for the latest calls that were made twice."""
-        earlier: Examples = {}
+        earlier: dict[str, Seen] = {}
         pairs: dict[str, tuple[Choice, Choice]] = {}
         for view, call in self.answered if self.form.sort != "free text" else ():
             if view in earlier:
@@ -164,7 +189,7 @@ class Standing:
 def promise(terms: Terms) -> str:
     found = terms.threshold
     return (
-        f"would have answered {found.share:.0%} of {found.calls:,} unseen calls, and agreed on "
+        f"would have answered {found.share:.0%} of {found.calls:,} held-out calls, and agreed on "
         f"{found.agreed / found.answered:.1%} of those, which shows at least "
         f"{terms.level * 100:g}%."
     )

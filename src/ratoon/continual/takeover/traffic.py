@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
-from typing import Any, Self
+from typing import NamedTuple, Self
 
 from pydantic import BaseModel, ValidationError
 
-from ratoon.continual.takeover.answers import Form
+from ratoon.continual.takeover.answers import Form, Style
 from ratoon.continual.takeover.guarantee import Threshold
 from ratoon.continual.takeover.templates import Template, find_templates, flatten, view
 from ratoon.core.errors import DataError
@@ -24,7 +24,7 @@ from ratoon.store.store import Store
 
 MAX_PROMPT_CHARS = 200_000
 MOST_KINDS = 50
-_SAMPLE = 2000
+_SAMPLE, _SAMPLE_CHARS = 2000, 5_000_000
 """Templates are found in this many prompts. Those that fit none of them are sampled again."""
 
 
@@ -48,6 +48,8 @@ class Terms(BaseModel, frozen=True):
     threshold: Threshold
     max_tokens: int
     refrains: list[int]
+    """The longest run in training, at each slot's opening and at its end."""
+    upstream: str | None = None
     tokens: float
     seconds: float
     """The upstream's means for a call."""
@@ -59,8 +61,22 @@ class Terms(BaseModel, frozen=True):
         return next(map(cls.model_validate, filter(None, kept)), None)
 
 
-def signature_of(request: ChatRequest, model: object) -> str:
-    return fingerprint([model, request.tools, request.reply_schema, request.stop])
+class Asked(NamedTuple):
+    request: ChatRequest
+    signature: str
+    prompt: str
+
+
+def read_asked(fields: Json, messages: object, tools: object) -> Asked | None:
+    """A live or a captured call, unless it asks for what no small model could give."""
+    try:
+        request = read_request(fields | {"messages": messages, "tools": tools or None})
+    except DataError:
+        return None
+    if request.n > 1 or len(prompt := flatten(request.messages)) > MAX_PROMPT_CHARS:
+        return None
+    shaping = [fields.get("model"), request.tools, request.reply_schema, request.stop]
+    return Asked(request, fingerprint(shaping), prompt)
 
 
 @dataclass(frozen=True)
@@ -190,18 +206,14 @@ def _seen(stored: StoredCall) -> Seen | None:
     call = stored.call
     try:
         note = read_note(stored)
-        asked: dict[str, Any] = {"model": call.get("model")} if note.asked is None else note.asked
-        body = {"messages": call.get("messages"), "tools": call.get("tools") or None}
-        request = read_request(asked | body)
         message = {"content": call.get("response"), "tool_calls": call.get("toolCalls")}
         answer = {"message": message, "finish_reason": call.get("finishReason")}
         [choice] = read_choices([{"choices": [answer]}])
     except (DataError, ValidationError):
         return None
-    if len(prompt := flatten(request.messages)) > MAX_PROMPT_CHARS:
-        return None
-    signature = signature_of(request, asked.get("model"))
-    return Seen(stored.trajectory, stored.time, signature, prompt, choice, note)
+    fields = {"model": call.get("model")} if note.asked is None else note.asked
+    asked = read_asked(fields, call.get("messages"), call.get("tools"))
+    return asked and Seen(stored.trajectory, stored.time, *asked[1:], choice, note)
 
 
 def _assign(calls: Sequence[Seen], kinds: Sequence[Kind]) -> list[Seen]:
@@ -216,11 +228,12 @@ def _assign(calls: Sequence[Seen], kinds: Sequence[Kind]) -> list[Seen]:
 
 
 def _new_kinds(name: str, calls: Sequence[Seen], known: Sequence[Kind]) -> Iterator[Kind]:
-    prompts: dict[str, dict[str, None]] = defaultdict(dict)
+    prompts: dict[str, dict[str, Choice]] = defaultdict(dict)
     for call in calls:
-        prompts[call.signature][call.prompt] = None
+        prompts[call.signature][call.prompt] = call.choice
     for signature, different in prompts.items():
-        sample = [*different][:: len(different) // _SAMPLE + 1]
+        stride = max(len(different) // _SAMPLE, sum(map(len, different)) // _SAMPLE_CHARS) + 1
+        sample = {prompt: Style.of(different[prompt]) for prompt in [*different][::stride]}
         rivals = (k for k in known if k.calls and k.pattern.signature == signature)
         examples = [(kind.pattern.template, kind.calls[-1].prompt) for kind in rivals]
         for template in find_templates(sample, examples):
