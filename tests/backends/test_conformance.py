@@ -49,6 +49,7 @@ def test_its_adapter_gives_the_same_probabilities_and_loss_on_torch(make, tiny_m
         Example(PROMPT, GOOD, 0.2, 1.5, (-1.0, -9.0, -4.0), (-3.0, -4.0, -5.0)),
         Example(PROMPT, BAD, 0.1, -1.0, (-9.0, -2.0), (-6.0, -5.0)),
         Example((8,), (9, 10), 0.3, -0.5),
+        Example((8,), (11, 4), 0.1, 0.5, (-6.0, -7.0), token_advantages=(3.0, -2.0)),
     ]
     own, expected = (b.train_step(mixed, Update(1e-3, kl_weight=0.1)) for b in (backend, on_torch))
     assert own.loss == pytest.approx(expected.loss, rel=1e-3)

@@ -35,6 +35,8 @@ class DryRun:
     refused: tuple[str, ...]
     tokens: TokenEstimate | None = None
     """On a hosted backend, about how many the run will be billed for."""
+    teacher_calls: int | None = None
+    """How many calls a teacher would get. An episode's later turns are counted on trial replies."""
 
     def summary(self) -> dict[str, Any]:
         return {
@@ -42,6 +44,7 @@ class DryRun:
             "problems": self.problems,
             "refused": self.refused,
             "tokens": self.tokens and asdict(self.tokens),
+            "teacher_calls": self.teacher_calls,
         }
 
 
@@ -77,13 +80,15 @@ def dry_run(
     progress: Progress = no_progress,
     **settings: Any,
 ) -> DryRun:
-    """Check the arguments of `train`, without loading weights, asking a judge or starting a run."""
+    """Check the arguments of `train`, without loading weights, asking a model or starting a run."""
     with closing(EventLoop()) as loop:
         context = BuildContext(loop, progress, ask_judge=False)
         plan = Run(_read(config, settings, resume), context, resume=resume).plan
         tokens = estimate_tokens(plan, loop) if plan.model.is_hosted else None
     sizes = {split: len(problems) for split, problems in plan.problems.items()}
-    return DryRun(plan.config, sizes, plan.refused, tokens)
+    return DryRun(
+        plan.config, sizes, plan.refused, tokens, plan.taught.calls if plan.taught else None
+    )
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ ALGORITHMS = {
     "sft": "ratoon.training.algorithms.sft:Sft",
     "grpo": "ratoon.training.algorithms.grpo:Grpo",
     "dpo": "ratoon.training.algorithms.dpo:Dpo",
+    "distill": "ratoon.training.algorithms.distill:Distill",
 }
 """Subclasses of `Algorithm`, by their name in ``--method``."""
 

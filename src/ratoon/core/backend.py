@@ -94,6 +94,13 @@ class Example(Continuation):
     """The reference policy's log-probabilities, for the KL penalty."""
     explores: bool = True
     """Whether the entropy bonus applies to this example."""
+    token_advantages: tuple[float, ...] | None = None
+    """If set, each token has its own advantage, and ``advantage`` is only their mean."""
+
+    @property
+    def advantages(self) -> tuple[float, ...]:
+        """The advantage of each token."""
+        return self.token_advantages or (self.advantage,) * len(self.tokens)
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,16 @@ from ratoon.core.episodes import Episode, Message, Outcome, Problem, Tool, ToolC
 
 Split = Literal["train", "validation", "test"]
 Metric = Literal[
-    "mean reward", "mean profit", "accuracy", "balanced accuracy", "loss per token", "preference"
+    "mean reward",
+    "mean profit",
+    "accuracy",
+    "balanced accuracy",
+    "loss per token",
+    "preference",
+    "divergence from the teacher",
 ]
+DIVERGENCE: Metric = "divergence from the teacher"
+"""KL in nats per episode. A run that distils is tested by it, if the task has no reward."""
 
 Score = Outcome | float | Sequence[float] | None
 """An `Outcome`, or only a reward, or a reward for each turn, or ``None`` for no score."""

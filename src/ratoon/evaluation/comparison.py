@@ -217,7 +217,7 @@ class _Table:
         if self._stated:
             low, high = self._seen
             return f"The scores run from {low:g} to {high:g}, beyond their stated range, so {lack}."
-        if self._last.metric == "loss per token":
+        if direction(self._last.metric) < 0:
             return f"A loss has no upper bound, so {lack}."
         return f"The scores have no known range, so {lack}. State theirs with --reward-range."
 

@@ -115,6 +115,8 @@ class Evaluator:
     """Is called with each problem's rollouts."""
     reward_range: Range | None = None
     """In place of the task's own."""
+    teacher: Callable[[Sequence[Turn]], list[Logprobs]] | None = None
+    """If set, an episode's score is its divergence from the model that gives these."""
 
     def evaluate(
         self, progress: Progress = no_progress, activity: str = "Evaluating"
@@ -176,7 +178,8 @@ class Evaluator:
     def _play(self, start: int, size: int) -> list[Trial]:
         problems = self.problems[start : start + size]
         trials = []
-        for group in self.player.play(problems, self.samples, derive_seed(self.seed, start)):
+        groups = self.player.play(problems, self.samples, derive_seed(self.seed, start))
+        for group in _with_divergence(groups, self.teacher) if self.teacher else groups:
             problem = self._as_played(group.problem)
             trials += [placed(self._trial(problem, episode), problem) for episode in group.episodes]
             self.on_group(replace(group, problem=problem))
@@ -207,6 +210,21 @@ class Evaluator:
             parts=episode.outcome.parts,
             baselines=task.baselines(problem) if isinstance(task, HasBaselines) else {},
         )
+
+
+def _with_divergence(
+    groups: Sequence[Group], teacher: Callable[[Sequence[Turn]], list[Logprobs]]
+) -> list[Group]:
+    """Score each episode by its log-probability less the teacher's, whose mean estimates KL."""
+    turns = [turn for group in groups for episode in group.episodes for turn in episode.turns]
+    taught = dict(zip(turns, map(sum, teacher(turns)), strict=True))
+
+    def scored(episode: Episode) -> Episode:
+        gap = sum(sum(turn.logprobs or ()) - taught[turn] for turn in episode.turns)
+        is_known = episode.turns and not episode.error and math.isfinite(gap)
+        return replace(episode, outcome=replace(episode.outcome, reward=gap if is_known else None))
+
+    return [replace(group, episodes=tuple(map(scored, group.episodes))) for group in groups]
 
 
 def _value(metric: Metric, problem: Problem, outcome: Outcome) -> float | None:

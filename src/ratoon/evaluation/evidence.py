@@ -54,7 +54,7 @@ class Evidence:
             f"problems, a gain of {last.describe(overall.gain, '+')}."
         )
         failures = f"At the end, {last.failure_rate:.1%} got no score." if last.failed else ""
-        return " ".join(filter(None, (result, failures, overall.missing)))
+        return " ".join(filter(None, (result, failures, overall.missing, last.caveat)))
 
     @property
     def baselines(self) -> list[str]:

@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from ratoon.core.episodes import Message
-from ratoon.core.task import Metric
+from ratoon.core.task import DIVERGENCE, Metric
 from ratoon.evaluation.statistics import Estimate, Observation, estimate
 from ratoon.evaluation.verdicts import Range
 
@@ -53,6 +53,8 @@ class Evaluation:
     trials: tuple[Trial, ...]
     reward_range: Range | None = None
     """The least and the most that a value can be, as the task or the user stated it."""
+    caveat: str = ""
+    """What a reader of the score must know, such as that the right answers are a model's."""
 
     @property
     def range(self) -> Range | None:
@@ -148,7 +150,8 @@ class Evaluation:
 
     def record(self) -> dict[str, Any]:
         trials = [vars(trial) for trial in self.trials]
-        return {"metric": self.metric, "reward_range": self.reward_range, "trials": trials}
+        caveat = {"caveat": self.caveat} if self.caveat else {}
+        return {"metric": self.metric, "reward_range": self.reward_range, "trials": trials} | caveat
 
     @staticmethod
     def read(record: Mapping[str, Any]) -> "Evaluation":
@@ -160,4 +163,4 @@ _EVALUATION = TypeAdapter(Evaluation)
 
 def direction(metric: Metric) -> int:
     """1 where a higher score is better, and -1 where a lower one is."""
-    return -1 if metric == "loss per token" else 1
+    return -1 if metric in ("loss per token", DIVERGENCE) else 1

@@ -16,7 +16,7 @@ from ratoon.backends.torch.backend import TorchBackend
 from ratoon.core.backend import Backend, Completion, Request, Sampler, Sampling
 from ratoon.core.errors import ConfigError, ModelError, ServiceError, TaskError
 from ratoon.core.progress import Progress, no_progress
-from ratoon.core.servers import Address, read_address, read_token, token_for
+from ratoon.core.servers import read_address, read_token, token_for
 from ratoon.core.task import EventLoop
 from ratoon.evaluation.compare_result import CompareResult, Latency, SideResult
 from ratoon.evaluation.comparison import Match
@@ -93,8 +93,15 @@ def _find(name: str, model: str | None, store: StoreConfig) -> Side:
         raise ConfigError("A side of a comparison cannot be empty.")
     if name == BASE_OF_THE_OTHER:
         return Weights(name, model)
+    return find_side(name, model, store, "RATOON_KEY_A or RATOON_KEY_B")
+
+
+def find_side(name: str, model: str | None, store: StoreConfig, key_variable: str) -> Side:
+    """What a name means: an endpoint, a folder, a registered version, or a model on the hub."""
     if "://" in name:
-        return _served(name)
+        url, _, served = name.partition("#")
+        address = read_address(url, "An endpoint", "http://localhost:8080/v1#MODEL", key_variable)
+        return Served(name, address.url, unquote(served))
     path = weights_in(name)
     if is_adapter(path):
         return Weights(name, model, path)
@@ -116,16 +123,6 @@ def _check_is_folder(name: str) -> None:
             f"There is no folder {name}. If it is a model on the hub, it has no adapter, so give "
             f"a model's name or folder in place of {BASE_OF_THE_OTHER!r}."
         )
-
-
-def _served(name: str) -> Served:
-    url, _, model = name.partition("#")
-    return Served(name, _address(url).url, unquote(model))
-
-
-def _address(url: str) -> Address:
-    keys = "RATOON_KEY_A or RATOON_KEY_B"
-    return read_address(url, "An endpoint", "http://localhost:8080/v1#MODEL", keys)
 
 
 class SideScorer:

@@ -45,16 +45,20 @@ class LabelledRow:
     """A text and its label, with the rest of its record in ``fields``."""
 
     text: str
-    label: str
+    label: str | None
+    """``None`` only where a teacher is to give it."""
     fields: dict[str, Any]
     origin: str
 
 
-def read_labelled(path: Path, *, columns: Mapping[str, str]) -> Reading[LabelledRow]:
+def read_labelled(
+    path: Path, *, columns: Mapping[str, str], needs_labels: bool = True
+) -> Reading[LabelledRow]:
     """Read the columns ``text`` and ``label``. A text may be several, as in ``title+body``."""
     texts = columns["text"].split("+")
     named = {"label": columns["label"]} | {"text" + "+" * n: name for n, name in enumerate(texts)}
-    return read_rows(path, partial(_to_row, parts=list(named)[1:]), (), named)
+    convert = partial(_to_row, parts=list(named)[1:], needs_label=needs_labels)
+    return read_rows(path, convert, (), named)
 
 
 def label_key(label: str) -> str:
@@ -69,8 +73,12 @@ def is_free_text(values: Sequence[str]) -> bool:
     return 2 * alone > len(values) or fmean(map(len, values)) > MAX_LABEL_CHARS
 
 
-def find_columns(path: Path, given: Mapping[str, str]) -> tuple[dict[str, str], list[str]]:
+def find_columns(
+    path: Path, given: Mapping[str, str], *, needs_labels: bool = True
+) -> tuple[dict[str, str], list[str]]:
     """The file's ``text`` and ``label`` columns, unless ``given``, and the other columns' names.
+
+    Without ``needs_labels``, only a column with a usual name holds labels, and there may be none.
 
     Raises:
         ConfigError: No column fits a part, or several do.
@@ -86,13 +94,14 @@ def find_columns(path: Path, given: Mapping[str, str]) -> tuple[dict[str, str], 
     free = {name: values for name, values in cells.items() if values and name not in taken}
 
     repeating = [name for name, values in free.items() if not is_free_text(values)]
-    labels = _usually_named("label", free) or [n for n in repeating if len(set(free[n])) > 1]
+    guesses = [name for name in repeating if needs_labels and len(set(free[name])) > 1]
+    labels = _usually_named("label", free) or guesses
     if len(labels) > 1 and "text" not in given:  # texts may repeat as well
         longest = max(free, key=lambda name: fmean(map(len, free[name])))
         labels = [name for name in labels if name != longest]
-    label = given.get("label") or _named_label_column(
-        _only_candidate("label", labels, cells, path), free
-    )
+    label = given.get("label", "")
+    if not label and (labels or needs_labels):
+        label = _named_label_column(_only_candidate("label", labels, cells, path), free)
 
     free = {name: values for name, values in free.items() if name != label}
     prose = [name for name, values in free.items() if _is_prose(values)]
@@ -109,7 +118,7 @@ def find_columns(path: Path, given: Mapping[str, str]) -> tuple[dict[str, str], 
     return {"text": text, "label": label}, others
 
 
-def _to_row(record: Record, parts: Sequence[str]) -> LabelledRow:
+def _to_row(record: Record, parts: Sequence[str], needs_label: bool) -> LabelledRow:
     fields, names = dict(record.fields), record.columns
     texts, label = [fields.pop(part, None) for part in parts], fields.pop("label", None)
     for part, value in zip([*parts, "label"], [*texts, label], strict=True):
@@ -120,6 +129,8 @@ def _to_row(record: Record, parts: Sequence[str]) -> LabelledRow:
     if not text:
         raise DataError("the text is empty", field=names["text"] or "text")
     if is_blank(label) or label in ("NaN", "#N/A"):
+        if not needs_label:
+            return LabelledRow(encodable(text), None, fields, record.origin)
         raise DataError("the label is empty", field=names["label"] or "label")
     return LabelledRow(encodable(text), encodable(_as_label(label)), fields, record.origin)
 
@@ -165,5 +176,6 @@ def _only_candidate(part: str, candidates: Sequence[str], cells: _Cells, path: P
     cause = "none has two or more labels that repeat" if part == "label" else "none holds texts"
     raise ConfigError(
         f"{path}: of the columns {reprlib.repr(list(cells))}, {cause}. For labelled texts, add "
-        "--columns text=NAME,label=NAME, and for chats --columns prompt=NAME,response=NAME."
+        "--columns text=NAME,label=NAME, and for chats --columns prompt=NAME,response=NAME. "
+        "For texts that a --teacher is to label, add --labels."
     )

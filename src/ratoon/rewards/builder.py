@@ -122,17 +122,17 @@ def _judge(config: ScoringConfig) -> Judge | None:
 
     if (config.judge_url or "").lower() != "local":
         served = EndpointModel(config.judge_model, config.judge_url, config.judge_temperature)
-        return Judge(served, _cache(config), identity=served.identify)
+        return Judge(served, open_cache(config), identity=served.identify)
 
     from ratoon.backends.model import ModelSetup
 
     setup = ModelSetup(ModelConfig(model=config.judge_model))
     model = LocalModel(setup.load, setup.renderer, config.judge_temperature)
-    identity = f"{_revision(str(setup.config.model))} at temperature {config.judge_temperature}"
-    return Judge(model, _cache(config), identity=identity)
+    identity = f"{revision(str(setup.config.model))} at temperature {config.judge_temperature}"
+    return Judge(model, open_cache(config), identity=identity)
 
 
-def _revision(model: str) -> str:
+def revision(model: str) -> str:
     """An id of a model's weights: its files' sizes and times, or its commit on the hub."""
     from transformers.utils.hub import cached_file
 
@@ -142,7 +142,8 @@ def _revision(model: str) -> str:
     return f"{model} {[(name, file.st_size, file.st_mtime_ns) for name, file in files.items()]}"
 
 
-def _cache(config: ScoringConfig) -> Cache:
+def open_cache(config: Settings) -> Cache:
+    """Where the replies of a judge or a teacher are kept."""
     from ratoon.store.database import LOCAL_URL
     from ratoon.store.store import open_store
 

@@ -79,18 +79,8 @@ class EndpointModel:
             )
 
     async def identify(self) -> str:
-        """Its address, name and temperature, and what the server lists of its weights.
-
-        The name alone is not enough: llama.cpp accepts any name, and vLLM's is arbitrary.
-        """
-        try:
-            async with self._server.client() as client:
-                listing = await self._server.send(client.models.with_raw_response.list)
-            cards = json.loads(listing)["data"]
-            own = cards if len(cards) == 1 else [c for c in cards if c["id"] == self._name]
-            weights = [[card.get(field) for field in ("id", "root", "meta")] for card in own]
-        except (openai.APIError, ValueError, LookupError, TypeError, AttributeError):
-            weights = []  # not every server has a list, and the first verdict shows any fault
+        """Its address, name and temperature, and what the server lists of its weights."""
+        weights = await self._server.weights(self._name)
         return json.dumps([self._server.url, self._name, self._temperature, weights])
 
     async def __call__(self, messages: Sequence[Message], schema: dict[str, Any]) -> str:

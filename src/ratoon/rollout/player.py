@@ -118,7 +118,7 @@ class BasePlayer(ABC):
 
     async def _attempt(self, problem: Problem, policy: EpisodePolicy) -> Episode:
         try:
-            outcome = _as_outcome(await self.task.play(problem, policy), len(policy.turns))
+            outcome = as_outcome(await self.task.play(problem, policy), len(policy.turns))
         except ServiceError:
             raise
         except Exception as error:
@@ -133,7 +133,7 @@ class BasePlayer(ABC):
             if len(scores) != len(finished):
                 raise TaskError(f"got {len(scores)} scores for {len(finished)} episodes")
             finished = [
-                replace(episode, outcome=_as_outcome(score, len(episode.turns)))
+                replace(episode, outcome=as_outcome(score, len(episode.turns)))
                 for episode, score in zip(finished, scores, strict=True)
             ]
         except (ModelError, ServiceError):
@@ -187,7 +187,8 @@ def seeded(problems: Sequence[Problem], seed: int) -> list[Problem]:
     return [replace(problem, seed=derive_seed(seed, i)) for i, problem in enumerate(problems)]
 
 
-def _as_outcome(score: Score, turns: int) -> Outcome:
+def as_outcome(score: Score, turns: int) -> Outcome:
+    """Check what a task returned for an episode of so many turns."""
     if isinstance(score, list | tuple):
         rewards = tuple(as_reward(reward) for reward in score)
         if len(rewards) != turns:

@@ -27,10 +27,11 @@ from ratoon.formats.json_text import to_json
 from ratoon.rollout.player import BasePlayer
 from ratoon.rollout.policy import ForcedCall, check_call
 from ratoon.services.openai_server import OpenAiServer, status_of
-from ratoon.tokens.tools import parse_tool_calls
+from ratoon.tokens.tools import parse_tool_calls, without_tool_calls
 
 MAX_UNANSWERED = 16
-"""Requests in a row that get no answer at all, after which the server is taken to be gone."""
+"""Requests in a row that get no answer at all, after which the server is taken to be gone.
+The same number of server errors in a row ends the work too."""
 
 Ask = Callable[[Mapping[str, Any]], Awaitable[Choice]]
 """Answers the body of a chat completion request, less its model."""
@@ -65,9 +66,10 @@ class Endpoint:
     def __init__(self, url: str, model: str, key: str, concurrency: int) -> None:
         self.url, self.model = url, model
         self.seconds: list[float] = []
-        self._server = OpenAiServer(url, key)
+        self.server = OpenAiServer(url, key)
         self._turn = asyncio.Semaphore(concurrency)
         self._unanswered = MAX_UNANSWERED  # a server that has never answered gets one chance
+        self._server_errors = 0
 
     async def check(self) -> None:
         """Ask for one token, so that a wrong address, name or key shows before any long work."""
@@ -84,7 +86,7 @@ class Endpoint:
     @asynccontextmanager
     async def session(self) -> AsyncIterator[Ask]:
         """Requests that share their connections."""
-        async with self._server.client() as client:
+        async with self.server.client() as client:
             yield partial(self._ask, client.chat.completions.with_raw_response.create)
 
     async def _ask(
@@ -109,7 +111,7 @@ class Endpoint:
     async def _only_model(self) -> str:
         names = []
         with suppress(ModelError, ValueError, LookupError, TypeError, RecursionError):
-            async with self._server.client() as client:
+            async with self.server.client() as client:
                 content = await self._send(client.models.with_raw_response.list)
             names = [str(model["id"]) for model in json.loads(content)["data"]]
         if len(names) != 1:
@@ -119,21 +121,23 @@ class Endpoint:
 
     async def _send(self, request: Callable[[], Awaitable[Any]]) -> bytes:
         try:
-            content = await self._server.send(request)
+            content = await self.server.send(request)
         except openai.APIStatusError as error:
             self._unanswered = 0
+            self._server_errors += error.status_code >= 500
             raise self._explain(error) from None
         except openai.APIConnectionError as error:
             self._unanswered += 1
-            problem = self._server.silence(error)
+            problem = self.server.silence(error)
             is_gone = self._unanswered >= MAX_UNANSWERED
             raise (ServiceError(f"{problem}.") if is_gone else ModelError(problem)) from None
-        self._unanswered = 0
+        self._unanswered = self._server_errors = 0
         return content
 
     def _explain(self, error: openai.APIStatusError) -> Exception:
-        problem = self._server.refusal(error)
-        if status_of(error) in _FATAL_STATUSES or error.param in _FATAL_PARAMETERS:
+        problem = self.server.refusal(error)
+        is_fatal = status_of(error) in _FATAL_STATUSES or error.param in _FATAL_PARAMETERS
+        if is_fatal or self._server_errors >= MAX_UNANSWERED:
             return ServiceError(f"{problem}.")
         return ModelError(problem)
 
@@ -150,7 +154,7 @@ class RemotePlayer(BasePlayer):
     async def _attempt_all(self, attempts: Sequence[tuple[Problem, int]]) -> list[Episode]:
         async with self.endpoint.session() as ask:
             episodes = [
-                asyncio.create_task(self._attempt(problem, _RemotePolicy(ask, self.sampling, seed)))
+                asyncio.create_task(self._attempt(problem, RemotePolicy(ask, self.sampling, seed)))
                 for problem, seed in attempts
             ]
             try:
@@ -161,7 +165,7 @@ class RemotePlayer(BasePlayer):
                 await asyncio.gather(*episodes, return_exceptions=True)
 
 
-class _RemotePolicy:
+class RemotePolicy:
     """An `EpisodePolicy`. The task sees tool calls in the text, as it does from a local model."""
 
     def __init__(self, ask: Ask, sampling: Sampling, seed: int) -> None:
@@ -210,7 +214,8 @@ class _RemotePolicy:
         text = "\n".join(filter(None, [choice.content, *map(_spelled, choice.tool_calls)]))
         if choice.tool_calls:
             self._with_calls[text] = choice
-        reply = Reply(text, parse_tool_calls(text), choice.finish_reason == "length")
+        cut_off = choice.finish_reason in ("length", "content_filter")
+        reply = Reply(text, parse_tool_calls(text), cut_off)
         self.turns.append(Turn((), (), cut_off=reply.cut_off))
         self.messages, self.tools = (*messages, reply.message), tuple(tools)
         return reply
@@ -221,7 +226,10 @@ class _RemotePolicy:
         ids: list[str] = []
         for message, following in zip(messages, [*messages[1:], {}], strict=True):
             if message["role"] == "assistant" and following.get("role") == "tool":
-                own = self._with_calls.get(message.get("content") or "")
+                text = message.get("content") or ""
+                own = self._with_calls.get(text)
+                if not own and (calls := parse_tool_calls(text)):  # a reply from a cache
+                    own = Choice.of(without_tool_calls(text), calls)
                 sent += wire_messages([own.message if own else message])
                 ids = [call["id"] for call in sent[-1].get("tool_calls", ())]
             elif message["role"] == "tool" and ids:

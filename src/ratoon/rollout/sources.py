@@ -148,8 +148,16 @@ def _note(records: dict[str, _Record], name: str, promise: float, span: int) -> 
 class ProblemSampler:
     """Says which problems are played next: all in turn, or those of a curriculum."""
 
-    def __init__(self, problems: Sequence[Problem], seed: int, *, curriculum: bool = False) -> None:
+    def __init__(
+        self,
+        problems: Sequence[Problem],
+        seed: int,
+        *,
+        curriculum: bool = False,
+        needs_rewards: bool = True,
+    ) -> None:
         self.problems = problems
+        self._needs_rewards = needs_rewards
         self._seed = seed
         self._epochs = EpochSampler(problems, seed)
         self._curriculum = Curriculum(problems, self._epochs, seed) if curriculum else None
@@ -165,7 +173,10 @@ class ProblemSampler:
         if self._curriculum:
             self._curriculum.update(indices, groups)
         episodes = [episode for group in groups for episode in group.episodes]
-        scored = any(episode.reward is not None for episode in episodes)
+        scored = any(
+            e.reward is not None if self._needs_rewards else e.turns and not e.error
+            for e in episodes
+        )
         self._batches_unscored = 0 if scored else self._batches_unscored + 1
         if self._batches_unscored >= MAX_BATCHES_UNSCORED:
             cause = next((e.error for e in episodes if e.error), "the reward was always None")

@@ -1,5 +1,6 @@
 """Asking an OpenAI-compatible server, through OpenAI's own client."""
 
+import json
 import logging
 import os
 from collections.abc import Awaitable, Callable
@@ -64,6 +65,20 @@ class OpenAiServer:
             with attempt:
                 response = await request()
         return bytes(response.content)
+
+    async def weights(self, model: str) -> list[list[object]]:
+        """What the server lists of a model's weights, if anything.
+
+        A name alone does not tell them: llama.cpp accepts any name, and vLLM's is arbitrary.
+        """
+        try:
+            async with self.client() as client:
+                listing = await self.send(client.models.with_raw_response.list)
+            cards = json.loads(listing)["data"]
+            own = cards if len(cards) == 1 else [card for card in cards if card["id"] == model]
+            return [[card.get(field) for field in ("id", "root", "meta")] for card in own]
+        except (openai.APIError, ValueError, LookupError, TypeError, AttributeError):
+            return []  # not every server has a list, and the first request shows any fault
 
     def refusal(self, error: openai.APIStatusError) -> str:
         """The server's error message, with the key masked."""

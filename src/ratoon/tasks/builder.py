@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field, PlainValidator
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator
 
 from ratoon.config.plugins import ALGORITHMS, load
-from ratoon.config.settings import Count, Ends, Limits, Mark, Repeatable, Settings
+from ratoon.config.settings import Count, Ends, Limits, Mark, Needs, Repeatable, Settings
 from ratoon.core.episodes import Problem
 from ratoon.core.progress import Progress
 from ratoon.core.task import EventLoop, Metric, Task
@@ -25,7 +25,7 @@ else:
     MethodName = Literal[(*ALGORITHMS, *(f"sft+{name}" for name in ALGORITHMS if name != "sft"))]
 
 TaskName = Annotated[str | None, PlainValidator(task_text)]
-Signal = Literal["demonstrations", "pairs", "rewards"]
+Signal = Literal["demonstrations", "pairs", "rewards", "teacher"]
 """What an algorithm learns from."""
 
 
@@ -37,6 +37,12 @@ def _from_pairs(value: Any) -> Any:
     if any(len(pair) != 2 for pair in pairs):
         raise ValueError("write each as part=column, such as text=body,label=topic")
     return {part.strip().lower(): column.strip() for part, column in pairs}
+
+
+def _split_at_commas(labels: tuple[str, ...]) -> tuple[str, ...]:
+    """Labels that hold commas can be given one by one."""
+    given = labels[0].split(",") if len(labels) == 1 else labels
+    return tuple(" ".join(label.split()) for label in given if label.strip())
 
 
 class ProblemsConfig(Settings):
@@ -104,6 +110,19 @@ class RewardConfig(Settings):
     """For chat and logs: file.py:name, or file.py:name:weight. May be repeated."""
 
 
+class LabelsConfig(Settings):
+    """The data."""
+
+    labels: Annotated[
+        tuple[str, ...],
+        AfterValidator(_split_at_commas),
+        Repeatable,
+        Mark.TRAINING,
+        Needs("teacher"),
+    ] = ()
+    """For classify: what a teacher may label texts as, such as spam,ham, besides the file's own."""
+
+
 class ConstrainConfig(Settings):
     """Which task, and how it is learned and tested."""
 
@@ -119,6 +138,8 @@ class BuildContext:
     progress: Progress
     code: UserCode = field(default_factory=UserCode)
     is_training: bool = False
+    has_teacher: bool = False
+    """Rows may lack an answer."""
     only_test: bool = False
     """All of the data is to be held out."""
     pinned: Mapping[str, float | None] = field(default_factory=dict)

@@ -39,10 +39,16 @@ class ChatTask(Task):
     """Imitates a file's replies or, given rewards, looks for better ones."""
 
     def __init__(
-        self, files: Files, rewards: Sequence[Reward] = (), min_score: float | None = None
+        self,
+        files: Files,
+        rewards: Sequence[Reward] = (),
+        min_score: float | None = None,
+        *,
+        has_teacher: bool = False,
     ) -> None:
         self._rewards = Rewards(rewards)
-        pose = _pose_for_trl if self._rewards.of_trl else pose_chat if rewards else _pose_answered
+        to_imitate = partial(_pose_answered, has_teacher=has_teacher)
+        pose = _pose_for_trl if self._rewards.of_trl else pose_chat if rewards else to_imitate
         dataset = Dataset(files, partial(read_chats, min_score=min_score), pose)
         self._splits = dataset.splits
         if self._rewards.of_trl:
@@ -116,7 +122,7 @@ def _with_columns(splits: Mapping[Split, list[Problem]]) -> dict[Split, list[Pro
     }
 
 
-def _pose_answered(row: ChatRow) -> Problem:
+def _pose_answered(row: ChatRow, *, has_teacher: bool) -> Problem:
     problem = pose_chat(row)
     if problem.demonstration:
         return problem
@@ -128,10 +134,12 @@ def _pose_answered(row: ChatRow) -> Problem:
         )
     elif row.chat.messages[-1]["role"] == "assistant":
         advice = "every answer is marked, in whole or in part, as not to be trained on"
+    elif has_teacher:
+        return problem
     else:
         advice = (
             "there is no answer to imitate. Add one, name its column with --columns response=NAME, "
-            "or train on prompts alone with --reward"
+            "or train on prompts alone with --reward or --teacher"
         )
     raise DataError(advice, row.origin)
 
@@ -183,7 +191,7 @@ class ChatBuilder(RowsBuilder, RatingConfig, RewardConfig):
         if "pairs" in self.signals:
             self.refuse("DPO learns from the file's preferences", "reward", "min_score")
             return PreferenceTask(files)
-        return ChatTask(files, rewards, self.min_score)
+        return ChatTask(files, rewards, self.min_score, has_teacher=context.has_teacher)
 
     def reopen(self, saved: SavedProblems, context: BuildContext) -> Task:
         if saved.metric == "preference":

@@ -15,7 +15,13 @@ from ratoon.core.seeds import fingerprint
 from ratoon.core.task import Policy, Split, Task
 from ratoon.formats.labelled import MAX_LABELS, LabelledRow, is_free_text, label_key, read_labelled
 from ratoon.formats.rows import Reading
-from ratoon.tasks.builder import BuildContext, ConstrainConfig, RowsBuilder, SavedProblems
+from ratoon.tasks.builder import (
+    BuildContext,
+    ConstrainConfig,
+    LabelsConfig,
+    RowsBuilder,
+    SavedProblems,
+)
 from ratoon.tasks.dataset import Dataset, Files, HoldOut, named_in
 
 logger = logging.getLogger(__name__)
@@ -37,19 +43,29 @@ class ClassifyTask(LabelledTask):
     The model thus answers with a label in any runtime. Ratoon also constrains it to the labels.
 
     Attributes:
-        labels: The labels of the training rows or, if there are none, of the test rows.
+        labels: The given ones, and those of the training rows or else of the test rows.
     """
 
     metric = "accuracy"
     defaults = MappingProxyType({"method": "sft", "optimizer": "muon", "lr_scheduler": "linear"})
 
-    def __init__(self, files: Files, *, constrain: bool = True, labels: Sequence[str] = ()) -> None:
-        self._files, self._constrain = files, constrain
-        self._spellings: dict[str, str] = {}
+    def __init__(
+        self,
+        files: Files,
+        *,
+        constrain: bool = True,
+        labels: Sequence[str] = (),
+        has_teacher: bool = False,
+    ) -> None:
+        self._files, self._constrain, self._has_teacher = files, constrain, has_teacher
+        self._given = labels
+        self._spellings = {label_key(label): label for label in labels}
         dataset = Dataset(files, self._read, self._pose, _TEST, _VALIDATION)
         self._splits, self.refused = dataset.splits, dataset.refused
         known = self._splits["train"] or self._splits["test"]
-        self.labels = tuple(labels or sorted({str(problem.label) for problem in known}))
+        self.labels = tuple(sorted({*labels, *(p.label for p in known if p.label)}))
+        if has_teacher and len(self.labels) < 2:
+            raise ConfigError("Name two or more labels for the teacher, as in --labels spam,ham.")
         warn_of_unknown_labels(self._splits["test"], self.labels)
 
     def problems(self, split: Split) -> Sequence[Problem]:
@@ -58,18 +74,29 @@ class ClassifyTask(LabelledTask):
     async def play(self, problem: Problem, policy: Policy) -> Outcome:
         reply = await policy(problem.row["messages"], labels=self.labels if self._constrain else ())
         answer = reply.text.strip()
-        right = label_key(answer) == label_key(str(problem.label))
+        if problem.label is None:
+            return Outcome(None, prediction=answer, probability=reply.probability)
+        right = label_key(answer) == label_key(problem.label)
         prediction = problem.label if right else answer
         return Outcome(float(right), prediction=prediction, probability=reply.probability)
 
     def _read(self, path: Path, columns: Mapping[str, str]) -> Reading[LabelledRow]:
-        reading = read_labelled(path, columns=columns)
-        for label, _ in Counter(row.label for row in reading.rows).most_common():
+        reading = read_labelled(path, columns=columns, needs_labels=not self._has_teacher)
+        for label, _ in Counter(row.label for row in reading.rows if row.label).most_common():
             if (usual := self._spellings.setdefault(label_key(label), label)) != label:
                 logger.info("%s: the label %r is read as %r.", path, label, usual)
-        rows = [replace(row, label=self._spellings[label_key(row.label)]) for row in reading.rows]
-        if path == self._files.data:
-            _check_labels(rows, path, columns)
+        rows = [
+            replace(row, label=row.label and self._spellings[label_key(row.label)])
+            for row in reading.rows
+        ]
+        labelled = [(row.label, row.origin) for row in rows if row.label]
+        # A few labels among texts that a teacher will label say little about the whole.
+        if (
+            path == self._files.data
+            and labelled
+            and not (self._given and len(labelled) < len(rows))
+        ):
+            _check_labels(labelled, path, columns)
         return replace(reading, rows=rows)
 
     def _pose(self, row: LabelledRow) -> Problem:
@@ -77,7 +104,9 @@ class ClassifyTask(LabelledTask):
         return Problem(
             id=row.origin,
             row={"messages": (asked,)},
-            demonstration=Chat((asked, {"role": "assistant", "content": row.label})),
+            demonstration=Chat((asked, {"role": "assistant", "content": row.label}))
+            if row.label
+            else None,
             label=row.label,
             family=fingerprint(label_key(row.text)),
             level=named_in(row.fields, "difficulty"),
@@ -102,15 +131,17 @@ def warn_of_unknown_labels(test: Sequence[Problem], known: Collection[str]) -> N
     )
 
 
-def _check_labels(rows: Sequence[LabelledRow], path: Path, columns: Mapping[str, str]) -> None:
-    counts, column = Counter(row.label for row in rows), columns["label"]
+def _check_labels(rows: Sequence[tuple[str, str]], path: Path, columns: Mapping[str, str]) -> None:
+    """Each row is a label and its origin."""
+    labels = [label for label, _ in rows]
+    counts, column = Counter(labels), columns["label"]
     if len(counts) == 1:
-        problem = f"every row has the label {rows[0].label!r}, and a classifier needs two or more"
+        problem = f"every row has the label {labels[0]!r}, and a classifier needs two or more"
         raise DataError(problem, str(path), column)
-    if is_free_text([row.label for row in rows]):
+    if is_free_text(labels):
         raise DataError(
             f"is free text and not labels: its {len(rows)} rows have {len(counts)} different "
-            f"values, such as {reprlib.repr(rows[0].label)}. Name another column with --columns "
+            f"values, such as {reprlib.repr(labels[0])}. Name another column with --columns "
             "label=NAME or, to learn to write these, use --task chat --columns "
             f"prompt={columns['text']},response={column}",
             *(str(path), column),
@@ -118,7 +149,7 @@ def _check_labels(rows: Sequence[LabelledRow], path: Path, columns: Mapping[str,
     if len(counts) > MAX_LABELS:
         problem = f"has {len(counts):,} labels, and a classifier may have {MAX_LABELS:,}"
         raise DataError(problem, str(path), column)
-    if alone := {row.label: row.origin for row in rows if counts[row.label] == 1}:
+    if alone := {label: origin for label, origin in rows if counts[label] == 1}:
         logger.warning(
             "Labels seen only once, which is too few to learn and to test: %d.%s",
             *(len(alone), _listing(alone, counts.keys() - alone.keys())),
@@ -134,7 +165,7 @@ def _listing(origins: Mapping[str, str], others: Collection[str]) -> str:
     return "".join(lines) + (f"\n  and {len(origins) - _SHOWN} more" * (len(origins) > _SHOWN))
 
 
-class ClassifyBuilder(RowsBuilder, ConstrainConfig):
+class ClassifyBuilder(RowsBuilder, ConstrainConfig, LabelsConfig):
     """Texts with one label each."""
 
     on_rows = True
@@ -142,7 +173,9 @@ class ClassifyBuilder(RowsBuilder, ConstrainConfig):
     def build(self, context: BuildContext) -> Task:
         if (files := self.files(context)) is None:
             raise ConfigError("--task classify needs --data: a file of texts with labels.")
-        return ClassifyTask(files, constrain=self.constrain)
+        return ClassifyTask(
+            files, constrain=self.constrain, labels=self.labels, has_teacher=context.has_teacher
+        )
 
     def reopen(self, saved: SavedProblems, context: BuildContext) -> Task:
         labels = sorted({str(problem.label) for problem in saved.problems})

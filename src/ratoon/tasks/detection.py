@@ -18,7 +18,7 @@ from ratoon.formats.files import read_rows
 from ratoon.formats.labelled import find_columns, is_free_text
 from ratoon.formats.log_chats import is_art_row
 from ratoon.formats.rows import NAMES, ChatRow, Parts, Record
-from ratoon.tasks.builder import ProblemsConfig, RewardConfig, RowsConfig
+from ratoon.tasks.builder import LabelsConfig, ProblemsConfig, RewardConfig, RowsConfig
 from ratoon.tasks.chat import family_of
 
 logger = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ _PROMPTS = _Kind("prompts", "chat")
 _PAIRS = _Kind("preference pairs", "chat", {"method": "dpo"})
 
 
-class Clues(ProblemsConfig, RowsConfig, RewardConfig):
+class Clues(ProblemsConfig, RowsConfig, RewardConfig, LabelsConfig):
     """The settings that bear on what a file is taken for."""
 
 
@@ -65,8 +65,8 @@ def detected(given: Clues) -> dict[str, Any]:
     if path is None or task not in (None, "classify") or (task and {"text", "label"} <= {*columns}):
         return {}
     check_parts(columns, task)
-    if task or "text" in columns or {*columns} == {"label"}:
-        kinds = [_labelled(path, columns)]
+    if task or given.labels or "text" in columns or {*columns} == {"label"}:
+        kinds = [_labelled(path, columns, needs_labels=not given.labels)]
     else:
         kinds = _kinds(path, columns, rewarded=bool(given.reward))
     if len(kinds) > 1:
@@ -163,9 +163,10 @@ def _unseen(names: Sequence[str]) -> str:
     return f" (and {', '.join(map(repr, names[:8]))}, which the model will not see)" * bool(names)
 
 
-def _labelled(path: Path, columns: Mapping[str, str]) -> _Kind:
-    found, others = find_columns(path, columns)
-    return _Kind("labelled texts" + _unseen(others), "classify", {"columns": {**found, **columns}})
+def _labelled(path: Path, columns: Mapping[str, str], *, needs_labels: bool = True) -> _Kind:
+    found, others = find_columns(path, columns, needs_labels=needs_labels)
+    words = "labelled texts" if found["label"] else "texts to label"
+    return _Kind(words + _unseen(others), "classify", {"columns": {**found, **columns}})
 
 
 def _as_chat(record: Record) -> ChatRow | None:

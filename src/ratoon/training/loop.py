@@ -26,7 +26,13 @@ logger = logging.getLogger(__name__)
 
 Decay = Literal["cosine", "linear", "constant"]
 
-_SHOWN = {"loss": "loss", "avg_score": "reward", "kl": "KL", "tied_share": "tied"}
+_SHOWN = {
+    "loss": "loss",
+    "avg_score": "reward",
+    "kl": "KL",
+    "teacher_kl": "teacher KL",
+    "tied_share": "tied",
+}
 
 
 @dataclass(frozen=True)
@@ -253,5 +259,5 @@ class Trainer:
 
 def _summary(line: dict[str, Any]) -> str:
     return "  ".join(
-        f"{name} {line[key]:.3g}" for key, name in _SHOWN.items() if line[key] is not None
+        f"{name} {line[key]:.3g}" for key, name in _SHOWN.items() if line.get(key) is not None
     )

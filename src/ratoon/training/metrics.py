@@ -118,9 +118,9 @@ def _is_comparable(group: Group) -> bool:
 def _log_ratios(examples: Sequence[Example], result: StepResult) -> list[tuple[float, float]]:
     """Each sampled token's advantage, and its log-ratio of trainer to sampler."""
     return [
-        (example.advantage, logprobs[place] - example.sampled_logprobs[place])
+        (advantages[place], logprobs[place] - example.sampled_logprobs[place])
         for example, logprobs in zip(examples, result.logprobs, strict=True)
-        if example.sampled_logprobs
+        if example.sampled_logprobs and (advantages := example.advantages)
         for place in example.choice_places
     ]
 

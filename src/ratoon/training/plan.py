@@ -1,10 +1,11 @@
 """Everything about a run that can be settled before the model loads."""
 
+import copy
 import logging
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ratoon.backends.model import ModelSetup
 from ratoon.config.plugins import ALGORITHMS
@@ -13,7 +14,7 @@ from ratoon.core.episodes import Group, Problem, Recording
 from ratoon.core.errors import ConfigError, DataError
 from ratoon.core.progress import Progress
 from ratoon.core.seeds import fingerprint
-from ratoon.core.task import Split
+from ratoon.core.task import DIVERGENCE, Split, Task
 from ratoon.evaluation.evaluator import RECORDED_METRICS
 from ratoon.evaluation.trained_on import as_held_out, leaks, marks_of, read_trained_on, unseen
 from ratoon.formats.labelled import label_key
@@ -34,6 +35,11 @@ from ratoon.training.defaults import (
 )
 from ratoon.training.settings import PER_STAGE, TrainConfig
 
+if TYPE_CHECKING:
+    from ratoon.evaluation.sides import Side
+    from ratoon.training.imitation import OnMiss, Taught
+    from ratoon.training.teacher import LocalTeacher
+
 logger = logging.getLogger(__name__)
 
 
@@ -52,16 +58,25 @@ class Plan:
         recorded: The groups of each stage that replays answers. A hybrid one also plays.
         trained_on: Hashes of all that the weights are trained on, in this run or earlier.
         leaks: A warning for each test set, of this run or another, that overlaps with training.
+        teacher: The model that a stage distils, if one does.
+        taught: What came of asking a teacher for the missing answers, if there is a teacher.
     """
 
-    def __init__(self, asked: TrainConfig, context: BuildContext) -> None:
+    def __init__(self, asked: TrainConfig, context: BuildContext, *, resumes: bool = False) -> None:
+        side = None
+        if asked.teacher:
+            from ratoon.training.teacher import find_teacher  # `openai` takes a second to import
+
+            side, asked = find_teacher(asked)
+            asked = asked.with_task().with_defaults({"method": "sft"})
         asked = with_mode_defaults(asked.with_task())
         fixed = fixed_settings(asked)
         given = asked.with_defaults(fixed)
         given.check_consistent()
-        if not (given.adapter or given.adds_logs or given.builder.reads_store):
+        if not (given.adapter or side or given.adds_logs or given.builder.reads_store):
             given.refuse("it is for logs, or for a version as --adapter", "database_url")
-        self.task = given.without_logs().build_task(replace(context, is_training=True))
+        building = replace(context, is_training=True, has_teacher=bool(side))
+        self.task = given.without_logs().build_task(building)
         self.problems: dict[Split, Sequence[Problem]] = checked_problems(self.task, context.loop)
         self.logs = self._read_logs(given, context) if given.adds_logs else None
         if self.logs and given.mode == "offline":
@@ -75,9 +90,13 @@ class Plan:
         defaults = run_defaults(self.task, self.logs, given)
         config = given.with_defaults({n: v for n, v in defaults.items() if n not in fixed})
         self.stages = config.stages
+        config = self._with_teachers_test(config)
         self._check_stages(config)
         warn_of_unused(given, config, self.task.defaults)
         self.model = ModelSetup(config)
+        self.teacher: LocalTeacher | None = None
+        on_miss: OnMiss = "leave out" if resumes else "ask" if context.ask_judge else "count"
+        self.taught = self._teach(side, context, on_miss) if side else None
         self.trained_on, self.leaks = self._keep_test_unseen(self.model.config)
         self._set_labels()
         self.recorded = self._render(config, context.progress)
@@ -111,12 +130,61 @@ class Plan:
     @property
     def refused(self) -> tuple[str, ...]:
         """A message for each record of the task's files or the logs that could not be read."""
-        return (*self.task.refused, *(self.logs.refused if self.logs else ()))
+        return tuple(text for part in self._sources for text in part.refused)
 
     @property
     def warnings(self) -> tuple[str, ...]:
-        """Those of the task and of the logs, so far."""
-        return (*self.task.warnings, *(self.logs.warnings if self.logs else ()))
+        """Those of the task, the logs and the teacher, so far."""
+        return tuple(text for part in self._sources for text in part.warnings)
+
+    @property
+    def caveat(self) -> str:
+        """Says so if the test's right answers are the teacher's."""
+        theirs = self.taught.in_test if self.taught else set()
+        if not (count := sum(problem.id in theirs for problem in self.problems["test"])):
+            return ""
+        total = len(self.problems["test"])
+        return (
+            f"{'All' if count == total else f'{count} of'} the test's {total} answers are the "
+            "teacher's, so the score shows agreement with the teacher, and not what is right."
+        )
+
+    @property
+    def _sources(self) -> "list[Task | Taught]":
+        return [part for part in (self.task, self.logs, self.taught) if part is not None]
+
+    def _with_teachers_test(self, config: TrainConfig) -> TrainConfig:
+        """Without a reward, a run is tested by what its last stage learns from the teacher."""
+        distils = "teacher" in config.signals
+        if not (config.test_by_teacher or (distils and self.task.metric == "loss per token")):
+            return config
+        config.refuse("the test is against the teacher, and not by a reward", "reward_range")
+        self.task = copy.copy(self.task)  # which may be the user's object
+        self.task.metric, self.task.reward_range = DIVERGENCE if distils else "loss per token", None
+        if distils and not config.stated().get("eval_temperature", 1):
+            raise ConfigError(
+                "A divergence is measured on sampled answers: raise --eval-temperature."
+            )
+        return config.with_defaults({"eval_temperature": 1.0} if distils else {})
+
+    def _teach(self, side: "Side", context: BuildContext, on_miss: "OnMiss") -> "Taught":
+        """Check the teacher, and fill in the missing answers."""
+        from ratoon.evaluation.sides import Served
+        from ratoon.training.imitation import teach
+        from ratoon.training.teacher import LocalTeacher, ServedTeacher
+
+        config = self.model.config
+        teacher = (
+            ServedTeacher(side, config)
+            if isinstance(side, Served)
+            else LocalTeacher(side, self.model)
+        )
+        if isinstance(teacher, LocalTeacher) and "teacher" in config.signals:
+            teacher.check_reads_student()
+            self.teacher = teacher
+        taught = teach(teacher, self.task, self.problems, config, context, on_miss)
+        self.problems = taught.problems
+        return taught
 
     def _keep_test_unseen(self, config: TrainConfig) -> tuple[set[str], list[str]]:
         """Drop trained-on problems from the test. Returns the training marks, and warnings."""
@@ -153,7 +221,9 @@ class Plan:
             raise ConfigError(
                 f"{last} needs a reward: add --reward file.py:name, or use --method sft."
             )
-        if config.mode in ("online", "hybrid") and "rewards" not in signals:
+        if "teacher" in signals and config.adds_logs:
+            raise ConfigError(f"{last} plays the task, and reads no logs. Leave out --mode.")
+        if config.mode in ("online", "hybrid") and not {"rewards", "teacher"} & {*signals}:
             raise ConfigError(
                 f"--mode {config.mode} plays the task, which --method {config.method} does not. "
                 "Use --method grpo or sft+grpo, or leave out --mode."
@@ -226,7 +296,8 @@ class Plan:
                 if not config.epochs and (groups := self.recorded.get(stage)):
                     epochs = fitting.epochs(groups, batch, capacity)
                     most = fitting.most_tested(groups, batch, capacity)
-                    resolved["eval_size"] = config.eval_size or self._test_size(most)
+                    if not self.caveat:  # answers that were paid for are all scored
+                        resolved["eval_size"] = config.eval_size or self._test_size(most)
                 own["steps"] = math.ceil(epochs * math.ceil(size / batch))
             if config.min_lr > own["lr"]:
                 raise ConfigError(f"--min-lr is above the learning rate of {stage}, {own['lr']}.")

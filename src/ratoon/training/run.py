@@ -80,6 +80,7 @@ class TrainResult:
             "before": self.before,
             "after": self.after,
             **evidence.overall.summary(),
+            "caveat": evidence.last.caveat or None,
             "valid_format": evidence.last.valid_format,
             **slice_figures(evidence.last),
             **standing_summary(evidence.last),
@@ -121,7 +122,8 @@ class Run:
                 logger.warning("%s holds no run to resume, so a new one begins.", folder.path)
         # A problem is named after its file, which a resume will read by its absolute path.
         files = {name: path.resolve() for name, path in config.part(DataConfig).stated().items()}
-        self.plan = plan = Plan(config.model_copy(update=files), context)
+        has_steps = bool(folder and self._resuming and folder.last_checkpoint)
+        self.plan = plan = Plan(config.model_copy(update=files), context, resumes=has_steps)
         for warning in plan.leaks:
             logger.warning("%s", warning)
         for extension in plan.config.extensions:
@@ -217,6 +219,7 @@ class Run:
     def _evaluate(self, evaluator: Evaluator, stage: str) -> Evaluation:
         activity = "Testing the starting model" if stage == START else f"Testing after {stage}"
         evaluation = evaluator.with_sample_answers(evaluator.evaluate(self._progress, activity))
+        evaluation = replace(evaluation, caveat=self.plan.caveat)
         self._folder.save_evaluation(stage, evaluation.record())
         return evaluation
 

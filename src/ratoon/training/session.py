@@ -10,13 +10,14 @@ from typing import Any
 from ratoon.core.backend import Backend, Completion, Request, Sampler, Sampling, Update
 from ratoon.core.episodes import GroupSource
 from ratoon.core.seeds import derive_seed
-from ratoon.core.task import EventLoop, Split
+from ratoon.core.task import DIVERGENCE, EventLoop, Split
 from ratoon.evaluation.eval_sets import draw_problems
 from ratoon.evaluation.evaluator import Evaluator
 from ratoon.rollout.player import Player, Plays
 from ratoon.rollout.sources import LiveSource, ProblemSampler, RecordedSource
 from ratoon.services.processes import Service
 from ratoon.training.algorithms.base import Method
+from ratoon.training.algorithms.distill import Distill
 from ratoon.training.algorithms.grpo import Grpo
 from ratoon.training.journal import Listener
 from ratoon.training.loop import RunState, Schedule, Stage
@@ -72,9 +73,11 @@ class Session:
         """Scores the latest weights on a held-out split."""
         config = self.plan.config
         problems, seed = draw_problems(self.plan.problems, split, config)
-        return Evaluator(
-            self.make_tester(self.sampler), problems, seed, reward_range=config.reward_range
-        )
+        tester, teacher = self.make_tester(self.sampler), None
+        if self.plan.teacher and self.plan.task.metric == DIVERGENCE:
+            sampler = self.plan.teacher.sampler
+            teacher = partial(sampler.logprobs, temperature=config.eval_temperature)
+        return Evaluator(tester, problems, seed, reward_range=config.reward_range, teacher=teacher)
 
     def stage(self, name: str) -> Stage:
         """One of the plan's stages."""
@@ -103,7 +106,14 @@ class Session:
         if stage in plan.recorded and not is_hybrid:
             method = Outcomes(algorithm.advantages) if isinstance(algorithm, Grpo) else algorithm
             return method, RecordedSource(plan.recorded[stage], seed)
-        order = ProblemSampler(plan.problems["train"], seed, curriculum=config.curriculum)
+        if isinstance(algorithm, Distill) and plan.teacher:
+            algorithm = algorithm.taught_by(plan.teacher.sampler)
+        order = ProblemSampler(
+            plan.problems["train"],
+            seed,
+            curriculum=config.curriculum,
+            needs_rewards=algorithm.learns_from == "rewards",
+        )
         return self._hybrid(stage) if is_hybrid else algorithm, self.make_source(stage, order)
 
     def _live_source(self, stage: str, order: ProblemSampler) -> GroupSource:

@@ -8,11 +8,12 @@ import tomli_w
 from pydantic import Field, create_model
 
 from ratoon.backends.settings import TuningConfig
-from ratoon.config.plugins import ALGORITHMS, EXTENSIONS, load_all
+from ratoon.config.plugins import ALGORITHMS, EXTENSIONS, TASKS, load_all
 from ratoon.config.settings import (
     Count,
     CountOrZero,
     Mark,
+    Needs,
     NonNegative,
     Positive,
     Settings,
@@ -54,8 +55,23 @@ STAGE_CONFIGS = {name: _with_stage_settings(name, kind) for name, kind in _ALGOR
 """All the settings of each stage."""
 
 
+class TeacherConfig(Settings):
+    """A teacher, which gives the answers that are missing, or is distilled."""
+
+    teacher: Annotated[str, Field(pattern=r"\S")] | None = None
+    """A hub name, a model's or a run's folder, a version in the registry, or URL#MODEL."""
+    teacher_limit: Annotated[Count | None, Needs("teacher")] = None
+    """Answer at most this many training problems. By default all rows, or 1,000 seeded ones."""
+    teacher_temperature: Annotated[NonNegative, Needs("teacher")] = 0.0
+    """The temperature of the teacher's answers."""
+    teacher_concurrency: Annotated[Count, Needs("teacher"), Mark.MAY_CHANGE] = 8
+    """Requests that the teacher's endpoint gets at once."""
+    test_by_teacher: Annotated[bool, Needs("teacher")] = False
+    """For a task of your own that gives no reward: test how close the model is to the teacher."""
+
+
 @extended_by(*STAGE_CONFIGS.values(), *BUILDERS.values(), *_EXTENSIONS)
-class TrainConfig(PlayConfig, TaskConfig, TuningConfig):
+class TrainConfig(TeacherConfig, PlayConfig, TaskConfig, TuningConfig):
     """How a run trains, and what it keeps."""
 
     output: Annotated[Path | None, Mark.MAY_CHANGE] = None
@@ -126,6 +142,10 @@ class TrainConfig(PlayConfig, TaskConfig, TuningConfig):
         """Refuse settings that cannot go together."""
         if self.steps and self.epochs:
             raise ConfigError("Give --steps or --epochs, not both.")
+        if "teacher" in self.signals and not self.teacher:
+            raise ConfigError(f"--method {self.method} needs --teacher, the model to learn from.")
+        if self.task in TASKS:
+            self.refuse("it is for a task of your own", "test_by_teacher")
         self.check_needs()
         self.check_tuning()
         self.builder.check_run(self)

@@ -41,7 +41,7 @@ def pack_loss(model: Model, pack: Pack[Example], update: Update) -> tuple[mx.arr
         return mx.array([[float(value(example))] for example in examples])
 
     vocabulary, logprobs = pack.read(model, update.temperature)
-    advantages = column(lambda e: e.advantage)
+    advantages = pack.table(e.advantages for e in examples)
     drift = logprobs - pack.table(e.sampled_logprobs or () for e in examples)
     ratio = mx.exp(mx.minimum(drift, MAX_LOG_RATIO))
     clipped = mx.clip(ratio, 1 - update.clip_eps, 1 + update.clip_eps_high)

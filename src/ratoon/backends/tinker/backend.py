@@ -55,7 +55,7 @@ def is_imitation(examples: Sequence[Example]) -> bool:
 
 def imitation_datum(example: Example) -> tinker.Datum:
     """For ``cross_entropy``, which Tinker sums over tokens as Ratoon does."""
-    return datum(example, weights=[example.weight * example.advantage] * len(example.tokens))
+    return datum(example, weights=[example.weight * each for each in example.advantages])
 
 
 def ratio_datum(example: Example, anchor: Logprobs, update: Update) -> tinker.Datum:
@@ -66,16 +66,17 @@ def ratio_datum(example: Example, anchor: Logprobs, update: Update) -> tinker.Da
     plain log-likelihood, so they can share a step with sampled answers.
     """
     pulls = (update.kl_weight * math.expm1(gap) for gap in _gaps(example, anchor))
-    advantages = [example.weight * (example.advantage + pull) for pull in pulls]
+    pairs = zip(example.advantages, pulls, strict=True)
+    advantages = [example.weight * (advantage + pull) for advantage, pull in pairs]
     return datum(example, logprobs=anchor, advantages=advantages)
 
 
 def loss_of(example: Example, logprobs: Logprobs, update: Update) -> float:
     """The loss as the other backends report it. Tinker's differs, as KL is in its advantages."""
-    gains = [example.advantage * logprob for logprob in logprobs]
+    gains = [a * logprob for a, logprob in zip(example.advantages, logprobs, strict=True)]
     if example.sampled_logprobs:
         drifts = (new - old for new, old in zip(logprobs, example.sampled_logprobs, strict=True))
-        gains = [_clipped(example.advantage, drift, update) for drift in drifts]
+        gains = [_clipped(*pair, update) for pair in zip(example.advantages, drifts, strict=True)]
     kl = sum(math.expm1(gap) - gap for gap in _gaps(example, logprobs))
     return example.weight * (update.kl_weight * kl - sum(gains))
 

@@ -69,7 +69,7 @@ class Loss(Scores):
         self.total = torch.zeros((), device=device)
         self._update = update
         self._weights = per_token(e.weight for e in examples)
-        self._advantages = per_token(e.advantage for e in examples)
+        self._advantages = per_token(e.advantages for e in examples)
         self._sampled = per_token(e.sampled_logprobs for e in examples)
         self._was_sampled = per_token(e.sampled_logprobs is not None for e in examples).bool()
         self._reference = per_token(e.reference_logprobs for e in examples)

@@ -84,6 +84,8 @@ class RayExtension(Extension):
 
         require_extra("ray", "--workers and --learners")
         if self.workers:
+            if "teacher" in config.signals:
+                raise ConfigError(f"--method {config.method} cannot run with --workers.")
             if "rewards" not in config.signals:
                 raise ConfigError(
                     f"--workers play the task, which --method {config.method} does not. "

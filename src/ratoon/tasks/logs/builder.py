@@ -65,7 +65,7 @@ class LogsBuilder(TaskBuilder, LogsTaskConfig, RewardConfig):
 
     def early_defaults(self) -> dict[str, Any]:
         signals = self.signals or ["rewards"]
-        compares = signals != ["demonstrations"] and self.offline != "resample"
+        compares = bool({"rewards", "pairs"} & {*signals}) and self.offline != "resample"
         return {
             **({"offline": "outcomes"} if "rewards" in signals else {}),
             **({"top_share": 0.5} if "demonstrations" in signals else {}),
@@ -165,7 +165,11 @@ def _warn_of_unknown_purposes(purposes: Sequence[str], cohorts: Sequence[Cohort]
 def _use(config: LogsBuilder) -> Use:
     if "pairs" in config.signals:
         return "dpo"
-    return "sft" if config.signals == ["demonstrations"] else config.offline or "outcomes"
+    return (
+        "sft"
+        if config.signals and "rewards" not in config.signals
+        else config.offline or "outcomes"
+    )
 
 
 def _read(

@@ -63,7 +63,7 @@ class Algorithm(Settings, Method):
     """
 
     learns_from: ClassVar[Signal]
-    """Which groups it gets: demonstrations, preference pairs, or episodes with rewards."""
+    """Which groups it gets: demonstrations, pairs, or episodes for rewards or a teacher."""
     defaults: ClassVar[Mapping[str, float]] = {}
     """Its ``steps``, ``batch_size`` and ``lr``. Those left out are fitted to the data."""
     full_tuning_lr: ClassVar[float] = 1e-5
