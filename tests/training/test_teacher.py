@@ -161,7 +161,7 @@ def test_an_episode_with_tools_goes_on_from_its_kept_turns(sft, tmp_path, monkey
             return says(None, "tool_calls", tool_calls=[call])
         return failures.pop() if failures else says("Seven")
 
-    failures = [SPENT]
+    failures = [(401, "Who?")]
     with endpoint(answer) as (url, requests):
         own = {"task": add, "data": None, "eval_size": 2, "steps": 1, "test_by_teacher": True}
         teacher = {"teacher": f"{url}#big", "teacher_limit": 3, "teacher_concurrency": 1}
