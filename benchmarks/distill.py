@@ -8,6 +8,7 @@ import argparse
 import json
 import random
 import tempfile
+import time
 from datetime import date, timedelta
 from difflib import SequenceMatcher
 from pathlib import Path
@@ -31,8 +32,18 @@ TIMED = {
     "keep_checkpoints": 1000,
 }
 METHODS = {
-    "grpo": {"steps": 80, "lr": 5e-4, "batch_size": 4, "group_size": 8, "kl_weight": 0},
-    "distill": {"steps": 30, "lr": 5e-4, "batch_size": 4, "group_size": 8},
+    "grpo": {"steps": 40, "lr": 5e-4, "batch_size": 4, "group_size": 8, "kl_weight": 0},
+    "distill": {"steps": 30, "lr": 5e-4, "batch_size": 4, "group_size": 4},
+    "sft+distill": {
+        "teacher_limit": 32,
+        "sft_steps": 8,
+        "sft_batch_size": 8,
+        "sft_lr": 1e-3,
+        "distill_steps": 10,
+        "distill_lr": 2e-4,
+        "distill_batch_size": 4,
+        "group_size": 4,
+    },
 }
 
 
@@ -46,6 +57,9 @@ class Dates(ratoon.Task):
 
     reward_range = (0, 1)
 
+    def __init__(self, *, with_answers: bool = False) -> None:
+        self._with_answers = with_answers
+
     def problems(self, split: str) -> list[ratoon.Problem]:
         days = random.Random(0).sample(range(80 * 365), SPLITS["train"].stop)[SPLITS[split]]
         return [self._problem(date(1950, 1, 1) + timedelta(day)) for day in days]
@@ -53,7 +67,7 @@ class Dates(ratoon.Task):
     def _problem(self, day: date) -> ratoon.Problem:
         asked = {"role": "user", "content": f"Write as YYYY-MM-DD: {day.day} {day:%B %Y}"}
         answered = ratoon.Chat((asked, {"role": "assistant", "content": str(day)}))
-        return ratoon.Problem(str(day), {"asked": asked}, answered)
+        return ratoon.Problem(str(day), {"asked": asked}, answered if self._with_answers else None)
 
     async def play(self, problem: ratoon.Problem, policy: ratoon.Policy) -> ratoon.Outcome:
         reply = (await policy([problem.row["asked"]])).text
@@ -69,10 +83,20 @@ def best_constant() -> tuple[str, float]:
 
 
 def curve(method: str, output: Path, **settings: object) -> dict[int, tuple[float, float]]:
-    """Train, and return the seconds of training so far and the score at each validation."""
+    """Train, and return the seconds so far and the score at each validation.
+
+    The teacher's answers count, as they are kept in a new store. Validation does not.
+    """
     given = COMMON | TIMED | METHODS[method] | settings
-    ratoon.train(task=Dates(), method=method, output=output, **given)
-    found, seconds = {}, 0.0
+    given["database_url"] = f"sqlite:///{output}.sqlite" if "teacher" in given else None
+    asking = []
+
+    def clock(activity: str, *_: object) -> None:
+        if activity == "Asking the teacher":
+            asking.append(time.perf_counter())
+
+    ratoon.train(task=Dates(), method=method, output=output, progress=clock, **given)
+    found, seconds = {}, asking[-1] - asking[0] if asking else 0.0
     for line in map(json.loads, (output / "metrics.jsonl").read_text().splitlines()):
         seconds += line["seconds/step"]
         if "validation/score" in line:
@@ -94,14 +118,15 @@ def main() -> None:
     teacher = arguments.teacher
     if not teacher.exists():
         lesson = {"method": "sft", "steps": 30, "batch_size": 8, "validate_every": 0}
-        ratoon.train(task=Dates(), model=TEACHER, output=teacher, eval_size=20, **lesson, **COMMON)
+        task = Dates(with_answers=True)
+        ratoon.train(task=task, model=TEACHER, output=teacher, eval_size=20, **lesson, **COMMON)
 
     with tempfile.TemporaryDirectory() as folder:
         runs = {method: Path(folder, method) for method in METHODS}
-        curves = {
-            "grpo": curve("grpo", runs["grpo"], seed=arguments.seed),
-            "distill": curve("distill", runs["distill"], seed=arguments.seed, teacher=str(teacher)),
-        }
+        curves = {}
+        for method, run in runs.items():
+            taught = {} if method == "grpo" else {"teacher": str(teacher)}
+            curves[method] = curve(method, run, seed=arguments.seed, **taught)
         _, target = curves["grpo"][max(curves["grpo"])]
         print_header("Run", "Steps", "Seconds", "Validation", "Test", "Exact")
         for method, points in curves.items():
@@ -111,7 +136,7 @@ def main() -> None:
             rows = {max(points): "in the end"} | dict.fromkeys(reached[:1], "at GRPO's final score")
             for step, when in sorted(rows.items()):
                 seconds, score = points[step]
-                (weights,) = (runs[method] / "checkpoints").glob(f"step-*0{step}")
+                weights = runs[method] / "checkpoints" / f"step-{step:06d}"
                 figures = step, f"{seconds:.0f}", f"{score:.3f}", *tested(weights)
                 print_row(f"{method}, {when}", *figures)
     print_row("The teacher", "", "", "", *tested(teacher))

@@ -2,6 +2,7 @@
 
 import math
 import shutil
+from types import SimpleNamespace
 
 import pytest
 
@@ -47,6 +48,16 @@ def test_each_token_has_the_advantage_that_the_teacher_gives_it(backend, tiny_mo
     assert step.metrics["logprob_gap"] < 1e-4
     for place in (0, 2):
         assert (among_allowed(backend, place) > own[place]) == (leads[place] > 0)
+
+
+def test_a_token_is_held_against_the_other_answers_at_its_place(backend, monkeypatch):
+    turns = [Turn((5,), tokens, (-1.0,) * len(tokens)) for tokens in [(6, 7), (8,), (9,)]]
+    teacher = SimpleNamespace(logprobs=lambda *_, **__: [(-2.0, -4.0), (-9.0,), (-11.0,)])
+    source = RecordedSource([Group(Problem("p"), tuple(Episode((t,), ()) for t in turns))], 0)
+    seen, train_step = [], backend.train_step
+    monkeypatch.setattr(backend, "train_step", lambda e, u: seen.extend(e) or train_step(e, u))
+    Distill().taught_by(teacher).step(backend, source, 1, Update(1e-3))
+    assert [example.advantages for example in seen] == [(8, -3), (-2.5,), (-5.5,)]
 
 
 def test_without_a_reward_the_test_is_the_divergence_which_is_zero_from_oneself(distill, run):

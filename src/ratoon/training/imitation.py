@@ -71,7 +71,8 @@ def teach(
         ServiceError: The teacher cannot go on. Its answers so far are kept.
         DataError: None of its answers for training, or for the test, can be used.
     """
-    taught, wanted = Taught(dict(problems)), {}
+    taught = Taught(dict(problems))
+    wanted: dict[tuple[Split, int], Problem] = {}
     if _needs_answers(task, config, "test"):
         for split in ("validation", "test"):
             taught.problems[split] = draw_problems(problems, split, config)[0]
