@@ -32,14 +32,14 @@ TIMED = {
     "keep_checkpoints": 1000,
 }
 METHODS = {
-    "grpo": {"steps": 40, "lr": 5e-4, "batch_size": 4, "group_size": 8, "kl_weight": 0},
-    "distill": {"steps": 30, "lr": 5e-4, "batch_size": 4, "group_size": 4},
+    "grpo": {"steps": 40, "lr": 1e-3, "batch_size": 4, "group_size": 4, "kl_weight": 0},
+    "distill": {"steps": 25, "lr": 1e-3, "batch_size": 4, "group_size": 4},
     "sft+distill": {
         "teacher_limit": 32,
         "sft_steps": 8,
         "sft_batch_size": 8,
         "sft_lr": 1e-3,
-        "distill_steps": 10,
+        "distill_steps": 5,
         "distill_lr": 2e-4,
         "distill_batch_size": 4,
         "group_size": 4,

@@ -157,8 +157,8 @@ def diagnose(lines: Sequence[Mapping[str, Any]], *, finished: bool = False) -> d
         )
     if (cut_off := recent("cut_off_share")) and min(cut_off) > 0.5:
         troubles["cut off"] = (
-            f"{fmean(cut_off):.0%} of the answers are cut off before they end, so the reward "
-            "sees unfinished text. Raise --max-tokens, or ask for shorter answers."
+            f"{fmean(cut_off):.0%} of the answers are cut off before they end, so they are "
+            "graded unfinished. Raise --max-tokens, or ask for shorter answers."
         )
     if (unscored := recent("unscored_share")) and min(unscored) > 0.5:
         troubles["unscored"] = (
