@@ -31,7 +31,8 @@ from ratoon.services.openai_server import OpenAiServer, status_of
 from ratoon.tokens.reader import Framing, Reader
 
 MAX_UNANSWERED = 16
-"""Requests in a row that get no answer at all, after which the server is taken to be gone."""
+"""Requests in a row that get no answer at all, after which the server is taken to be gone.
+The same number of server errors in a row ends the work too."""
 
 Ask = Callable[[Mapping[str, Any]], Awaitable[Choice]]
 """Answers the body of a chat completion request, less its model."""
@@ -68,9 +69,10 @@ class Endpoint:
     def __init__(self, url: str, model: str, key: str, concurrency: int) -> None:
         self.url, self.model = url, model
         self.seconds: list[float] = []
-        self._server = OpenAiServer(url, key)
+        self.server = OpenAiServer(url, key)
         self._turn = asyncio.Semaphore(concurrency)
         self._unanswered = MAX_UNANSWERED  # a server that has never answered gets one chance
+        self._server_errors = 0
 
     async def check(self) -> None:
         """Ask for one token, so that a wrong address, name or key shows before any long work."""
@@ -87,7 +89,7 @@ class Endpoint:
     @asynccontextmanager
     async def session(self) -> AsyncIterator[Ask]:
         """Requests that share their connections."""
-        async with self._server.client() as client:
+        async with self.server.client() as client:
             yield partial(self._ask, client.chat.completions.with_raw_response.create)
 
     async def _ask(
@@ -112,7 +114,7 @@ class Endpoint:
     async def _only_model(self) -> str:
         names = []
         with suppress(ModelError, ValueError, LookupError, TypeError, RecursionError):
-            async with self._server.client() as client:
+            async with self.server.client() as client:
                 content = await self._send(client.models.with_raw_response.list)
             names = [str(model["id"]) for model in json.loads(content)["data"]]
         if len(names) != 1:
@@ -122,21 +124,23 @@ class Endpoint:
 
     async def _send(self, request: Callable[[], Awaitable[Any]]) -> bytes:
         try:
-            content = await self._server.send(request)
+            content = await self.server.send(request)
         except openai.APIStatusError as error:
             self._unanswered = 0
+            self._server_errors += error.status_code >= 500
             raise self._explain(error) from None
         except openai.APIConnectionError as error:
             self._unanswered += 1
-            problem = self._server.silence(error)
+            problem = self.server.silence(error)
             is_gone = self._unanswered >= MAX_UNANSWERED
             raise (ServiceError(f"{problem}.") if is_gone else ModelError(problem)) from None
-        self._unanswered = 0
+        self._unanswered = self._server_errors = 0
         return content
 
     def _explain(self, error: openai.APIStatusError) -> Exception:
-        problem = self._server.refusal(error)
-        if status_of(error) in _FATAL_STATUSES or error.param in _FATAL_PARAMETERS:
+        problem = self.server.refusal(error)
+        is_fatal = status_of(error) in _FATAL_STATUSES or error.param in _FATAL_PARAMETERS
+        if is_fatal or self._server_errors >= MAX_UNANSWERED:
             return ServiceError(f"{problem}.")
         return ModelError(problem)
 
@@ -153,7 +157,7 @@ class RemotePlayer(BasePlayer):
     async def _attempt_all(self, attempts: Sequence[tuple[Problem, int]]) -> list[Episode]:
         async with self.endpoint.session() as ask:
             episodes = [
-                asyncio.create_task(self._attempt(problem, _RemotePolicy(ask, self.sampling, seed)))
+                asyncio.create_task(self._attempt(problem, RemotePolicy(ask, self.sampling, seed)))
                 for problem, seed in attempts
             ]
             try:
@@ -164,7 +168,7 @@ class RemotePlayer(BasePlayer):
                 await asyncio.gather(*episodes, return_exceptions=True)
 
 
-class _RemotePolicy:
+class RemotePolicy:
     """An `EpisodePolicy`. The task gets the same replies as from a local model."""
 
     def __init__(self, ask: Ask, sampling: Sampling, seed: int) -> None:
@@ -236,7 +240,7 @@ def _read(choice: Choice, tools: Sequence[Tool], is_free: bool) -> Reply:
     return replace(
         reply,
         tool_calls=calls,
-        cut_off=choice.finish_reason == "length",
+        cut_off=choice.finish_reason in ("length", "content_filter"),
         reasoning=reasoning,
         written=with_reasoning(
             choice.reasoning, "\n".join(filter(None, [choice.content, *spelled]))

@@ -120,9 +120,9 @@ def _is_comparable(group: Group) -> bool:
 def _log_ratios(examples: Sequence[Example], result: StepResult) -> list[tuple[float, float]]:
     """Each sampled token's advantage, and its log-ratio of trainer to sampler."""
     return [
-        (example.advantage, logprobs[place] - example.sampled_logprobs[place])
+        (advantages[place], logprobs[place] - example.sampled_logprobs[place])
         for example, logprobs in zip(examples, result.logprobs, strict=True)
-        if example.sampled_logprobs
+        if example.sampled_logprobs and (advantages := example.advantages)
         for place in example.choice_places
     ]
 
@@ -159,8 +159,8 @@ def diagnose(lines: Sequence[Mapping[str, Any]], *, finished: bool = False) -> d
         )
     if (cut_off := recent("cut_off_share")) and min(cut_off) > 0.5:
         troubles["cut off"] = (
-            f"{fmean(cut_off):.0%} of the answers are cut off before they end, so the reward "
-            "sees unfinished text. Raise --max-tokens, or ask for shorter answers."
+            f"{fmean(cut_off):.0%} of the answers are cut off before they end, so they are "
+            "graded unfinished. Raise --max-tokens, or ask for shorter answers."
         )
     if (malformed := recent("malformed_calls")) and min(malformed) > 0:
         troubles["malformed calls"] = (
