@@ -7,10 +7,12 @@ import json
 import logging
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from statistics import fmean
 from typing import Any, Literal
+
+from pydantic import TypeAdapter
 
 from ratoon.core.episodes import Chat, Message, Outcome, Problem, RecordedCall, Recording, Tool
 from ratoon.core.errors import DataError, ModelError, ServiceError, TaskError, describe
@@ -27,7 +29,6 @@ from ratoon.tasks.builder import BuildContext
 from ratoon.tasks.chat import TRIAL_REPLY, ChatTask
 from ratoon.tasks.classify import ClassifyTask
 from ratoon.tasks.dataset import REFUSALS_SHOWN
-from ratoon.tokens.tools import parse_tool_calls
 from ratoon.training.settings import TrainConfig
 from ratoon.training.teacher import KEY_VARIABLE, MakePolicy, ServedTeacher, Teacher
 
@@ -38,6 +39,8 @@ SEEDED_PROBLEMS = 1000
 """How many training problems are answered by default, where they are no more than a seed each."""
 MOST_TRIAL_REPLIES = 50
 """Ends an episode of a dry run whose task keeps asking for a better reply."""
+
+_REPLY = TypeAdapter(Reply)
 
 OnMiss = Literal["ask", "count", "leave out"]
 """What is done about a reply that is not kept: by a new run, a dry run and a resumed run."""
@@ -229,9 +232,9 @@ class _Lesson:
             if self._failure:
                 raise self._failure
             try:
-                for cut_off, name in keys.items():
+                for name in keys.values():
                     if (kept := self._cache.get(name)) is not None:
-                        return Reply(json.loads(kept), cut_off=cut_off)
+                        return _REPLY.validate_python(json.loads(kept))
                 if self._on_miss == "leave out":
                     raise ModelError(
                         "the store has no answer from the teacher. Resume in the directory, and "
@@ -241,7 +244,7 @@ class _Lesson:
                 if self._on_miss == "count":
                     return None
                 reply = await make_policy(derive_seed(key))(**call)
-                self._cache.put(keys[reply.cut_off], json.dumps(reply.text))
+                self._cache.put(keys[reply.cut_off], json.dumps(asdict(reply)))
             except (ModelError, DataError):  # which are this call's alone
                 raise
             except Exception as error:  # such as a full disk, with which paying on would be waste
@@ -283,25 +286,26 @@ class _Transcribing:
         try:
             found = await self._reply({"messages": messages, "tools": tools, **options})
             self.trial_replies += found is None
-            text = _fit_to_imitate(found or Reply(labels[0] if labels else TRIAL_REPLY), labels)
+            reply = _fit_to_imitate(found or Reply(labels[0] if labels else TRIAL_REPLY), labels)
         except (ModelError, DataError) as error:
             self.fault = str(error)
             raise
-        reply = Reply(text, parse_tool_calls(text))
         self.calls.append(RecordedCall(Chat((*messages, reply.message), tuple(tools))))
         return reply
 
 
-def _fit_to_imitate(reply: Reply, labels: Sequence[str]) -> str:
-    """The reply's text, or the label that it names."""
+def _fit_to_imitate(reply: Reply, labels: Sequence[str]) -> Reply:
+    """The reply, or the label that it names."""
     if reply.cut_off:
         raise ModelError("the teacher's answer was cut off. Raise --max-tokens")
-    if not reply.text.strip():
+    if reply.malformed_calls:
+        raise ModelError("the teacher's tool call is malformed")
+    if not (reply.text.strip() or reply.tool_calls):
         raise ModelError("the teacher's answer is empty")
     if not labels:
-        return str(encodable(reply.text))
+        return replace(reply, text=encodable(reply.text))
     if label := {label_key(label): label for label in labels}.get(label_key(reply.text)):
-        return label
+        return Reply(label)
     raise ModelError(f"the teacher's answer {reply.text[:60]!r} is none of the labels")
 
 

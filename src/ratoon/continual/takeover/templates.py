@@ -164,7 +164,7 @@ def _distinct_part(group: Sequence[_Prompt]) -> int:
     edges = _holders(prompt.edges for prompt in group).values()
     candidates = sorted({*parts, *edges} - {everyone}, key=lambda part: -part.bit_count())
     forms = _holders([prompt.style.form] for prompt in group).values()
-    labels = _holders([prompt.style.label] * bool(prompt.style.label) for prompt in group).values()
+    labels = _holders([*filter(None, [prompt.style.label])] for prompt in group).values()
     for part in (part for part in candidates if part.bit_count() >= least):
         if _is_answered_apart(part, everyone & ~part, forms, labels):
             return part

@@ -21,6 +21,7 @@ from ratoon.core.backend import Completion, Request, Sampler, Sampling, Tokens
 from ratoon.core.episodes import Turn
 from ratoon.core.errors import DataError
 from ratoon.core.seeds import derive_seed
+from ratoon.core.task import Reply
 from ratoon.core.validation import first_fault
 from ratoon.formats import chat_completions as wire
 from ratoon.formats.chat_completions import Choice
@@ -177,7 +178,7 @@ def generate_app(generations: Generations, is_over: Callable[[], bool]) -> ASGIA
     async def in_words(job: _Job, request: fastapi.Request) -> tuple[list[Choice], Json]:
         answers = await answered(job, request)
         choices = [
-            Choice.of(generations.text(one.tokens, job.sampling), cut_off=one.cut_off)
+            Choice.of(Reply(generations.text(one.tokens, job.sampling), cut_off=one.cut_off))
             for one in answers
         ]
         return choices, wire.usage(len(job.requests[0].prompt), sum(len(a.tokens) for a in answers))
