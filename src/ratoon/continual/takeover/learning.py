@@ -97,11 +97,13 @@ class Kinds:
         self.agreement = load_agreement(config)
         self._rounds: dict[str, KindRounds] = {}
         self._traffic, self._fresh_until = Traffic([], None, 0), 0.0
+        self.surveyed = datetime.now(UTC)
 
     def rounds(self) -> list["KindRounds"]:
         """Surveying takes at most a twentieth of the time, however much traffic there is."""
         if (started := time.monotonic()) >= self._fresh_until:
             name = self.config.served_by or self.config.name
+            self.surveyed = datetime.now(UTC)
             is_asked = asked_level(self.store, name)
             self._traffic = survey(self.store, name) if is_asked else Traffic([], None, 0)
             self._fresh_until = started + 20 * (time.monotonic() - started)
@@ -130,7 +132,7 @@ class KindRounds(BaseRounds):
         standing, judges_text = self._standing(), bool(self._kinds.agreement)
         if next(standing.obstacles(judges_text=judges_text), None) is not None:
             return standing.in_words(judges_text=judges_text)
-        polled = datetime.now(UTC) - timedelta(seconds=self._config.poll_seconds)
+        polled = self._kinds.surveyed - timedelta(seconds=self._config.poll_seconds)
         recent = sum(call.time > polled for _, call in standing.answered)
         if not self._kinds.once and recent > 0.1 * len(standing.answered):
             return "Its calls are coming in fast, so training waits for more."
