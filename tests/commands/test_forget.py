@@ -140,7 +140,7 @@ def test_an_episodes_label_can_be_used_again_after_its_first_user_is_forgotten(s
 def test_the_command_needs_a_criterion_and_a_store_of_ratoons_own(cli, url, postgres, tmp_path):
     mistakes = [
         ([], 2, "--user"),
-        (["--user", ""], 2, "--user"),
+        (["--user", ""], 2, "--user: string should have at least 1 character, not ''"),
         (["--older-than-days", "0"], 2, "--older-than-days"),
         (["--user", "ada"], 1, "no store"),
         (["--user", "ada", "--database-url", babylon_database(postgres)], 2, "never deletes"),

@@ -8,6 +8,7 @@ import pytest
 from ratoon.core.backend import Sampling
 from ratoon.core.episodes import Problem
 from ratoon.core.errors import ServiceError
+from ratoon.core.task import Reply
 from ratoon.evaluation.evaluator import Evaluator
 from ratoon.rollout.client import run_agent
 from ratoon.rollout.remote import Endpoint, RemotePlayer
@@ -37,6 +38,32 @@ async def length(problem, policy):
 def play(loop, url, episode=length, problems=PROBLEMS, size=1, key=""):
     player = RemotePlayer(FunctionTask(episode), Endpoint(url, "m", key, 2), SAMPLING, loop)
     return [episode for group in player.play(problems, size, 0) for episode in group.episodes]
+
+
+PARTS = [
+    {"type": "thinking", "thinking": [{"type": "text", "text": "Hm"}]},
+    {"type": "text", "text": "Yes"},
+]
+
+
+@pytest.mark.parametrize(
+    ("answer", "text"),
+    [
+        (says(PARTS), "Yes"),
+        (
+            says("Put </think> after <think>.", reasoning_content="Hm"),
+            "Put </think> after <think>.",
+        ),
+        (says("<think>Hm</think>Yes", reasoning_content="Hm"), "Yes"),
+        (says(None, reasoning="Hm"), ""),
+    ],
+)
+def test_reasoning_is_kept_apart_and_a_stop_within_it_cuts_the_reply_off(loop, answer, text):
+    with endpoint(lambda _: answer) as (url, _):
+        (episode,) = play(loop, url, problems=PROBLEMS[:1])
+
+    assert episode.messages[-1] == Reply(text, reasoning="Hm").message
+    assert episode.turns[0].cut_off == (not text)
 
 
 def test_each_rollout_has_its_own_seed_and_the_same_one_every_time(loop):

@@ -38,6 +38,14 @@ def read(family, text, cut_off=False):
 
 
 @pytest.mark.parametrize("family", WRITTEN)
+def test_a_stop_text_within_the_reasoning_cuts_the_reply_off(family):
+    completion = sampled(family, WRITTEN[family][0].format("Hm; so.") + "No! Never.")
+
+    assert renderer_of(family).reply(completion, [";"]) == Reply("", cut_off=True, reasoning="Hm")
+    assert renderer_of(family).reply(completion, ["!"]) == Reply("No", reasoning="Hm; so.")
+
+
+@pytest.mark.parametrize("family", WRITTEN)
 def test_a_call_counts_after_the_reasoning_and_never_within_it(family):
     thinking, call = WRITTEN[family]
 

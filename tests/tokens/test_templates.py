@@ -77,6 +77,8 @@ def round_trip(name):
     shown = renderer.prompt(CHAT.messages[:-1], TOOLS).text
     for text in ("Be brief.", "Hello.", "Umbrella?", "boolean", "Tromsø", "Downpour"):
         assert text.lower() in shown.lower()
+    said = [*CHAT.messages[:4], CALLING.message | {"content": "Looking."}, CHAT.messages[5]]
+    assert "Looking." not in renderer.prompt(said, TOOLS).text.partition("Downpour")[2]
 
 
 def test_every_template_gives_back_the_reasoning_the_call_and_the_answer():
@@ -116,6 +118,48 @@ def test_no_system_turn_is_refused_or_dropped(name):
     messages = [{"role": role, "content": f"Text {at}."} for at, role in enumerate(roles)]
 
     assert re.findall(r"Text (\d)", renderer_of(name).prompt(messages).text) == [*"012345"]
+
+
+@pytest.mark.parametrize("name", ["gemma4", "gemma4_v3", "gemma4_v5", "gemma4_v10"])
+@pytest.mark.parametrize("thinks", [False, True])
+def test_text_stays_before_its_call_where_the_template_would_end_the_turn_with_it(name, thinks):
+    renderer = renderer_of(name, enable_thinking=thinks)
+    reply = Reply("Looking.", CALLING.tool_calls, reasoning="Hm." * thinks)
+    chat = Chat((CHAT.messages[1], reply.message), TOOLS)
+
+    assert read_back(renderer, chat) == reply
+    after = renderer.prompt([*chat.messages, CHAT.messages[5]], TOOLS).text
+    assert "Looking.<|tool_call>" in after
+    assert after.removesuffix("<|channel>thought\n").endswith("<tool_response|>")
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "reasons"),
+    [
+        ("qwen3_5_think", {}, True),
+        ("qwen3_5_nothink", {}, False),
+        ("deepseek_r1_distill", {}, True),
+        ("gptoss", {}, True),
+        ("gemma4", {}, False),
+        ("gemma4", {"enable_thinking": True}, True),
+        ("mistral_medium_3_5", {}, False),
+        ("mistral_medium_3_5", {"reasoning_effort": "high"}, True),
+    ],
+)
+def test_it_is_known_whether_reasoning_is_on(name, arguments, reasons):
+    assert renderer_of(name, **arguments).reasons == reasons
+
+
+@pytest.mark.parametrize("name", ["deepseek_r1_distill", "qwen3", "gptoss", "gemma4_v5"])
+def test_only_a_label_itself_is_sampled_and_in_the_context_that_trains_it(name):
+    renderer = renderer_of(name, enable_thinking=True)
+    for messages in (CHAT.messages[:2], CHAT.messages[:6]):
+        prompt = renderer.prompt(messages, TOOLS, labels=["yes", "no"])
+        turn = renderer.turn(Chat((*messages, Reply("yes").message), TOOLS))
+
+        whole, start = turn.prompt + turn.tokens, len(prompt.tokens)
+        assert (whole[:start], renderer.decode(whole[start:-1])) == (prompt.tokens, "yes")
+        assert prompt.labels.read(whole[start:]) == "yes"
 
 
 def test_a_call_that_the_template_would_drop_is_refused():

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from operator import or_
 from pkgutil import resolve_name
-from types import UnionType
+from types import GenericAlias, UnionType
 from typing import Annotated, Any, Union, get_args, get_origin
 
 from cyclopts import App, CycloptsError, Parameter, UnusedCliTokensError
@@ -66,6 +66,8 @@ def _unconstrained(hint: Any) -> Any:
         return _unconstrained(get_args(hint)[0])
     if get_origin(hint) in (Union, UnionType):
         return reduce(or_, map(_unconstrained, get_args(hint)))
+    if get_origin(hint) is tuple:
+        return GenericAlias(tuple, tuple(map(_unconstrained, get_args(hint))))
     return hint
 
 

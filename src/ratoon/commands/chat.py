@@ -47,10 +47,10 @@ class Conversation:
         """Send a message and return the answer. The callbacks get the reply piece by piece."""
         config, renderer = self._model.config, self._model.renderer
         messages = [*self.messages, {"role": "user", "content": text}]
-        labels = renderer.held_to(renderer.labels) if renderer.labels else None
-        last = None if labels else self._last
-        asked = to_classify(messages) if labels else messages
-        prompt = renderer.prompt(asked, after=last, max_length=config.max_length)
+        last = None if renderer.labels else self._last
+        asked = to_classify(messages) if renderer.labels else messages
+        prompt = renderer.prompt(asked, (), last, "", config.max_length, renderer.labels)
+        labels = prompt.labels
         stream = ReplyStream(renderer, prompt, config.stop)
         is_reasoning = False
 

@@ -37,6 +37,8 @@ class DryRun:
     """On a hosted backend, about how many the run will be billed for."""
     teacher_calls: int | None = None
     """How many calls a teacher would get. An episode's later turns are counted on trial replies."""
+    teacher_may_get_more: bool = False
+    """Whether that is only the least, since a tool call makes an episode go on."""
 
     def summary(self) -> dict[str, Any]:
         return {
@@ -45,6 +47,7 @@ class DryRun:
             "refused": self.refused,
             "tokens": self.tokens and asdict(self.tokens),
             "teacher_calls": self.teacher_calls,
+            "teacher_may_get_more": self.teacher_may_get_more,
         }
 
 
@@ -86,9 +89,8 @@ def dry_run(
         plan = Run(_read(config, settings, resume), context, resume=resume).plan
         tokens = estimate_tokens(plan, loop) if plan.model.is_hosted else None
     sizes = {split: len(problems) for split, problems in plan.problems.items()}
-    return DryRun(
-        plan.config, sizes, plan.refused, tokens, plan.taught.calls if plan.taught else None
-    )
+    calls, more = (plan.taught.calls, plan.taught.may_call_more) if plan.taught else (None, False)
+    return DryRun(plan.config, sizes, plan.refused, tokens, calls, more)
 
 
 @dataclass(frozen=True)

@@ -147,7 +147,10 @@ class Settings(BaseModel):
         try:
             return cls.model_validate(settings)
         except ValidationError as error:
-            problems = (cls._explain(problem, origin) for problem in error.errors())
+            faults = error.errors()
+            # A list whose items are all wrong is also reported as too short.
+            with_items = {fault["loc"][:1] for fault in faults if len(fault["loc"]) > 1}
+            problems = (cls._explain(f, origin) for f in faults if f["loc"] not in with_items)
             raise ConfigError("\n".join(problems)) from None
 
     @classmethod

@@ -5,9 +5,9 @@ import uuid
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, TypeAdapter
+from pydantic import BaseModel, TypeAdapter, model_validator
 
 from ratoon.core.task import Reply
 from ratoon.core.validation import validate
@@ -129,11 +129,32 @@ class _Call(BaseModel):
     function: _Function = _Function()
 
 
+class _Part(BaseModel):
+    type: Literal["text", "thinking"]
+    text: str = ""
+    thinking: "str | list[_Part]" = ""
+
+    @property
+    def thought(self) -> str:
+        parts = self.thinking
+        return parts if isinstance(parts, str) else "".join(part.text for part in parts)
+
+
 class _Message(BaseModel):
     content: str | None = None
     tool_calls: list[_Call] | None = None
     reasoning_content: Any = None
     reasoning: Any = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_parts(cls, sent: Any) -> Any:
+        """Mistral sends the reasoning and the text as a list of parts."""
+        if not (isinstance(sent, dict) and isinstance(sent.get("content"), list)):
+            return sent
+        parts = list(map(_Part.model_validate, sent["content"]))
+        thought = "".join(part.thought for part in parts) or sent.get("reasoning")
+        return sent | {"content": "".join(part.text for part in parts), "reasoning": thought}
 
     @property
     def thought(self) -> str:

@@ -75,8 +75,9 @@ class RecordingPolicy:
         must: Must = (
             "" if schema is None else "call" if isinstance(schema, ForcedCall) else "answer"
         )
-        prompt = renderer.prompt(messages, tools, after, must, self._max_length)
-        held = renderer.held_to(renderer.labels or labels) if labels else None
+        labels = labels and (renderer.labels or labels)
+        prompt = renderer.prompt(messages, tools, after, must, self._max_length, labels)
+        held = prompt.labels
         constraint = held if schema is None else renderer.constraint(schema, must)
         completion = await self._complete(
             Request(prompt.tokens, next(self._seeds), constraint, follow_up=bool(self.turns))
@@ -92,7 +93,7 @@ class RecordingPolicy:
                 prompt.tokens,
                 completion.tokens,
                 completion.logprobs,
-                completion.cut_off,
+                reply.cut_off,
                 allowed=completion.allowed,
                 malformed_calls=reply.malformed_calls,
                 written=reply.written,
@@ -129,6 +130,12 @@ def _transcript(messages: Sequence[Message]) -> _Transcript:
         (m.get("role"), m.get("content"), [c.get("function") for c in m.get("tool_calls") or ()])
         for m in messages
     ]
+
+
+def told(labels: Sequence[str], messages: Sequence[Message]) -> list[Message]:
+    """The messages, after one that names the labels to a model that was not trained on them."""
+    text = "\n".join(["Reply with exactly one of these labels, and nothing else:", *labels])
+    return [{"role": "system", "content": text}, *messages] if labels else [*messages]
 
 
 def check_call(

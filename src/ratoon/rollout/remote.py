@@ -18,7 +18,7 @@ import openai
 from ratoon.core.backend import Sampling
 from ratoon.core.episodes import Episode, Message, Problem, Tool, Turn
 from ratoon.core.errors import ModelError, ServiceError
-from ratoon.core.messages import split_reasoning, with_reasoning
+from ratoon.core.messages import THINK, split_reasoning, with_reasoning
 from ratoon.core.seeds import derive_seed
 from ratoon.core.servers import OPENAI_URL
 from ratoon.core.task import EventLoop, Reply, Task
@@ -26,7 +26,7 @@ from ratoon.formats.chat_completions import Choice, read_choices
 from ratoon.formats.chat_requests import wire_messages
 from ratoon.formats.json_text import to_json
 from ratoon.rollout.player import BasePlayer
-from ratoon.rollout.policy import ForcedCall, check_call
+from ratoon.rollout.policy import ForcedCall, check_call, told
 from ratoon.services.openai_server import OpenAiServer, status_of
 from ratoon.tokens.reader import Framing, Reader
 
@@ -44,7 +44,7 @@ _FATAL_PARAMETERS = ("model", "temperature", "top_p", "seed")
 _SEEDS = 2**31
 """Every server takes a seed below this."""
 
-_READER = Reader(Framing())
+_READER = Reader(Framing(before=""))
 
 
 class _NoCompletionError(ModelError):
@@ -192,15 +192,12 @@ class RemotePolicy:
         check_call(messages, schema, labels, stop, max_tokens)
         messages, sampling = copy.deepcopy(messages), self._sampling
         request: dict[str, Any] = {
-            "messages": _as_sent(messages),
+            "messages": _as_sent(told(labels, messages)),  # it cannot be held to them
             "max_tokens": min(sampling.max_tokens, max_tokens or sampling.max_tokens),
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
             "seed": next(self._seeds),
         }
-        if labels:  # an endpoint cannot be held to them, so it is told
-            told = "\n".join(["Reply with exactly one of these labels, and nothing else:", *labels])
-            request["messages"].insert(0, {"role": "system", "content": told})
         if tools:
             request["tools"] = list(tools)
         if isinstance(schema, ForcedCall):
@@ -212,6 +209,8 @@ class RemotePolicy:
             request["stop"] = stops
 
         reply = _read(await self._ask(request), tools, is_free=schema is None)
+        if "stop" in request and reply.reasoning and not (reply.text or reply.tool_calls):
+            reply = replace(reply, cut_off=True)  # within its reasoning
         self.turns.append(
             Turn(
                 (),
@@ -227,11 +226,15 @@ class RemotePolicy:
 
 def _read(choice: Choice, tools: Sequence[Tool], is_free: bool) -> Reply:
     """An endpoint's answer. A server may have left the reasoning or the calls in the text."""
-    reasoning, text = split_reasoning(choice.content) if is_free else ("", choice.content)
+    # llama.cpp can send the reasoning both apart and in the text.
+    is_apart = choice.reasoning and not choice.content.lstrip().startswith(THINK)
+    is_read = is_free or choice.tool_calls
+    is_mixed = is_read and not is_apart
+    reasoning, text = split_reasoning(choice.content) if is_mixed else ("", choice.content)
     reasoning = choice.reasoning or reasoning
     spelled = list(map(_spelled, choice.tool_calls))
     text = "\n".join(filter(None, [text, *spelled]))
-    reply = _READER.read(text, tools) if is_free or choice.tool_calls else Reply(text)
+    reply = _READER.read(text, tools) if is_read else Reply(text)
     calls = reply.tool_calls
     if len(calls) == len(choice.tool_calls):
         calls = tuple(

@@ -101,10 +101,10 @@ class LocalModel:
 
     def _prepare(self, body: Json) -> _Job:
         asked = _read_classifier_request(body) if self.renderer.labels else read_request(body)
-        defaults, limit = self.defaults, self.max_length
+        defaults, limit, labels = self.defaults, self.max_length, self.renderer.labels
         must: Must = "call" if asked.must_call else "answer" if asked.reply_schema else ""
         try:
-            prompt = self.renderer.prompt(asked.messages, asked.tools, None, must, limit)
+            prompt = self.renderer.prompt(asked.messages, asked.tools, None, must, limit, labels)
         except TooLongError:
             message = (
                 f"This model's maximum context length is {limit} tokens, and the messages leave "
@@ -121,11 +121,9 @@ class LocalModel:
             top_p=asked.top_p or defaults.top_p,
             stop=() if asked.reply_schema else stop,
         )
-        return _Job(asked, prompt, sampling, self._constraint(asked, must))
+        return _Job(asked, prompt, sampling, prompt.labels or self._constraint(asked, must))
 
     def _constraint(self, asked: ChatRequest, must: Must) -> Constraint | None:
-        if self.renderer.labels:
-            return self.renderer.held_to(self.renderer.labels)
         if asked.reply_schema is None:
             return None
         try:

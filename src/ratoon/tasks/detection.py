@@ -40,8 +40,8 @@ class _Kind:
     @property
     def flags(self) -> str:
         flags = f"--task {self.task}"
-        if columns := self.more.get("columns"):
-            flags += " --columns " + shlex.quote(",".join(map("=".join, columns.items())))
+        if columns := [pair for pair in self.more.get("columns", {}).items() if pair[1]]:
+            flags += " --columns " + shlex.quote(",".join(map("=".join, columns)))
         return flags + (f" --method {self.more['method']}" if "method" in self.more else "")
 
 

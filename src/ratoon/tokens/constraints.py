@@ -189,9 +189,16 @@ def _unusable(reason: str) -> TaskError:
 
 
 class Labels:
-    """A `Constraint` that allows only the labels, each in the tokens that training gives it."""
+    """A `Constraint` that allows only the labels, each in the tokens that training gives it.
 
-    def __init__(self, by_tokens: Mapping[Tokens, str]) -> None:
+    Attributes:
+        lead: What the template writes before any answer, such as empty reasoning. It goes at the
+            end of the prompt, so that it does not count against the answer's limit.
+        longest: The tokens of the longest label, with the end of the turn.
+    """
+
+    def __init__(self, by_tokens: Mapping[Tokens, str], lead: Tokens = ()) -> None:
+        self.lead, self.longest = lead, max(map(len, by_tokens))
         self._by_tokens = by_tokens
         following = defaultdict(set)
         for tokens in by_tokens:

@@ -18,7 +18,7 @@ class Framing:
 
     before: str = THINK
     after: str = END_THINK
-    """Both go around the reasoning."""
+    """Both go around the reasoning. If the first is empty, no reasoning is looked for."""
     fillers: tuple[str, ...] = ()
     """Headers and the like, which are no part of the text."""
     padded: bool = False
@@ -34,7 +34,7 @@ class Reader:
     def __init__(self, framing: Framing, calls: CallSyntax | None = TAGGED_CALLS) -> None:
         self.framing, self.calls = framing, calls
         marks = {
-            "reasoning": [framing.before],
+            "reasoning": [framing.before] if framing.before else [],
             "filler": sorted(framing.fillers, key=len, reverse=True),
             "call": calls.signals if calls else [],
         }
@@ -45,6 +45,7 @@ class Reader:
                 "|".join(
                     f"(?P<{k}>{'|'.join(map(pattern_of, marks[k]))})" for k in kinds if marks[k]
                 )
+                or "(?!)"
             )
             texts = [framing.after, *(text for kind in kinds for text in marks[kind])]
             begun = "|".join(pattern_of(text, unfinished=True) for text in texts)

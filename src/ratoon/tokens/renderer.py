@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, takewhile
 from pathlib import Path
 from typing import Any, Literal
 
@@ -34,6 +34,10 @@ logger = logging.getLogger(__name__)
 Must = Literal["", "answer", "call"]
 """What a constraint holds a reply to. Such a reply has no reasoning."""
 
+_PLAIN = Chat((ASKED,))
+_UNLIKE = ("A", "7")
+"""Two answers whose tokens share only what the template writes before them."""
+
 _SLICE = 16_384
 """A very long prompt is tokenized this many characters at a time, to reject it early."""
 
@@ -54,6 +58,8 @@ class Prompt:
     must: Must = ""
     lead: str = ""
     """The end of the text, where it begins the reply for a constraint."""
+    labels: Labels | None = None
+    """The constraint, if the reply must be one of some labels."""
 
 
 @dataclass(frozen=True)
@@ -87,7 +93,8 @@ class Renderer:
                 "or give a Jinja file with --chat-template."
             )
         self.labels = tuple(labels)
-        self._held: dict[tuple[str, ...], Labels] = {}
+        self._held: dict[object, Labels] = {}
+        self._has_warned_of_stop = False
         self._tokenizer = tokenizer
         self._template_args = dict(template_args or {})
         self._end_tokens, self._own_tokenizer = end_tokens, False
@@ -142,6 +149,11 @@ class Renderer:
         return with_arguments(self._tokenizer, self._template_args)
 
     @cached_property
+    def reasons(self) -> bool:
+        """Whether the template has reasoning, and it is on."""
+        return self._template.is_reasoning_on()
+
+    @cached_property
     def schemas(self) -> Schemas:
         """Turns JSON schemas into constraints on this model's replies."""
         tokenizer: Any = self._tokenizer  # llguidance refuses the kinds that it cannot read
@@ -165,12 +177,16 @@ class Renderer:
         assert syntax, "a prompt with tools was refused"
         return self.schemas.call(syntax, tools, self._tokenizer.get_added_vocab())
 
-    def held_to(self, labels: Sequence[str]) -> Labels:
-        """A constraint that allows only these labels as the reply."""
-        if (key := tuple(labels)) not in self._held:
-            chats = (Chat((ASKED, {"role": "assistant", "content": label})) for label in key)
-            spellings = (self.turn(chat).tokens for chat in chats)
-            self._held[key] = Labels(dict(zip(spellings, key, strict=True)))
+    def held_to(self, labels: Sequence[str], chat: Chat = _PLAIN) -> Labels:
+        """A constraint that allows only these labels as the reply to a chat."""
+        key = tuple(labels), chat.messages[-1].get("role"), bool(chat.tools)  # how a prompt ends
+        if key not in self._held:
+            replies = (Reply(text).message for text in (*labels, *_UNLIKE))
+            spelled = [self.turn(Chat((*chat.messages, r), chat.tools)).tokens for r in replies]
+            shared = takewhile(lambda tokens: len({*tokens}) == 1, zip(*spelled, strict=False))
+            lead = tuple(tokens[0] for tokens in shared)
+            own = (tokens[len(lead) :] for tokens in spelled)
+            self._held[key] = Labels(dict(zip(own, labels, strict=False)), lead)
         return self._held[key]
 
     def prompt(
@@ -180,8 +196,9 @@ class Renderer:
         after: Exchange | None = None,
         must: Must = "",
         max_length: float = math.inf,
+        labels: Sequence[str] = (),
     ) -> Prompt:
-        """Render a conversation for the assistant to go on with.
+        """Render a conversation for the assistant to go on with, freely or by one of ``labels``.
 
         If it continues ``after``, the tokens are appended to those that were really sampled,
         because encoding their text again can give others. Where the template rewrites earlier
@@ -196,8 +213,11 @@ class Renderer:
         lead += self._around_call(must)[0]
         if not self._is_far_beyond(text, max_length):
             tokens = self._continued(text + lead, after) if after else self._encode(text + lead)
+            held = self.held_to(labels, Chat(tuple(messages), tuple(tools))) if labels else None
+            if held:
+                tokens, lead = tokens + held.lead, self.decode(held.lead)
             if len(tokens) < max_length:
-                return Prompt(text + lead, tokens, chat, must, lead)
+                return Prompt(text + lead, tokens, chat, must, lead, held)
         raise TooLongError(
             f"the prompt leaves no room for an answer within {max_length} tokens "
             "(--max-length, or the model's context)"
@@ -212,19 +232,29 @@ class Renderer:
     ) -> Reply:
         """Read a completion without its end token or stop string, or as one of ``labels``.
 
-        Calls are read only if the ``prompt`` that it follows has tools.
+        Calls are read only if the ``prompt`` that it follows has tools. A reply that a stop string
+        ends within its reasoning is cut off.
         """
         tokens, probability = completion.tokens, math.exp(sum(completion.logprobs))
         if labels and (label := labels.read(tokens)):
             return Reply(label, probability=probability)
         prompt = prompt or self._plain
         text = self.decode(tokens[:-1] if tokens[-1] in self.stop_tokens else tokens)
-        text = text[: min((text.index(end) for end in stop if end in text), default=None)]
+        stopped_at = min((text.index(end) for end in stop if end in text), default=None)
+        text = text[:stopped_at]
         text += "" if completion.cut_off else self._around_call(prompt.must)[1]
         reply = self.read(text, prompt)
         if prompt.must == "call" and not reply.tool_calls:
             reply = replace(reply, malformed_calls=1)
-        return replace(reply, cut_off=completion.cut_off, probability=probability)
+        is_unanswered = bool(reply.written.strip()) and not (reply.text or reply.tool_calls)
+        is_early = stopped_at is not None and is_unanswered
+        if is_early and not self._has_warned_of_stop:
+            self._has_warned_of_stop = True
+            logger.warning(
+                "A stop text ended a reply within its reasoning, so it counts as cut off. Use "
+                "another stop text, or turn reasoning off with --chat-template-args."
+            )
+        return replace(reply, cut_off=completion.cut_off or is_early, probability=probability)
 
     def read(self, text: str, prompt: Prompt, whole: bool = True) -> Reply:
         """Read the text that follows a prompt, or with ``whole`` off what is certain so far."""

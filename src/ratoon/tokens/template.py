@@ -28,6 +28,7 @@ _SYSTEM = (
     {"role": "system", "content": "RatoonFirst"},
     {"role": "system", "content": "RatoonLate"},
 )
+_JOINT = "\0RatoonJoint"
 _RETURNED = {"role": "tool", "content": _RESULT}
 _CALLED = Reply("", SAMPLES[0]).message
 _AWKWARD = Reply("", (ToolCall(NAME, {"text": "a <b> & c\nd"}),), reasoning=_THOUGHT)
@@ -42,6 +43,13 @@ _KNOWN_FRAMINGS = (
     Framing("<|START_THINKING|>", "<|END_THINKING|>"),
 )
 """For templates that name the end of reasoning, but write none in a finished turn."""
+
+_SWITCHES = {
+    "enable_thinking": (False, True),
+    "thinking": (False, True),
+    "reasoning_effort": ("none", "high"),
+}
+"""The arguments of templates that turn reasoning off and on."""
 
 _ALSO_CALLS = {
     "<|channel|>commentary": [
@@ -84,7 +92,7 @@ class Template:
         self._in_parts = self._as_text = self._describes = self._joins_text = False
         self._takes_system = self._takes_late_system = self._parallel = True
         self._spell: tooling.Speller | None = None
-        self._usage = self._unreadable = ""
+        self._usage = self._unreadable = self._gap = ""
         self._reasoning_key: str | None = _REASONING_KEYS[0]
         self._reasons = self._in_messages = False
         self.reader = Reader(Framing(), None)
@@ -94,11 +102,25 @@ class Template:
         self._learn_ending(ends)
         self._learn_tools({token.content for token in added})
 
+    def is_reasoning_on(self) -> bool:
+        """Whether the template has reasoning, and no argument or default turns it off."""
+        prompt = self._try(ASKED)
+        if self.opening(prompt):
+            return True
+        for name in filter(self._source.__contains__, _SWITCHES):
+            with suppress(DataError):
+                off, on = (self._apply([ASKED], (), True, {name: v}) for v in _SWITCHES[name])
+                if prompt == off != on:
+                    return False
+        return self._reasons and self._without_reasoning(prompt) == prompt
+
     def render(self, chat: Chat, generation: bool = True) -> str:
         """A chat as text, and with ``generation`` the beginning of the assistant's next turn."""
         messages, tools = list(map(self._with_reasoning, chat.messages)), chat.tools
         if tools and self._unreadable:
             raise DataError(f"cannot be given to this model: {self._unreadable}", field="tools")
+        if self._gap:
+            messages = [part for message in messages for part in _text_then_calls(message)]
         if spell := self._spell:
             messages = [tooling.with_spelled_calls(message, spell) for message in messages]
         else:
@@ -111,7 +133,7 @@ class Template:
             messages, tools = tooling.with_listing(messages, tools, self._usage), ()
         if self._describes:
             tools = tuple(map(tooling.described, tools))
-        return self._apply(self._with_system(messages), tools, generation)
+        return self._apply(self._with_system(messages), tools, generation).replace(self._gap, "")
 
     def write(self, chat: Chat, prompt: str) -> tuple[str, str]:
         """What the model must write after ``prompt`` to give a chat's last reply, and its end.
@@ -199,7 +221,13 @@ class Template:
                 kept.append(message | {"role": role})
         return kept
 
-    def _apply(self, messages: Sequence[Message], tools: Sequence[Tool], generation: bool) -> str:
+    def _apply(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool],
+        generation: bool,
+        arguments: Mapping[str, Any] | None = None,
+    ) -> str:
         if self._in_parts:
             messages = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
         try:
@@ -208,7 +236,7 @@ class Template:
                 tools=[*tools] or None,
                 add_generation_prompt=generation,
                 tokenize=False,
-                **self._arguments,
+                **{**self._arguments, **(arguments or {})},
             )
         except TemplateSyntaxError as error:
             raise ModelError(f"Line {error.lineno} of the chat template: {error}") from None
@@ -322,8 +350,7 @@ class Template:
         if self._learn_calls():
             if not lists:
                 self._usage = re.sub(r"Ratoon|(?<=Name)0", "", self._example(SAMPLES[0]))
-            full = _CALLED | ANSWERED | {"reasoning_content": _THOUGHT}
-            self._joins_text = not self._try(ASKED, full, tools=_TOOLS)
+            self._learn_text_with_calls()
             return
         if lists and "tool_calls" in self._source:
             self._unreadable = "its chat template writes tool calls in a form that cannot be read"
@@ -334,6 +361,22 @@ class Template:
             self._usage = tooling.TAGGED_USAGE
         if not self._learn_calls():
             self._unreadable = "its chat template changes the text of a tool call or its result"
+
+    def _learn_text_with_calls(self) -> None:
+        """Find a place for text that comes with a call.
+
+        gpt-oss refuses it beside reasoning, which it then joins. Gemma 4 writes it after the result
+        and ends the turn, so it gets a message of its own, less the gap between two messages.
+        """
+        both = _CALLED | ANSWERED
+        self._joins_text = not self._try(
+            ASKED, both | {"reasoning_content": _THOUGHT}, tools=_TOOLS
+        )
+        if _ANSWER in self._try(ASKED, both, _RETURNED, tools=_TOOLS).partition(_RESULT)[2]:
+            apart = self._try(ASKED, ANSWERED, _CALLED, _RETURNED, tools=_TOOLS)
+            head, _, rest = apart.partition(_ANSWER)
+            call = self._try(ASKED, _CALLED, _RETURNED, tools=_TOOLS).removeprefix(head)
+            self._gap = _JOINT + rest.removesuffix(call) if rest.endswith(call) else ""
 
     def _learn_calls(self) -> bool:
         """Learn the syntax of calls, and say whether it reads the samples back."""
@@ -379,6 +422,14 @@ class Template:
 
     def _also(self, table: Mapping[str, Sequence[str]]) -> Iterator[str]:
         return (text for sign, texts in table.items() if sign in self._source for text in texts)
+
+
+def _text_then_calls(message: Message) -> list[Message]:
+    if not (message.get("content") and (calls := message.get("tool_calls"))):
+        return [message]
+    text = {key: value for key, value in message.items() if key != "tool_calls"}
+    text["content"] += _JOINT
+    return [text, {"role": "assistant", "content": "", "tool_calls": calls}]
 
 
 def _any_of(texts: Sequence[str]) -> re.Pattern[str]:

@@ -29,6 +29,7 @@ from ratoon.tasks.builder import BuildContext
 from ratoon.tasks.chat import TRIAL_REPLY, ChatTask
 from ratoon.tasks.classify import ClassifyTask
 from ratoon.tasks.dataset import REFUSALS_SHOWN
+from ratoon.tokens import Renderer
 from ratoon.training.settings import TrainConfig
 from ratoon.training.teacher import KEY_VARIABLE, MakePolicy, ServedTeacher, Teacher
 
@@ -39,6 +40,11 @@ SEEDED_PROBLEMS = 1000
 """How many training problems are answered by default, where they are no more than a seed each."""
 MOST_TRIAL_REPLIES = 50
 """Ends an episode of a dry run whose task keeps asking for a better reply."""
+MOST_UNUSABLE = 16
+"""If so many of the first problems all get no usable answer, no more are asked."""
+
+_MARKS = " *_`\"'“”‘’.!。"  # noqa: RUF001
+"""What a teacher may write around a label."""
 
 _REPLY = TypeAdapter(Reply)
 
@@ -53,6 +59,8 @@ class Taught:
     problems: dict[Split, Sequence[Problem]]
     calls: int = 0
     """How many the teacher got, or in a dry run would get."""
+    may_call_more: bool = False
+    """Whether a dry run made up a reply where a tool call would have prolonged the episode."""
     in_test: set[str] = field(default_factory=set)
     """The ids of the test problems whose answers are the teacher's."""
     refused: list[str] = field(default_factory=list)
@@ -62,6 +70,7 @@ class Taught:
 
 def teach(
     teacher: Teacher,
+    student: Renderer,
     task: Task,
     problems: Mapping[Split, Sequence[Problem]],
     config: TrainConfig,
@@ -72,7 +81,7 @@ def teach(
 
     Raises:
         ServiceError: The teacher cannot go on. Its answers so far are kept.
-        DataError: None of its answers for training, or for the test, can be used.
+        DataError: None of its first answers, or of those for training or the test, can be used.
     """
     taught = Taught(dict(problems))
     wanted: dict[tuple[Split, int], Problem] = {}
@@ -91,7 +100,7 @@ def teach(
     if config.builder.shares_world:
         raise TaskError("A server makes this task's worlds, so a teacher cannot play them ahead.")
 
-    lesson = _Lesson(teacher, task, config, on_miss, context.progress)
+    lesson = _Lesson(teacher, student, task, config, on_miss, context.progress)
     answered = dict(zip(wanted, context.loop.run(lesson.play([*wanted.values()])), strict=True))
     for split, listed in taught.problems.items():
         found = {place: answer for (own, place), answer in answered.items() if own == split}
@@ -105,11 +114,24 @@ def teach(
             taught.in_test = {problem.id for problem in good.values()}
         if faults and split != "validation" and _have_no_answer(task, taught.problems[split]):
             raise DataError(f"No answer of the teacher's can be used:{_listing(taught.refused)}")
-    taught.calls = len(lesson.asked)
+    taught.calls, taught.may_call_more = len(lesson.asked), lesson.may_call_more
     if taught.refused:
         left_out = f"{len(taught.refused)} of the {len(wanted)} problems given to the teacher"
         taught.warnings.append(f"{left_out} are left out:{_listing(taught.refused)}")
-        logger.warning("%s", taught.warnings[-1])
+    is_made_up = on_miss == "count" and taught.calls
+    if isinstance(task, ClassifyTask) and _needs_answers(task, config, "train") and not is_made_up:
+        shown = {problem.label for problem in taught.problems["train"]}
+        if absent := ", ".join(repr(label) for label in task.labels if label not in shown):
+            taught.warnings.append(
+                f"No training text got these labels, so they are not learned: {absent}."
+            )
+    for warning in taught.warnings:
+        logger.warning("%s", warning)
+    if lesson.drops_reasoning:
+        logger.info(
+            "The teacher's reasoning is not imitated, since the model's chat template has no "
+            "reasoning or has it off."
+        )
     if on_miss != "count":
         mean = f" Its mean reward is {fmean(lesson.rewards):.3g}." if lesson.rewards else ""
         logger.info("The teacher's answers took %d new calls.%s", taught.calls, mean)
@@ -158,14 +180,23 @@ class _Lesson:
     Attributes:
         asked: The keys of the replies that had not been kept.
         rewards: What the task gave the teacher's episodes.
+        may_call_more: As in `Taught`.
+        drops_reasoning: Whether an answer had reasoning that the student is not to write.
     """
 
     def __init__(
-        self, teacher: Teacher, task: Task, config: TrainConfig, on_miss: OnMiss, progress: Progress
+        self,
+        teacher: Teacher,
+        student: Renderer,
+        task: Task,
+        config: TrainConfig,
+        on_miss: OnMiss,
+        progress: Progress,
     ) -> None:
+        self.may_call_more = self.drops_reasoning = False
         self.asked: set[str] = set()
         self.rewards: list[float] = []
-        self._teacher, self._task, self._config = teacher, task, config
+        self._teacher, self._student, self._task, self._config = teacher, student, task, config
         self._on_miss, self._progress = on_miss, progress
         self._cache = open_cache(config)
         self._identity: object = None
@@ -186,6 +217,13 @@ class _Lesson:
             if not self._failure:
                 found[index] = await self._answered(problems[index], make_policy)
                 self._progress("Asking the teacher", len(found), len(problems))
+                first = [found.get(at) for at in range(MOST_UNUSABLE)]
+                if len(problems) > MOST_UNUSABLE and all(isinstance(a, str) for a in first):
+                    faults = [f"{problems[at].id}: {fault}" for at, fault in enumerate(first)]
+                    self._failure = self._failure or DataError(
+                        f"None of the teacher's first {MOST_UNUSABLE} answers can be used, so it "
+                        f"is asked no more:{_listing(faults)}"
+                    )
 
         self._progress("Asking the teacher", 0, len(problems))
         await self._teacher.run([partial(play_one, index) for index in range(len(problems))])
@@ -202,7 +240,7 @@ class _Lesson:
         return [found[index] for index in range(len(problems))]
 
     async def _answered(self, problem: Problem, make_policy: MakePolicy) -> Problem | str:
-        task, policy = self._task, _Transcribing(partial(self._reply, make_policy))
+        task, policy = self._task, _Transcribing(partial(self._reply, make_policy), self._student)
         try:
             if isinstance(task, ClassifyTask):  # which names its labels even if unconstrained
                 label = (await policy(problem.row["messages"], labels=task.labels)).text
@@ -217,6 +255,7 @@ class _Lesson:
                 return policy.fault or describe(error)
         if policy.fault or not policy.calls:  # even if the task caught the error
             return policy.fault or "the task never asked the model"
+        self.drops_reasoning |= policy.drops_reasoning
         if chat := problem.demonstration:  # whose last turn awaits this reply
             messages = (*chat.messages, policy.calls[-1].chat.messages[-1])
             return replace(problem, demonstration=replace(chat, messages=messages))
@@ -242,6 +281,8 @@ class _Lesson:
                     )
                 self.asked.add(key)
                 if self._on_miss == "count":
+                    is_one_turn = isinstance(self._task, ChatTask)
+                    self.may_call_more |= bool(call["tools"]) and not is_one_turn
                     return None
                 reply = await make_policy(derive_seed(key))(**call)
                 self._cache.put(keys[reply.cut_off], json.dumps(asdict(reply)))
@@ -257,16 +298,20 @@ class _Transcribing:
     """The `Policy` of one of the teacher's episodes. A reply that is unfit to imitate ends it.
 
     Attributes:
-        calls: The conversations so far, each of which ends in a reply.
+        calls: The conversations so far, each of which ends in a reply that the student can write.
+        drops_reasoning: Whether they lack the teacher's reasoning. The task still gets it.
         fault: Why the episode cannot be imitated, if it cannot.
         trial_replies: How many replies a dry run made up.
     """
 
-    def __init__(self, reply: Callable[[dict[str, Any]], Awaitable[Reply | None]]) -> None:
+    def __init__(
+        self, reply: Callable[[dict[str, Any]], Awaitable[Reply | None]], student: Renderer
+    ) -> None:
         self.calls: list[RecordedCall] = []
         self.fault: str | None = None
         self.trial_replies = 0
-        self._reply = reply
+        self.drops_reasoning = False
+        self._reply, self._student = reply, student
 
     async def __call__(
         self,
@@ -287,11 +332,23 @@ class _Transcribing:
             found = await self._reply({"messages": messages, "tools": tools, **options})
             self.trial_replies += found is None
             reply = _fit_to_imitate(found or Reply(labels[0] if labels else TRIAL_REPLY), labels)
+            chat = self._for_student(Chat((*messages, reply.message), tuple(tools)))
         except (ModelError, DataError) as error:
             self.fault = str(error)
             raise
-        self.calls.append(RecordedCall(Chat((*messages, reply.message), tuple(tools))))
+        self.calls.append(RecordedCall(chat))
         return reply
+
+    def _for_student(self, chat: Chat) -> Chat:
+        if not self._student.reasons:
+            self.drops_reasoning |= "reasoning_content" in chat.messages[-1]
+            bare = ({k: v for k, v in m.items() if k != "reasoning_content"} for m in chat.messages)
+            chat = replace(chat, messages=tuple(bare))
+        try:
+            self._student.turn(chat)
+        except DataError as error:
+            raise DataError(f"the model cannot learn the answer: {error.problem}") from None
+        return chat
 
 
 def _fit_to_imitate(reply: Reply, labels: Sequence[str]) -> Reply:
@@ -304,8 +361,11 @@ def _fit_to_imitate(reply: Reply, labels: Sequence[str]) -> Reply:
         raise ModelError("the teacher's answer is empty")
     if not labels:
         return replace(reply, text=encodable(reply.text))
-    if label := {label_key(label): label for label in labels}.get(label_key(reply.text)):
-        return Reply(label)
+    for marks in ("", _MARKS):  # which may tell two labels apart
+        said = label_key(reply.text).strip(marks)
+        named = [label for label in labels if label_key(label).strip(marks) == said]
+        if len(named) == 1:
+            return Reply(named[0])
     raise ModelError(f"the teacher's answer {reply.text[:60]!r} is none of the labels")
 
 

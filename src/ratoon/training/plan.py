@@ -183,7 +183,8 @@ class Plan:
         if isinstance(teacher, LocalTeacher) and "teacher" in config.signals:
             teacher.check_reads_student()
             self.teacher = teacher
-        taught = teach(teacher, self.task, self.problems, config, context, on_miss)
+        student = self.model.renderer
+        taught = teach(teacher, student, self.task, self.problems, config, context, on_miss)
         self.problems = taught.problems
         return taught
 
@@ -205,6 +206,11 @@ class Plan:
             before = () if self.model.config.reset_adapter else renderer.labels
             by_key = {label_key(label): label for label in (*before, *self.task.labels)}
             renderer.labels = tuple(sorted(by_key.values()))
+            if (most := renderer.held_to(renderer.labels).longest) > self.model.config.max_tokens:
+                notice = (
+                    "A label that is cut off counts as wrong. For all to fit, add --max-tokens %d."
+                )
+                logger.warning(notice, most)
         elif not isinstance(self.task, LogsTask):  # a watched classifier's logs are its own calls
             renderer.labels = ()
 
@@ -242,7 +248,9 @@ class Plan:
     def _render(self, config: TrainConfig, progress: Progress) -> dict[str, list[Group]]:
         rendering = self.model.renderer, self.model.config.max_length
         own = self.problems["train"]
-        renderers = {"demonstrations": (demonstrate, own), "pairs": (replay, own)}
+        # What a teacher left unanswered has been reported.
+        answered = [p for p in own if p.demonstration or p.recordings] if self.taught else own
+        renderers = {"demonstrations": (demonstrate, answered or own), "pairs": (replay, own)}
         if config.offline == "outcomes":
             renderers["rewards"] = replay, self.logs.problems("train") if self.logs else own
         recorded = {

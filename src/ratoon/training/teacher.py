@@ -10,15 +10,16 @@ from typing import Any
 from ratoon.backends.model import ModelSetup
 from ratoon.backends.settings import ModelConfig
 from ratoon.core.backend import Completion, Request, Sampler, Sampling
+from ratoon.core.episodes import Message, Tool
 from ratoon.core.errors import ConfigError
 from ratoon.core.seeds import fingerprint
 from ratoon.core.servers import read_token, token_for
-from ratoon.core.task import Policy
+from ratoon.core.task import Policy, Reply
 from ratoon.evaluation.sides import Served, Side, Weights, find_side
 from ratoon.rewards.builder import revision
 from ratoon.rewards.judge import Cache, all_or_none
 from ratoon.rollout.player import Batcher
-from ratoon.rollout.policy import RecordingPolicy
+from ratoon.rollout.policy import RecordingPolicy, told
 from ratoon.rollout.remote import Endpoint, RemotePolicy
 from ratoon.store.runs import names_version
 from ratoon.tokens.files import read_rendering
@@ -83,10 +84,16 @@ class LocalTeacher:
         """Refuse a teacher that cannot score the student's tokens as they are."""
         both = own, student = self._model, self._student
         ours, theirs = (model.renderer.portable_tokenizer().get_vocab() for model in both)
-        if ours != theirs or own.vocabulary < student.vocabulary:
+        if ours != theirs:
             raise ConfigError(
                 f"The teacher {student.config.teacher} has another tokenizer than "
                 f"{student.config.model}, so it cannot score that model's tokens. {_IMITATE}"
+            )
+        if own.vocabulary < student.vocabulary:
+            raise ConfigError(
+                f"The teacher {student.config.teacher} has the right tokenizer, but its vocabulary "
+                f"is padded to {own.vocabulary:,} tokens and that of {student.config.model} to "
+                f"{student.vocabulary:,}, so it cannot score all that may be sampled. {_IMITATE}"
             )
         if (most := own.config.max_length) < student.config.max_length:
             raise ConfigError(f"The teacher reads at most {most} tokens. Add --max-length {most}.")
@@ -109,13 +116,20 @@ class LocalTeacher:
         return self.sampler.sample(requests, self._sampling)
 
     def _policy(self, batcher: Batcher, episode: int, seed: int) -> Policy:
-        return RecordingPolicy(
+        policy = RecordingPolicy(
             partial(batcher.complete, episode),
             self._model.renderer,
             stop=self._sampling.stop,
             max_length=self._model.config.max_length,
             seed=seed,
         )
+
+        async def telling(
+            messages: Sequence[Message], tools: Sequence[Tool] = (), **options: Any
+        ) -> Reply:
+            return await policy(told(options.get("labels", ()), messages), tools, **options)
+
+        return policy if self._model.renderer.labels else telling
 
 
 class ServedTeacher:
@@ -128,12 +142,25 @@ class ServedTeacher:
         self._sampling = Sampling(config.max_tokens, config.teacher_temperature, stop=config.stop)
 
     async def identify(self, cache: Cache, *, may_ask: bool) -> object:
-        """Its address and name, and the weights that the server listed when it last answered."""
+        """Its address and name, and the weights that the server listed when it last answered.
+
+        The first that it ever lists go unnamed, like those that answered while its list failed.
+        """
         endpoint = self._endpoint
         name = f"teacher {fingerprint([endpoint.url, endpoint.model])}"
+        last, first = cache.get(name), f"first {name}"
         if may_ask and (weights := await endpoint.server.weights(endpoint.model)):
-            cache.put(name, json.dumps(weights))
-        return name, cache.get(name)
+            before, last = last, json.dumps(weights)
+            if before is None:
+                cache.put(first, last)
+            elif before != last:
+                logger.warning(
+                    "%s lists other weights for %s than last time, so the answers of the earlier "
+                    "ones are not used.",
+                    *(endpoint.url, endpoint.model),
+                )
+            cache.put(name, last)
+        return name, None if last == cache.get(first) else last
 
     async def run(self, plays: Sequence[Play]) -> None:
         """Play episodes, a few at a time."""

@@ -65,8 +65,9 @@ def _attend(
     scaling: float | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
-    if unserved := [name for name in ("s_aux", "softcap") if kwargs.get(name) is not None]:
-        raise TypeError(f"it uses {unserved[0]}")
+    for name, feature in {"s_aux": "attention sinks", "softcap": "capped attention scores"}.items():
+        if kwargs.get(name) is not None:
+            raise TypeError(f"they have {feature}")
     # Some models with a sliding window leave it to the mask, and do not pass it here.
     window = kwargs.get("sliding_window", getattr(module.config, "sliding_window", None))
     grouped = query.squeeze(0).unflatten(0, (key.shape[1], -1)).to(value.dtype)
