@@ -74,7 +74,7 @@ def test_a_missing_or_unknown_task_is_a_usage_error(cli, tiny, refused, flags, m
     ("text", "message"),
     [
         ("lora_rnak = 4", "lora_rnak: no such setting; did you mean lora_rank?"),
-        ("group_size = 1", "group_size: input should be greater than or equal to 2"),
+        ("group_size = 0", "group_size: input should be greater than or equal to 1"),
         ("[train]\nsteps = 2", "remove the line [train]"),
         ("steps = ", "is not valid TOML"),
         ("lora-rank = 4\nlora_rank = 8", "gives a setting twice"),
@@ -87,7 +87,7 @@ def test_a_bad_config_is_a_usage_error_that_names_the_file(train, refused, tmp_p
 
 
 def test_a_flag_out_of_range_is_named_as_it_was_typed(train, refused):
-    refused(train("--group-size", 1), 2, "--group-size", "greater than or equal to 2")
+    refused(train("--group-size", 0), 2, "--group-size", "greater than or equal to 1")
 
 
 def test_a_missing_config_is_a_usage_error(train, refused):

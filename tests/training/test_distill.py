@@ -67,6 +67,14 @@ def test_without_a_reward_the_test_is_the_divergence_which_is_zero_from_oneself(
     assert metrics(run)[0]["teacher_kl"] == pytest.approx(0, abs=1e-4)
 
 
+def test_one_episode_of_a_problem_is_enough_unless_rewards_are_compared(distill, grpo, run):
+    ratoon.train(**distill | {"steps": 1, "batch_size": 3, "group_size": 1}, output=run)
+    (line,) = metrics(run)
+    assert (line["num_samples"], line["train/successful_steps"]) == (3, 1)
+    with pytest.raises(ratoon.ConfigError, match="--group-size must be at least 2"):
+        ratoon.train(**grpo | {"group_size": 1})
+
+
 def test_a_student_nears_its_teacher_over_several_turns_with_no_reward(distill, sft_run):
     async def talk(problem, policy):
         messages = [{"role": "user", "content": f"Q{problem.seed % 30}"}]

@@ -222,6 +222,8 @@ class Plan:
             raise ConfigError(
                 f"{last} needs a reward: add --reward file.py:name, or use --method sft."
             )
+        if "rewards" in signals and config.group_size < 2:
+            raise ConfigError(f"{last} compares episodes, so --group-size must be at least 2.")
         if "teacher" in signals and config.adds_logs:
             raise ConfigError(f"{last} plays the task, and reads no logs. Leave out --mode.")
         if config.mode in ("online", "hybrid") and not {"rewards", "teacher"} & {*signals}:

@@ -5,9 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Annotated, Any, ClassVar
-
-from pydantic import Field
+from typing import Any, ClassVar
 
 from ratoon.config.settings import Count, Positive, Settings
 from ratoon.core.backend import Backend, Update
@@ -82,8 +80,8 @@ class Algorithm(Settings, Method):
 class PlayConfig(Settings):
     """How the task is played for training."""
 
-    group_size: Annotated[int, Field(ge=2)] = 8
-    """Episodes of each problem, which are compared with each other."""
+    group_size: Count = 8
+    """Episodes of each problem. GRPO compares them, so it needs at least 2."""
     temperature: Positive = 1.0
     """The temperature of answers drawn for training."""
     curriculum: bool = False
