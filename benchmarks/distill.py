@@ -27,7 +27,7 @@ AGENT = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "tool_agent.
 SPLITS = {"test": slice(100), "validation": slice(200, 216), "train": slice(250, 4250)}
 TIMED = {"model": STUDENT, "lr_scheduler": "constant", "save_every": 1, "keep_checkpoints": 1000}
 DATES = {"lr": 1e-3, "warmup_steps": 2, "batch_size": 4, "group_size": 4, "validate_every": 2}
-PHONE = {"optimizer": "muon", "lr": 4e-3, "warmup_steps": 0, "group_size": 16, "validate_every": 1}
+PHONE = {"optimizer": "muon", "lr": 4e-3, "warmup_steps": 0, "batch_size": 2, "validate_every": 1}
 RUNS: dict[str, dict[str, dict[str, Any]]] = {
     "dates": {
         "sft": {"steps": 30, "batch_size": 8},
@@ -36,8 +36,8 @@ RUNS: dict[str, dict[str, dict[str, Any]]] = {
     },
     "phone": {
         "sft": {"steps": 8, "batch_size": 3, "lr": 1e-3},
-        "grpo": PHONE | {"steps": 8, "batch_size": 2, "kl_weight": 0},
-        "distill": PHONE | {"steps": 4, "batch_size": 1},
+        "grpo": PHONE | {"steps": 8, "group_size": 16, "kl_weight": 0},
+        "distill": PHONE | {"steps": 4, "group_size": 8},
     },
 }
 """The settings of each task's teacher, and the quickest that were found for each method."""
