@@ -10,6 +10,7 @@ import json
 import random
 import runpy
 import tempfile
+import time
 from datetime import date, timedelta
 from difflib import SequenceMatcher
 from functools import partial
@@ -33,6 +34,7 @@ RUNS: dict[str, dict[str, dict[str, Any]]] = {
         "sft": {"steps": 30, "batch_size": 8},
         "grpo": DATES | {"steps": 20, "kl_weight": 0},
         "distill": DATES | {"steps": 20},
+        "sft+distill": DATES | {"teacher_limit": 32, "sft_steps": 8, "distill_steps": 2},
     },
     "phone": {
         "sft": {"steps": 8, "batch_size": 3, "lr": 1e-3},
@@ -49,9 +51,12 @@ def likeness(reply: str, right: str) -> float:
 
 
 class Dates(ratoon.Task):
-    """No date is in two splits."""
+    """No date is in two splits. Only the teacher is shown the answers."""
 
     reward_range = (0, 1)
+
+    def __init__(self, *, with_answers: bool = False) -> None:
+        self._with_answers = with_answers
 
     def problems(self, split: str) -> list[ratoon.Problem]:
         days = random.Random(0).sample(range(80 * 365), SPLITS["train"].stop)[SPLITS[split]]
@@ -60,7 +65,7 @@ class Dates(ratoon.Task):
     def _problem(self, day: date) -> ratoon.Problem:
         asked = {"role": "user", "content": f"Write as YYYY-MM-DD: {day.day} {day:%B %Y}"}
         answered = ratoon.Chat((asked, {"role": "assistant", "content": str(day)}))
-        return ratoon.Problem(str(day), {"asked": asked}, answered)
+        return ratoon.Problem(str(day), {"asked": asked}, answered if self._with_answers else None)
 
     async def play(self, problem: ratoon.Problem, policy: ratoon.Policy) -> float:
         return likeness((await policy([problem.row["asked"]])).text, problem.id)
@@ -101,8 +106,14 @@ class Phone(ratoon.Task):
 
 def curve(output: Path, **settings: Any) -> dict[int, tuple[float, float]]:
     """Train, and return the seconds so far and the score at each validation, which is not timed."""
-    ratoon.train(output=output, eval_size=16, **TIMED, **settings)
-    found, seconds = {}, 0.0
+    asking = []
+
+    def clock(activity: str, *_: object) -> None:
+        if activity == "Asking the teacher":
+            asking.append(time.perf_counter())
+
+    ratoon.train(output=output, eval_size=16, progress=clock, **TIMED, **settings)
+    found, seconds = {}, asking[-1] - asking[0] if asking else 0.0
     for line in map(json.loads, (output / "metrics.jsonl").read_text().splitlines()):
         seconds += line["seconds/step"]
         if "validation/score" in line:
@@ -121,12 +132,15 @@ def main() -> None:
     teacher, runs = arguments.teacher, RUNS[arguments.task]
     if not teacher.exists():
         lesson = runs["sft"] | {"method": "sft", "validate_every": 0, "eval_size": 20}
-        ratoon.train(model=TEACHER, output=teacher, **lesson, **common)
+        lesson |= {"task": Dates(with_answers=True)} if arguments.task == "dates" else {}
+        ratoon.train(model=TEACHER, output=teacher, **common | lesson)
 
     with tempfile.TemporaryDirectory() as folder:
         curves = {}
-        for method, taught in ("grpo", {}), ("distill", {"teacher": str(teacher)}):
-            settings = common | runs[method] | taught | {"seed": arguments.seed}
+        taught = {"teacher": str(teacher), "database_url": f"sqlite:///{folder}/answers.sqlite"}
+        for method in [*runs][1:]:
+            settings = common | runs[method] | {"seed": arguments.seed}
+            settings |= {} if method == "grpo" else taught
             curves[method] = curve(Path(folder, method), method=method, **settings)
         _, target = curves["grpo"][max(curves["grpo"])]
         print_header("Method", "Steps", "Seconds", "Validation", "Test")
