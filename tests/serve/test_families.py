@@ -63,5 +63,6 @@ def test_reasoning_is_sent_and_logged_apart_and_a_broken_call_is_counted(
             "So <tool_call>{",
         )
     (call,) = captured(shared_url)[again.id].steps[0].calls
-    assert (call.reasoning, call.messages[1]["reasoning_content"]) == ("Hm.", "Hm.")
+    assert call.messages[1]["reasoning_content"] == "Hm."
+    assert call.response.startswith("<think>Hm.</think>")  # so that `watch` trains on it
     assert "malformed, and was sent as text. Such replies of v0 so far: 3." in caplog.text
