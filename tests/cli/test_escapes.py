@@ -24,7 +24,7 @@ def test_an_error(cli, tmp_path):
 
 
 def test_a_models_answer(cli, tiny, monkeypatch):
-    monkeypatch.setattr(ratoon.Conversation, "say", lambda _, text, on_text: on_text(CODES))
+    monkeypatch.setattr(ratoon.Conversation, "say", lambda _, text, on_text, *__: on_text(CODES))
     monkeypatch.setattr(sys, "stdin", io.StringIO("Hi"))
     assert cli("chat", *tiny).out == f"{SHOWN}\n"
 
