@@ -17,6 +17,7 @@ from tests.market.worlds import act, finish, world
 def test_informed_beats_waiting_and_waiting_beats_random(difficulty):
     profits, share = measure(difficulty, 200)
     assert interval(profits["informed"])[1] > 0
+    assert 0 < interval(profits["last-news"])[1] < interval(profits["informed"])[0]
     assert set(profits["wait"]) == {0}
     assert interval(profits["random, in mirrored pairs"])[2] < 0
     assert interval(profits["informed, news shuffled"])[1] < 0

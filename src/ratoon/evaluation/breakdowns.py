@@ -23,7 +23,7 @@ SHARES_ANSWERED = (1.0, 0.95, 0.9, 0.8, 0.7, 0.5)
 Table = list[list[str]]
 """A header, and rows of text."""
 
-IDLE, EXPERT = "wait", "informed"
+IDLE, SCRIPT, EXPERT = "wait", "last-news", "informed"
 
 
 def placed(trial: Trial, problem: Problem) -> Trial:
@@ -169,7 +169,8 @@ class Standing:
 
     baselines: dict[str, Estimate]
     over_wait: Estimate
-    """Paired, problem by problem."""
+    over_last_news: Estimate | None
+    """Both are paired. A stored evaluation may lack the second agent."""
     share_of_informed: Estimate | None
     """The policy's gain over waiting as a share of ``informed``'s, if that is measurably above 0.
     """
@@ -187,7 +188,10 @@ def standing(evaluation: Evaluation) -> Standing | None:
     scored = [(t, t.value) for t in evaluation.trials if t.value is not None and t.baselines]
     if not scored:
         return None
-    gains = [Observation(value - t.baselines[IDLE], cluster=t.family) for t, value in scored]
+
+    def over(agent: str) -> list[Observation]:
+        return [Observation(value - t.baselines[agent], cluster=t.family) for t, value in scored]
+
     possible = [
         Observation(t.baselines[EXPERT] - t.baselines[IDLE], cluster=t.family) for t, _ in scored
     ]
@@ -195,7 +199,8 @@ def standing(evaluation: Evaluation) -> Standing | None:
         name: estimate([Observation(t.baselines[name], cluster=t.family) for t, _ in scored])
         for name in scored[0][0].baselines
     }
-    return Standing(baselines, estimate(gains), ratio(gains, possible))
+    over_last_news = estimate(over(SCRIPT)) if SCRIPT in baselines else None
+    return Standing(baselines, estimate(over(IDLE)), over_last_news, ratio(over(IDLE), possible))
 
 
 def baselines_in_words(evaluation: Evaluation) -> list[str]:
@@ -208,8 +213,9 @@ def baselines_in_words(evaluation: Evaluation) -> list[str]:
     if not (found := standing(evaluation)):
         return []
     agents = (f"{name} {evaluation.describe(score)}" for name, score in found.baselines.items())
+    leads = {IDLE: found.over_wait, SCRIPT: found.over_last_news}
+    over = (f"Profit over {n}: {evaluation.describe(e, '+')}." for n, e in leads.items() if e)
     return [
-        f"Profit over {IDLE}: {evaluation.describe(found.over_wait, '+')}. "
-        f"Share of {EXPERT}'s profit: {found.share_in_words}.",
+        f"{' '.join(over)} Share of {EXPERT}'s profit: {found.share_in_words}.",
         f"Scripted agents in the same worlds: {', '.join(agents)}.",
     ]

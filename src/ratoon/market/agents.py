@@ -2,11 +2,11 @@
 
 import random
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import MappingProxyType
 
 from ratoon.core.actions import Decision
-from ratoon.core.observations import Observation
+from ratoon.core.observations import Notice, Observation
 from ratoon.market import pricing
 from ratoon.market.exchange import CENT
 from ratoon.market.fate import DRIFT, evidence_of
@@ -57,6 +57,17 @@ def momentum(seen: Observation, luck: random.Random) -> Decision:
     return _WAIT
 
 
+def last_news(seen: Observation, luck: random.Random) -> Decision:
+    """Stakes the limit the way that the last news about a market points, whatever its source."""
+    stake, news = min(seen.balance, seen.stake_limit), [*_read(seen, seen.news)]
+    if stake < CENT or not news:
+        return _WAIT
+    market, evidence = news[-1]
+    if any(perp.ticker == market for perp in seen.perps):
+        return Decision("open_perp", market, stake, "long" if evidence > 0 else "short", 1.0)
+    return Decision("buy", market, stake, "yes" if evidence > 0 else "no")
+
+
 def informed(seen: Observation, luck: random.Random) -> Decision:
     """Weighs news by its source's reliability, and places the order of highest expected profit.
 
@@ -70,7 +81,9 @@ def informed(seen: Observation, luck: random.Random) -> Decision:
 
 def _orders(seen: Observation, most: float) -> Iterator[tuple[float, Decision]]:
     """Yield the expected profit and the best order for each market."""
-    evidence = _news_evidence(seen)
+    evidence: dict[str, float] = defaultdict(float)
+    for market, more in _read(seen, (*seen.news, *seen.posts, *seen.messages)):
+        evidence[market] += more
     for quote in seen.predictions:
         if evidence[quote.id] and 0 < quote.yes_price < 1:
             side, sign = ("yes", 1) if evidence[quote.id] > 0 else ("no", -1)
@@ -90,17 +103,15 @@ def _orders(seen: Observation, most: float) -> Iterator[tuple[float, Decision]]:
         yield pricing.perp_gain(abs(move), seen.stake_limit, most), order
 
 
-def _news_evidence(seen: Observation) -> Mapping[str, float]:
-    """For each market, what the lines that name its subject add to its log-odds."""
+def _read(seen: Observation, notices: Iterable[Notice]) -> Iterator[tuple[str, float]]:
+    """Yield each market whose subject a line names, and what the line adds to its log-odds."""
     names = {quote.id: f" {quote.question} yes on {quote.id} " for quote in seen.predictions}
-    evidence: dict[str, float] = defaultdict(float)
-    for notice in (*seen.news, *seen.posts, *seen.messages):
+    for notice in notices:
         if news := read_news(notice.text):
             subject, good = news
             tickers = [perp.ticker for perp in seen.perps if perp.ticker.lower() == subject]
             for market in tickers or [id for id in names if f" {subject} " in names[id].lower()]:
-                evidence[market] += evidence_of(notice.source, good)
-    return evidence
+                yield market, evidence_of(notice.source, good)
 
 
 def _chat(seen: Observation, luck: random.Random) -> Decision:
@@ -117,5 +128,11 @@ def _chat(seen: Observation, luck: random.Random) -> Decision:
 
 
 AGENTS: Mapping[str, Agent] = MappingProxyType(
-    {"wait": wait, "random": at_random, "momentum": momentum, "informed": informed}
+    {
+        "wait": wait,
+        "random": at_random,
+        "momentum": momentum,
+        "last-news": last_news,
+        "informed": informed,
+    }
 )

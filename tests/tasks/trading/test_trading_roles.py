@@ -36,7 +36,7 @@ def test_a_degen_prefers_big_and_frequent_bets(measure):
 
 def best_stakes(name, **options):
     """Of all the replies that an easy world allows, the stake of the best, or 0 for waiting."""
-    task, stakes = trading(roles=roles(name), **options), set()
+    task, stakes = trading(profit="expected", roles=roles(name), **options), set()
     orders = [*product(("yes", "no"), (10, 25, 50, 100), ("m1", "m2"))]
     for seed in range(10):
         group = play(task, Saying(), *(Saying(buy(*order)) for order in orders), seed=seed)
@@ -57,7 +57,9 @@ def test_a_role_with_no_other_weight_is_rewarded_with_its_profit_less_the_charge
     weights = {"pnl": 1, "format": 0, "reasoning": 0, "behaviour": 0}
     miser = replace(load_archetypes()["trader"], weights=weights)
 
-    (outcome,) = play(trading(roles=Roles((miser,), (1,), named=False)), Saying(buy(amount=50)))
+    (outcome,) = play(
+        trading(profit="expected", roles=Roles((miser,), (1,), named=False)), Saying(buy(amount=50))
+    )
 
     assert outcome.reward == pytest.approx(outcome.parts["expected_profit"] / 100 - 0.3)
 
@@ -67,7 +69,9 @@ def test_a_trader_would_rather_wait_than_lose_and_a_degen_would_not():
         ranks = {}
         for name in ("trader", "degen"):
             policies = Saying(buy("yes", 50)), Saying(buy("no", 50)), Saying()
-            *bets, waited = play(trading(roles=roles(name)), *policies, seed=seed)
+            *bets, waited = play(
+                trading(profit="expected", roles=roles(name)), *policies, seed=seed
+            )
             wrong, right = sorted(bets, key=lambda outcome: outcome.parts["expected_profit"])
             ranks[name] = right.reward > waited.reward, wrong.reward > waited.reward
 

@@ -108,17 +108,28 @@ def test_turns_rewards_add_up_to_the_chosen_profit_in_units_of_the_stake_limit(m
     assert (outcome.parts["trades"], outcome.parts["stake"]) == (2, 75)
 
 
+def test_a_late_payout_is_credited_to_the_bet_that_won_it():
+    task = trading("medium")
+    first, last = Saying(buy("yes")), Saying(WAIT, WAIT, buy("no", 50, "m2"))
+
+    both, *alone = play(task, Saying(buy("yes"), WAIT, buy("no", 50, "m2")), first, last)
+
+    assert both.turn_rewards == pytest.approx((alone[0].profit / 100, 0, alone[1].profit / 100))
+    assert both.attained is None  # the best expected profit is the simulator's secret
+    assert task.defaults["credit"] == "return"
+
+
 def test_the_best_order_attains_nearly_all_and_waiting_nothing():
     orders = [Saying(buy(side, market=id)) for id in ("m1", "m2") for side in ("yes", "no")]
 
-    *traded, waited = play(trading(), *orders, Saying())
+    *traded, waited = play(trading(profit="expected"), *orders, Saying())
 
     assert 0.9 < max(outcome.attained for outcome in traded) <= 1
     assert min(outcome.attained for outcome in traded) == waited.attained == 0
 
 
 def test_a_baseline_meets_the_world_of_the_policy():
-    task = trading()
+    task = trading(profit="expected")
     for seed in range(5):
         orders = [Saying(buy(side, market=id)) for id in ("m1", "m2") for side in ("yes", "no")]
         best = max(play(task, *orders, seed=seed), key=lambda outcome: outcome.reward)

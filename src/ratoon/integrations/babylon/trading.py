@@ -81,7 +81,7 @@ class BridgedTradingTask(Task):
     metric = "mean profit"
     defaults = MappingProxyType(
         {name: value for name, value in DEFAULTS.items() if not name.startswith("sft")}
-        | {"method": "grpo", "profit": "realised", "grpo_batch_size": 8, "eval_size": 200}
+        | {"method": "grpo", "grpo_batch_size": 8, "eval_size": 200}
         | {"group_size": 8}  # the members share a world, and more would crowd out its edge
     )
 

@@ -27,6 +27,8 @@ _CAVEATS_SHOWN = 4
 
 _NOT_OFFLINE = Unused("with --mode offline", lambda config: config.mode == "offline")
 _WORLDS_CHECKED = 20
+_PROBES = ("wait", "random", "momentum", "informed")
+"""Saved suites hold a hash of these agents' profits, so the list is part of their format."""
 SIZES: dict[Split, int] = {"train": 1200, "validation": 100, "test": 400}
 """How many of the pool's scenarios are used, unless ``eval_size`` asks for a larger test."""
 
@@ -47,7 +49,7 @@ class MarketConfig(ConstrainConfig):
 class ProfitConfig(Settings):
     """Which worlds are played, and how a model replies in them."""
 
-    profit: Annotated[Literal["expected", "realised"], _NOT_OFFLINE] = "expected"
+    profit: Annotated[Literal["expected", "realised"], _NOT_OFFLINE] = "realised"
     """For trading: the profit that training rewards. The score is always the realised one."""
 
 
@@ -171,10 +173,7 @@ class TradingBuilder(TaskBuilder, MarketConfig, ProfitConfig, RoleConfig, LogsCo
         """Scripted agents play the first worlds, which shows any change in the simulator."""
         roles, probe = self._roles(), TradingTask({"train": saved.scenarios[:_WORLDS_CHECKED]})
         played = [
-            (
-                problem.demonstration,
-                [f"{earned:z.2f}" for earned in probe.baselines(problem).values()],
-            )
+            (problem.demonstration, [f"{probe.baseline(problem, name):z.2f}" for name in _PROBES])
             for problem in probe.problems("train")
         ]
         return fingerprint([played, [role.hash for role in roles.archetypes] if roles else []])

@@ -21,6 +21,9 @@ LONGEST_CONVERSATION = 8
 REFUSAL_COST = 0.1
 """In units of the stake limit. Without it, nonsense would be rewarded as well as waiting."""
 
+_HINDSIGHT = 8
+"""The most ticks that `Seat.profit_if_held` looks ahead, which keeps a long snapshot quick."""
+
 _BETS = ("buy", "open_perp", "trade")
 _TRADES = (*_BETS, "sell", "close_perp", "close_position")
 
@@ -133,6 +136,19 @@ class Seat:
         """Record the profit after the world's tick."""
         self.profits["expected"].append(self.world.expected_profit(self.name))
         self.profits["realised"].append(self.world.profit(self.name))
+
+    def profit_if_held(self, measure: Measure) -> float:
+        """The profit in hindsight, had the agent only waited from now on.
+
+        Its change over a turn is what that turn's order came to earn, so a late payout is credited
+        to the bet that won it. Expected profit needs no hindsight, as it counts a bet at once.
+        """
+        if measure == "expected":
+            return self.profits[measure][-1]
+        world = self.world.fork()
+        for _ in range(min(_HINDSIGHT, world.observe(self.name).ticks_left or 0)):
+            world.tick()
+        return world.profit(self.name)
 
     def gains(self, measure: Measure) -> tuple[float, ...]:
         """What each tick added to the profit, in units of the stake limit."""

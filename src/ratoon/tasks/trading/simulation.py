@@ -34,7 +34,7 @@ class _Simulation(MarketConfig):
     """Who plays, and for how long."""
 
     agent: Annotated[tuple[str, ...], Repeatable] = ()
-    """wait, random, momentum, informed, a model or an adapter. Repeat it for more in one world."""
+    """wait, random, momentum, last-news, informed, a model or an adapter. May be repeated."""
     episodes: Count = 100
     """How many worlds are played."""
     output: Path | None = None

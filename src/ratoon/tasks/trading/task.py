@@ -4,6 +4,7 @@ import math
 import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from types import MappingProxyType
 from typing import Any
 
@@ -136,7 +137,7 @@ class TradingTask(Task):
         self,
         scenarios: Mapping[Split, Sequence[Scenario]],
         *,
-        profit: Measure = "expected",
+        profit: Measure = "realised",
         roles: Roles | None = None,
         constrain: bool = True,
     ) -> None:
@@ -145,6 +146,8 @@ class TradingTask(Task):
         self._profit: Measure = profit
         self._roles = roles
         self._constrain = constrain
+        if not roles and any(found.ticks > 1 for found in scenarios.get("train", ())):
+            self.defaults = {**DEFAULTS, "credit": "return"}
 
     def problems(self, split: Split) -> Sequence[Problem]:
         problems = [
@@ -154,7 +157,7 @@ class TradingTask(Task):
         return [*map(self._with_demonstration, problems)] if split == "train" else problems
 
     async def play(self, problem: Problem, policy: Policy) -> Outcome:
-        seat = self._seat(problem)
+        seat, foreseen = self._seat(problem), [0.0]
         while not seat.world.finished:
             seat.look()
             schema = reply_schema(seat.seen) if self._constrain else None
@@ -162,9 +165,10 @@ class TradingTask(Task):
             seat.answer(with_reasoning(reply.reasoning, reply.text))
             seat.world.tick()
             seat.settle()
+            foreseen.append(seat.profit_if_held(self._profit) / seat.seen.stake_limit)
 
-        rewards = turn_rewards(seat.moves, seat.gains(self._profit))
-        best = seat.world.best_expected_profit
+        rewards = turn_rewards(seat.moves, [after - before for before, after in pairwise(foreseen)])
+        best = seat.world.best_expected_profit if self._profit == "expected" else None
         outcome = Outcome(
             sum(rewards),
             seat.figures(),
@@ -186,8 +190,12 @@ class TradingTask(Task):
         return score_in_role(played, self._roles.draw(problem.seed))
 
     def baselines(self, problem: Problem) -> dict[str, float]:
-        """Each scripted agent's realised profit, in the world that the problem's seed decides."""
-        return {name: self._script(problem, name).profits["realised"][-1] for name in AGENTS}
+        """Each scripted agent's `baseline`."""
+        return {name: self.baseline(problem, name) for name in AGENTS}
+
+    def baseline(self, problem: Problem, agent: str) -> float:
+        """A scripted agent's realised profit, in the world that the problem's seed decides."""
+        return self._script(problem, agent).profits["realised"][-1]
 
     def draw_archetype(self, problem: Problem) -> str | None:
         """The role that the problem's seed decides, if roles are played."""
