@@ -73,7 +73,7 @@ def is_below(agreed: int, count: int, level: float) -> bool:
 class Audit:
     """Page's CUSUM test, of the level against twice its odds of disagreement.
 
-    While agreement is at the level, it raises a false alarm about once in 100,000 audits.
+    While agreement is at the level, it raises a false alarm about once in 50,000 audits.
     """
 
     level: float
