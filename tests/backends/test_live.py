@@ -102,6 +102,21 @@ def test_a_request_joins_the_pass_in_hand_and_reads_only_what_is_new(make_sample
     assert passes == [len(SYSTEM) + 2, 1 + 3, 1 + 1, 1, 1, 2]
 
 
+@pytest.mark.parametrize("temperature", [0.0, 0.7])
+def test_a_lone_answer_that_can_be_guessed_takes_fewer_passes(
+    make_sampler, tiny_model, temperature
+):
+    sampler, sampling = make_sampler(), Sampling(20, temperature=temperature)
+    finish(sampler, first := begin(sampler, SYSTEM, sampling))
+    passes = count_passes(sampler)
+
+    finish(sampler, again := begin(sampler, SYSTEM, sampling))
+
+    assert again.tokens == first.tokens
+    assert len(passes) <= 10
+    assert_stock(stock_model(tiny_model), again)
+
+
 def test_a_long_prompt_does_not_hold_up_the_answers_under_way(make_sampler):
     sampler = make_sampler(token_budget=20)
     passes = count_passes(sampler)
@@ -159,7 +174,8 @@ def test_each_answer_ends_by_its_own_rules(make_sampler):
     assert forced.outcome.allowed == ((END,),)
 
 
-def test_a_cancelled_answer_hears_no_more_and_costs_no_more(make_sampler, tiny_model):
+def test_a_cancelled_answer_hears_no_more_and_costs_no_more(make_sampler, tiny_model, monkeypatch):
+    monkeypatch.setattr(live, "DRAFT_TOKENS", 0)
     sampler = make_sampler()
     passes = count_passes(sampler)
     dropped, kept = begin(sampler, (*SYSTEM, 1)), begin(sampler, (*SYSTEM, 2))

@@ -1,9 +1,9 @@
 """The `LiveSampler` protocol on PyTorch: continuous batching over an LRU prefix cache."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import count, islice
 from pathlib import Path
@@ -33,6 +33,9 @@ KEY_COST = 10
 """Fetching a key for a block costs about as much as this many queries looking at it."""
 BLOCK_COST = {"cpu": 2_000, "cuda": 500_000}
 """The fixed cost of an attention block on each device, in query-key pairs."""
+
+DRAFT_TOKENS, RECENT_ANSWERS = 4, 16
+"""How far ahead a lone answer is guessed, and how many earlier answers the guess draws on."""
 
 _MEMORY_ADVICE = "Lower --cache-tokens, --token-budget or --max-length, or serve a smaller model."
 
@@ -200,6 +203,7 @@ class _Version:
     """Where its sequences begin in the cache. The plain engine puts none there."""
     vocabulary: int
     decode: Callable[[list[int]], str]
+    recent: deque[Tokens] = field(default_factory=lambda: deque(maxlen=RECENT_ANSWERS))
 
 
 @dataclass(frozen=True, eq=False)
@@ -207,6 +211,10 @@ class _Job:
     answer: Answer
     version: _Version
     listener: Listener
+
+    @property
+    def sequence(self) -> Tokens:
+        return (*self.answer.request.prompt, *self.answer.tokens)
 
 
 _Reads = dict[_Job, Tokens]
@@ -280,7 +288,7 @@ class TorchLiveSampler:
         # Each answer of a hybrid holds a state. The other half of the states are for prefixes.
         most = min(MAX_ANSWERS, (cache.states.capacity + 1) // 2 or MAX_ANSWERS)
         for job in islice(self._jobs.values(), most):
-            sequence = (*job.answer.request.prompt, *job.answer.tokens)
+            sequence = job.sequence
             found = cache.find(job.version.root, sequence)
             held.update(found)
             to_come += len(sequence) - len(found)
@@ -293,7 +301,8 @@ class TorchLiveSampler:
         return batch
 
     def _advance(self, version: _Version, reads: _Reads) -> None:
-        rows = {sequence: row for row, sequence in enumerate(dict.fromkeys(reads.values()))}
+        drafts = self._drafts(reads)
+        rows = {read: row for row, read in enumerate(dict.fromkeys([*reads.values(), *drafts]))}
         try:
             with needing_memory("as it answered", _MEMORY_ADVICE):
                 logits = version.engine.next_logits(list(rows))
@@ -303,12 +312,27 @@ class TorchLiveSampler:
                 return
         else:
             for job, read in reads.items():
-                if len(read) == len(job.answer.request.prompt) + len(job.answer.tokens):
-                    self._attempt(job, partial(_draw_next, job.answer, logits[rows[read]]))
+                for ahead in (read, *drafts):
+                    if job.listener in self._jobs and job.sequence == ahead:
+                        self._attempt(job, partial(_draw_next, job.answer, logits[rows[ahead]]))
             return
         # Retry each job alone, to find which one fails. The failed pass's memory is free by now.
         for job, read in reads.items():
             self._advance(version, {job: read})
+
+    def _drafts(self, reads: _Reads) -> list[Tokens]:
+        """Guesses at a lone answer's next sequences, for speculative decoding.
+
+        A pass over one token is nearly all overhead, so a few more cost little. Each token is
+        still drawn from its own logits: a right guess only saves the pass that would compute them.
+        """
+        job, read = next(iter(reads.items()))
+        answer, is_alone = job.answer, len(self._jobs) == 1
+        is_free = answer.tokens and not answer.request.constraint and read == job.sequence
+        if not (is_alone and is_free and self._on_tree) or self._cache.states.capacity:
+            return []
+        guess = _sequel(read, [*job.version.recent, read])[: answer.limit - len(answer.tokens) - 1]
+        return [read + guess[:length] for length in range(1, len(guess) + 1)]
 
     def _attempt(self, job: _Job, goes_on: Callable[[], bool]) -> None:
         try:
@@ -321,7 +345,18 @@ class TorchLiveSampler:
 
     def _end(self, job: _Job, error: Exception | None = None) -> None:
         del self._jobs[job.listener]
+        job.version.recent.append(tuple(job.answer.tokens))
         job.listener.on_end(error or job.answer.completion())
+
+
+def _sequel(sequence: Tokens, texts: Sequence[Tokens]) -> Tokens:
+    """What followed the latest match of the sequence's last two tokens, or else of its last one."""
+    for ending in (sequence[-2:], sequence[-1:]):
+        for text in reversed(texts):
+            for end in range(len(text) - 1, len(ending) - 1, -1):
+                if text[end - 1] == ending[-1] and text[end - len(ending) : end] == ending:
+                    return text[end : end + DRAFT_TOKENS]
+    return ()
 
 
 def _draw_next(answer: Answer, logits: Tensor) -> bool:
