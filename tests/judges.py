@@ -52,6 +52,24 @@ def completion(request):
     return 200, {"choices": [{"message": {"content": json.dumps(by_loss(request["messages"]))}}]}
 
 
+def applying(rule):
+    """An ``answer`` for `endpoint` that gives each candidate ``rule(request, shown, place)``."""
+
+    def answer(request):
+        shown = enumerate(candidates(request["messages"]).items())
+        scores = {name: rule(request, candidate, place) for place, (name, candidate) in shown}
+        return 200, {"choices": [{"message": {"content": json.dumps(scores)}}]}
+
+    return answer
+
+
+def by_rubric(request, calls, place):
+    """The share of the model's replies that is of the characters which end the rubric, as a-z."""
+    wanted = request["messages"][0]["content"].split()[-1]
+    said = calls if isinstance(calls, str) else "".join(call["response"] for call in calls)
+    return round(100 * len(re.findall(f"[{wanted}]", said)) / max(len(said), 1))
+
+
 @contextmanager
 def endpoint(answer=completion, models=()):
     """Yields a URL and the requests that it got. ``answer`` gives a status, a body and headers."""

@@ -35,6 +35,22 @@ def test_a_suite_compares_only_the_runs_of_one_judge(judged, tiny_model):
     assert other.standing(other.runs[0]) == "is not compared: the judge has changed since"
 
 
+def test_a_rubric_ranks_logs_too_and_a_dry_run_counts_the_calls(judged, tiny_model):
+    settings = judged | {"rubric": "Be brief.", "min_agents": 1}
+    with endpoint() as (url, requests):
+        planned = ratoon.dry_run(
+            **settings, judge_url=url, model=tiny_model, steps=2, batch_size=3, group_size=4
+        )
+        for name in ("task", "offline", "max_tokens"):
+            del settings[name]
+        ratoon.score(**settings, judge_url=url)
+
+    tests = 2 * planned.problems["test"] + planned.problems["validation"]
+    assert planned.judge_calls == 1 + 2 * 3 + tests
+    assert len(requests) == 6
+    assert all(request["messages"][0]["content"].endswith("\n\nBe brief.") for request in requests)
+
+
 def test_a_spent_quota_ends_a_run_with_a_checkpoint_that_resumes(sft, judged, run):
     settings = sft | judged | {"group_size": 2, "steps": 2, "batch_size": 1}
 

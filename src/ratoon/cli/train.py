@@ -71,6 +71,8 @@ def _show_dry_run(result: "DryRun") -> None:
     if result.teacher_calls is not None:
         calls = "at least " * result.teacher_may_get_more + f"{result.teacher_calls:,}"
         print(f"# Calls to the teacher, for answers that are not yet kept: {calls}")
+    if result.judge_calls is not None:
+        print(f"# Calls to the judge, without retries: at most {result.judge_calls:,}")
     if result.tokens:
         counts = (f"{count:,} to {name}" for name, count in vars(result.tokens).items())
         print(f"# Tokens, for one turn and the longest answers: about {', '.join(counts)}")

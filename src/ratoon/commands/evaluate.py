@@ -33,7 +33,7 @@ from ratoon.store.runs import names_version
 from ratoon.store.store import open_store
 from ratoon.tasks.builder import BuildContext
 from ratoon.tasks.classify import ClassifyTask, LabelledTask, warn_of_unknown_labels
-from ratoon.tasks.logs.task import LogsTask
+from ratoon.tasks.judged import judge_of
 
 logger = logging.getLogger(__name__)
 
@@ -100,8 +100,9 @@ def evaluate(*, progress: Progress = no_progress, **settings: Any) -> EvalResult
     with closing(EventLoop()) as loop:
         eval_set = load_eval_set(given, BuildContext(loop, progress))
         eval_set.config.check_needs()
-        if not (given.suite or names_version(given.adapter) or eval_set.config.builder.reads_store):
-            given.refuse("it is for logs, a --suite or a version", "database_url")
+        uses_store = given.suite or given.judge_model or eval_set.config.builder.reads_store
+        if not (uses_store or names_version(given.adapter)):
+            given.refuse("it is for logs, a judge, a --suite or a version", "database_url")
         model = ModelSetup(eval_set.config)
         config = model.config
         name = str(config.adapter or config.model)
@@ -124,7 +125,7 @@ def evaluate(*, progress: Progress = no_progress, **settings: Any) -> EvalResult
         evaluation = evaluator.evaluate(progress)
     for warning in eval_set.task.warnings:
         logger.warning("%s", warning)
-    judge = eval_set.task.scorer.judge_fingerprint if isinstance(eval_set.task, LogsTask) else None
+    judge = judge_of(eval_set.task)
     return EvalResult(
         evaluation,
         tuple(eval_set.task.refused),

@@ -16,7 +16,7 @@ from ratoon.core.progress import Progress, no_progress
 from ratoon.core.task import EventLoop, Split
 from ratoon.store.runs import RunFolder
 from ratoon.tasks.builder import BuildContext
-from ratoon.training.estimates import TokenEstimate, estimate_tokens
+from ratoon.training.estimates import TokenEstimate, estimate_tokens, most_judge_calls
 from ratoon.training.run import Run, TrainResult
 from ratoon.training.settings import TrainConfig
 
@@ -39,6 +39,8 @@ class DryRun:
     """How many calls a teacher would get. An episode's later turns are counted on trial replies."""
     teacher_may_get_more: bool = False
     """Whether that is only the least, since a tool call makes an episode go on."""
+    judge_calls: int | None = None
+    """The most calls that a judge would get, without retries. A cached verdict needs none."""
 
     def summary(self) -> dict[str, Any]:
         return {
@@ -48,6 +50,7 @@ class DryRun:
             "tokens": self.tokens and asdict(self.tokens),
             "teacher_calls": self.teacher_calls,
             "teacher_may_get_more": self.teacher_may_get_more,
+            "judge_calls": self.judge_calls,
         }
 
 
@@ -90,7 +93,7 @@ def dry_run(
         tokens = estimate_tokens(plan, loop) if plan.model.is_hosted else None
     sizes = {split: len(problems) for split, problems in plan.problems.items()}
     calls, more = (plan.taught.calls, plan.taught.may_call_more) if plan.taught else (None, False)
-    return DryRun(plan.config, sizes, plan.refused, tokens, calls, more)
+    return DryRun(plan.config, sizes, plan.refused, tokens, calls, more, most_judge_calls(plan))
 
 
 @dataclass(frozen=True)

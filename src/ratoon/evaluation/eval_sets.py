@@ -20,6 +20,7 @@ from ratoon.rollout.player import Plays
 from ratoon.store.store import open_store
 from ratoon.tasks.builder import BuildContext, SavedProblems
 from ratoon.tasks.chat import try_rewards
+from ratoon.tasks.judged import with_judge
 from ratoon.tasks.settings import TaskConfig, checked_problems
 from ratoon.tasks.user_code import Passed, code_fingerprint
 
@@ -122,7 +123,8 @@ def reopen_suite(saved: SavedSuite, given: Config, context: BuildContext) -> Eva
         )
     if saved.release != version("ratoon"):
         logger.warning("Ratoon %s saved this suite, and may have scored otherwise.", saved.release)
-    task, rewards = config.builder.reopen(saved, context), context.code.rewards(config.reward)
+    task = with_judge(config.builder.reopen(saved, context), config.builder, config, context)
+    rewards = context.code.rewards(config.reward)
     context.loop.run(try_rewards(rewards, saved.problems[0]) if rewards else task.check())
     return EvalSet(config, task, saved.problems, saved.seed)
 

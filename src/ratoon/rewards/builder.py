@@ -1,12 +1,15 @@
 """The settings of scoring, and the scorer that follows from them."""
 
 import logging
+import os
 import weakref
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
+
+from pydantic import Field
 
 from ratoon.backends.settings import ModelConfig
 from ratoon.config.settings import Mark, Needs, NonNegative, Settings
@@ -28,7 +31,7 @@ UNREWARDED = (
 
 
 class RoleConfig(Settings):
-    """How trajectories, and fresh answers to their prompts, are scored."""
+    """How episodes and logs are scored without a reward function."""
 
     archetype: str | None = None
     """Score by this role's aim, such as trader. By default by the recorded outcome alone."""
@@ -50,7 +53,7 @@ class RoleConfig(Settings):
 
 
 class JudgeConfig(Settings):
-    """How trajectories, and fresh answers to their prompts, are scored."""
+    """How episodes and logs are scored without a reward function."""
 
     judge_model: str | None = None
     """Have this model rank each group: its name at the endpoint, or a hub name or a folder."""
@@ -62,8 +65,15 @@ class JudgeConfig(Settings):
     """The temperature of the judge."""
 
 
-class ScoringConfig(JudgeConfig, RoleConfig):
-    """How trajectories, and fresh answers to their prompts, are scored."""
+class RubricConfig(JudgeConfig):
+    """How episodes and logs are scored without a reward function."""
+
+    rubric: Annotated[Annotated[str, Field(pattern=r"\S")] | None, Needs("judge_model")] = None
+    """What the judge is to reward, in plain words. The task then needs no reward of its own."""
+
+
+class ScoringConfig(RubricConfig, RoleConfig):
+    """How episodes and logs are scored without a reward function."""
 
     outcome: OutcomeName | None = None
     """The recorded outcome. By default the first that tells a group apart, but never final_pnl."""
@@ -108,7 +118,7 @@ def _any_known(values: Sequence[float | None]) -> bool:
     return any(value is not None for value in values)
 
 
-def build_scorer(config: ScoringConfig) -> Scorer:
+def build_scorer(config: ScoringConfig, *, alone: bool = False) -> Scorer:
     """Check the settings. A judge's libraries and its cache are opened only if there is one.
 
     Verdicts are kept in the config's store, or locally if it names only files or a foreign table.
@@ -116,7 +126,12 @@ def build_scorer(config: ScoringConfig) -> Scorer:
     config.part(ScoringConfig).check_needs()
     archetypes = load_archetypes(config.rubrics)
     archetype = None if config.archetype is None else archetypes[config.archetype]
-    return Scorer(archetype, build_judge(config), default=archetypes["default"])
+    if config.rubric:
+        config.refuse("--rubric takes the place of an archetype's", "archetype", "rubrics")
+        if os.path.isfile(config.rubric):  # noqa: PTH113 - a Path would raise on a long text
+            raise ConfigError('--rubric takes words, and not a file. Use --rubric "$(cat FILE)".')
+        archetype = replace(archetypes["default"], name="given", rubric=config.rubric)
+    return Scorer(archetype, build_judge(config), archetypes["default"], alone=alone)
 
 
 def build_judge(config: JudgeConfig) -> Judge | None:

@@ -109,21 +109,33 @@ class Judge:
         return await self._score(rubric, (), [view_trajectory(t) for t in trajectories])
 
     async def score_answers(
-        self, messages: Sequence[Message], answers: Sequence[str], rubric: str
+        self,
+        messages: Sequence[Message],
+        answers: Sequence[object],
+        rubric: str,
+        *,
+        occasion: str = "",
     ) -> Verdict:
-        """Rank one or more answers to a prompt."""
-        return await self._score(rubric, messages, answers)
+        """Rank one or more answers to a prompt. Each is a text, or any other JSON value.
+
+        The same answers are judged afresh, under other ids, on another ``occasion``.
+        """
+        return await self._score(rubric, messages, answers, occasion)
 
     async def _score(
-        self, rubric: str, prompt: Sequence[Message], candidates: Sequence[object]
+        self,
+        rubric: str,
+        prompt: Sequence[Message],
+        candidates: Sequence[object],
+        occasion: str = "",
     ) -> Verdict:
         """Equal candidates are shown once, so that a judge's noise cannot set them apart."""
         digests = [_digest(candidate) for candidate in candidates]
         distinct = dict(zip(digests, candidates, strict=True))
-        count = math.ceil(len(distinct) / MOST_CANDIDATES)
+        count = requests_for(len(distinct))
         parts = [sorted(distinct)[start::count] for start in range(count)]
         verdicts = await all_or_none(
-            self._recall_or_ask(rubric, prompt, [distinct[digest] for digest in part])
+            self._recall_or_ask(rubric, prompt, [distinct[digest] for digest in part], occasion)
             for part in parts
         )
         scores = {
@@ -134,12 +146,12 @@ class Judge:
         return Verdict(tuple(scores[d] for d in digests), all(v.cached for v in verdicts))
 
     async def _recall_or_ask(
-        self, rubric: str, prompt: Sequence[Message], candidates: Sequence[object]
+        self, rubric: str, prompt: Sequence[Message], candidates: Sequence[object], occasion: str
     ) -> Verdict:
         async with self._identifying:
             if not isinstance(self._identity, str):
                 self._identity = await self._identity()
-        content = _digest([INSTRUCTIONS, rubric, prompt, candidates])
+        content = _digest([INSTRUCTIONS, rubric, prompt, candidates, *filter(None, [occasion])])
         key = _digest([VERDICT_VERSION, self._identity, content])
         async with self._slots:
             if self._cache is not None and (kept := self._cache.get(key)):
@@ -186,6 +198,11 @@ class Judge:
                 "With a longer context it would see more of each candidate.",
                 size,
             )
+
+
+def requests_for(candidates: int) -> int:
+    """How many requests a group takes, without retries."""
+    return math.ceil(candidates / MOST_CANDIDATES)
 
 
 async def all_or_none(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:

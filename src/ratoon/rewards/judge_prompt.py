@@ -7,13 +7,16 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ratoon.core.episodes import Message
+from ratoon.core.episodes import Chat, Message
 from ratoon.core.messages import split_reasoning
 from ratoon.core.trajectories import Action, Call, Step, Trajectory
 from ratoon.rewards.outcomes import pays_for_acting
 
 _LIFETIME_FIGURES = ("initialPnL", "finalPnL")
 """Babylon's recorder adds these to a trade's parameters."""
+
+Exchange = tuple[Chat, Message]
+"""What a model was given, and its reply."""
 
 _SHORTEST_TEXT = 80
 _MOST_ITEMS = 200
@@ -61,6 +64,19 @@ def view_trajectory(trajectory: Trajectory) -> dict[str, Any]:
     )
 
 
+def view_episodes(
+    episodes: Sequence[Sequence[Exchange]],
+) -> tuple[list[Message], list[list[dict[str, Any]]]]:
+    """The prompt that all episodes began with, if they share one, and the calls of each."""
+    views = [_view_exchanges(exchanges) for exchanges in episodes]
+    prompt = views[0][0].get("given", [])
+    if any(view[0].get("given") != prompt for view in views):
+        return [], views
+    for view in views:
+        del view[0]["given"]
+    return prompt, views
+
+
 def quote(value: object, size: int) -> str:
     """One line of JSON of at most ``size`` characters, which says where it was cut.
 
@@ -75,6 +91,36 @@ def quote(value: object, size: int) -> str:
         else:
             return _line(_cut(line, size // 3, items))
     return line
+
+
+def _view_exchanges(exchanges: Sequence[Exchange]) -> list[dict[str, Any]]:
+    """A call that goes on from an earlier one shows only what is new. None shows reasoning."""
+    calls = []
+    for number, (chat, reply) in enumerate(exchanges, 1):
+        earlier = [before for before, _ in exchanges[: number - 1]]
+        begun = [(len(c.messages), n) for n, c in enumerate(earlier, 1) if _goes_on(c, chat)]
+        known, continued = max(begun, default=(-1, None))
+        given = [_view_message(message) for message in chat.messages[known + 1 :]]
+        if chat.tools and not (earlier and earlier[-1].tools == chat.tools):
+            given.append({"tools": [tool.get("function", tool) for tool in chat.tools]})
+        calls.append(
+            _recorded(call=number, continues_call=continued, given=given)
+            | {"response": reply["content"]}
+            | _recorded(tool_calls=_view_message(reply).get("tool_calls"))
+        )
+    return calls
+
+
+def _goes_on(before: Chat, chat: Chat) -> bool:
+    """Whether the chat holds an earlier prompt and then a reply, however the agent wrote that."""
+    end = len(before.messages)
+    is_answered = end < len(chat.messages) and chat.messages[end].get("role") == "assistant"
+    return is_answered and chat.messages[:end] == before.messages
+
+
+def _view_message(message: Message) -> dict[str, Any]:
+    calls = [call.get("function", call) for call in message.get("tool_calls") or ()]
+    return _recorded(role=message.get("role"), content=message.get("content"), tool_calls=calls)
 
 
 def _view_step(step: Step, trajectory: Trajectory, rewarded: bool) -> dict[str, Any]:
@@ -158,7 +204,10 @@ class Ballot:
 
         lines = [f"Prompt: {quote(prompt, size // 2)}"] if prompt else []
         share = (size - sum(map(len, lines))) // len(candidates)
-        lines += [f"Candidate {name}: {quote(candidate, share)}" for name, candidate in shown]
+        quoted = {name: quote(candidate, share) for name, candidate in shown}
+        lines += [f"Candidate {name}: {line}" for name, line in quoted.items()]
+        cut = ", ".join(name for name, candidate in shown if quoted[name] != _line(candidate))
+        lines.append(f"Cut candidates: {cut or 'none'}. In any other, a note of a cut is made up.")
         form = ", ".join(f'"{name}": <score>' for name in ids)
         lines.append(f"Reply with one JSON object that scores every id: {{{form}}}")
         self.messages: list[Message] = [

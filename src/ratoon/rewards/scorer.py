@@ -3,9 +3,11 @@
 import logging
 from collections import Counter
 from collections.abc import Awaitable, Sequence
+from functools import partial
 from itertools import count
+from typing import Any
 
-from ratoon.core.episodes import Message, Outcome
+from ratoon.core.episodes import Message, Outcome, Problem
 from ratoon.core.progress import Progress, no_progress
 from ratoon.core.trajectories import Cohort, Trajectory
 from ratoon.rewards.answers import score_answer
@@ -24,6 +26,8 @@ class Scorer:
         archetype: The role to score by. Without it or a judge, recorded outcomes are the reward.
         judge: Scores in place of the rules. If it is of no use at all, `ModelError` is raised.
         default: Stands in where a role is needed and none is given. By default the built-in one.
+        alone: Show the judge one answer at a time, as a test must. In company, a score would
+            depend on the answer's place, and so on how many different answers the model gave.
 
     Attributes:
         role: The archetype, or else the default.
@@ -35,10 +39,12 @@ class Scorer:
         archetype: Archetype | None = None,
         judge: Judge | None = None,
         default: Archetype | None = None,
+        *,
+        alone: bool = False,
     ) -> None:
         self.role = archetype or default or load_archetypes()["default"]
         self.method = "judge" if judge else "rules" if archetype else "outcome"
-        self._judge = judge
+        self._judge, self._alone = judge, alone
         self._counts: Counter[str] = Counter()
         self._last_problem = ""
 
@@ -65,13 +71,24 @@ class Scorer:
         return scored
 
     async def score_answers(
-        self, messages: Sequence[Message], answers: Sequence[str]
+        self, messages: Sequence[Message], answers: Sequence[Any], problem: Problem | None = None
     ) -> list[Outcome]:
-        """An outcome from 0 to 1 for each answer to a prompt. Where the judge fails, no score."""
+        """An outcome from 0 to 1 for each answer to a prompt. Where the judge fails, no score.
+
+        Unrelated problems share no verdict, even on the same words. A test counts them as
+        independent, and would take one slip of the judge, repeated in each, for a sure gain.
+        """
         if not self._judge:
             return [score_answer(answer, self.role) for answer in answers]
-        verdict = self._judge.score_answers(messages, answers, self.role.rubric)
-        return await self._outcomes(verdict, len(answers))
+        occasion = str(problem.family or problem.seed) if problem else ""
+        ask = partial(
+            self._judge.score_answers, messages, rubric=self.role.rubric, occasion=occasion
+        )
+        if not self._alone:
+            return await self._outcomes(ask(answers), len(answers))
+        distinct = [answer for at, answer in enumerate(answers) if answer not in answers[:at]]
+        found = await all_or_none(self._outcomes(ask([answer]), 1) for answer in distinct)
+        return [found[distinct.index(answer)][0] for answer in answers]
 
     def summary(self) -> dict[str, int]:
         """Counts of groups. ``cached`` is part of ``judged``; the judge failed on the others."""

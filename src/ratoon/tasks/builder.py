@@ -16,6 +16,7 @@ from ratoon.core.progress import Progress
 from ratoon.core.task import EventLoop, Metric, Task
 from ratoon.formats.rows import Record
 from ratoon.market import Scenario
+from ratoon.rewards.builder import RubricConfig
 from ratoon.tasks.dataset import Files
 from ratoon.tasks.user_code import TASK_CHOICES, UserCode, reward_text, task_text
 
@@ -108,6 +109,10 @@ class RewardConfig(Settings):
         tuple[Annotated[str, PlainValidator(reward_text)], ...], Repeatable, Mark.MAY_MOVE
     ] = ()
     """For chat and logs: file.py:name, or file.py:name:weight. May be repeated."""
+
+
+class TakesRubric(RubricConfig):
+    """A builder that also inherits this has its task scored by a judge, given a rubric."""
 
 
 class LabelsConfig(Settings):

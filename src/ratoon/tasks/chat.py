@@ -29,14 +29,16 @@ from ratoon.tasks.builder import (
     RewardConfig,
     RowsBuilder,
     SavedProblems,
+    TakesRubric,
 )
 from ratoon.tasks.dataset import HELD_OUT, Dataset, Files, named_in
 
+TRIAL_PROMPT = ({"role": "user", "content": "This is a trial prompt."},)
 TRIAL_REPLY = "This is a trial reply."
 
 
 class ChatTask(Task):
-    """Imitates a file's replies or, given rewards, looks for better ones."""
+    """Imitates a file's replies or, given rewards or a judge, looks for better ones."""
 
     def __init__(
         self,
@@ -45,17 +47,18 @@ class ChatTask(Task):
         min_score: float | None = None,
         *,
         has_teacher: bool = False,
+        has_judge: bool = False,
     ) -> None:
-        self._rewards = Rewards(rewards)
+        self._rewards, is_scored = Rewards(rewards), bool(rewards) or has_judge
         to_imitate = partial(_pose_answered, has_teacher=has_teacher)
-        pose = _pose_for_trl if self._rewards.of_trl else pose_chat if rewards else to_imitate
+        pose = _pose_for_trl if self._rewards.of_trl else pose_chat if is_scored else to_imitate
         dataset = Dataset(files, partial(read_chats, min_score=min_score), pose)
         self._splits = dataset.splits
         if self._rewards.of_trl:
             self._splits = _with_columns(dataset.splits)
         self.refused = dataset.refused
-        self.metric = "mean reward" if rewards else "loss per token"
-        self.defaults = {"method": "grpo" if rewards else "sft"}
+        self.metric = "mean reward" if is_scored else "loss per token"
+        self.defaults = {"method": "grpo" if is_scored else "sft"}
 
     def problems(self, split: Split) -> Sequence[Problem]:
         return self._splits[split]
@@ -139,7 +142,7 @@ def _pose_answered(row: ChatRow, *, has_teacher: bool) -> Problem:
     else:
         advice = (
             "there is no answer to imitate. Add one, name its column with --columns response=NAME, "
-            "or train on prompts alone with --reward or --teacher"
+            "or train on prompts alone with --reward, --rubric or --teacher"
         )
     raise DataError(advice, row.origin)
 
@@ -179,7 +182,7 @@ def _pose_preference(row: PreferenceRow) -> Problem:
     )
 
 
-class ChatBuilder(RowsBuilder, RatingConfig, RewardConfig):
+class ChatBuilder(RowsBuilder, RatingConfig, RewardConfig, TakesRubric):
     """Chats are imitated, prompts are answered for rewards, and pairs are for DPO."""
 
     on_rows = True
@@ -189,9 +192,14 @@ class ChatBuilder(RowsBuilder, RatingConfig, RewardConfig):
         if (files := self.files(context)) is None:
             raise ConfigError("--task chat needs --data: a JSONL or CSV file of chats.")
         if "pairs" in self.signals:
-            self.refuse("DPO learns from the file's preferences", "reward", "min_score")
+            self.refuse("DPO learns from the file's preferences", "reward", "min_score", "rubric")
             return PreferenceTask(files)
-        return ChatTask(files, rewards, self.min_score, has_teacher=context.has_teacher)
+        if rewards and self.judge_model:
+            raise ConfigError("Answers are scored by --reward or by --judge-model, not both.")
+        has_teacher, has_judge = context.has_teacher, bool(self.judge_model or self.rubric)
+        return ChatTask(
+            files, rewards, self.min_score, has_teacher=has_teacher, has_judge=has_judge
+        )
 
     def reopen(self, saved: SavedProblems, context: BuildContext) -> Task:
         if saved.metric == "preference":

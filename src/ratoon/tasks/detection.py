@@ -18,6 +18,7 @@ from ratoon.formats.files import read_rows
 from ratoon.formats.labelled import find_columns, is_free_text
 from ratoon.formats.log_chats import is_art_row
 from ratoon.formats.rows import NAMES, ChatRow, Parts, Record
+from ratoon.rewards.builder import RubricConfig
 from ratoon.tasks.builder import LabelsConfig, ProblemsConfig, RewardConfig, RowsConfig
 from ratoon.tasks.chat import family_of
 
@@ -51,7 +52,7 @@ _PROMPTS = _Kind("prompts", "chat")
 _PAIRS = _Kind("preference pairs", "chat", {"method": "dpo"})
 
 
-class Clues(ProblemsConfig, RowsConfig, RewardConfig, LabelsConfig):
+class Clues(ProblemsConfig, RowsConfig, RewardConfig, RubricConfig, LabelsConfig):
     """The settings that bear on what a file is taken for."""
 
 
@@ -68,7 +69,7 @@ def detected(given: Clues) -> dict[str, Any]:
     if task or given.labels or "text" in columns or {*columns} == {"label"}:
         kinds = [_labelled(path, columns, needs_labels=not given.labels)]
     else:
-        kinds = _kinds(path, columns, rewarded=bool(given.reward))
+        kinds = _kinds(path, columns, rewarded=bool(given.reward or given.rubric))
     if len(kinds) > 1:
         ways = "".join(f"\n  {kind.words}: {kind.flags}" for kind in kinds)
         raise ConfigError(f"{path} can be read in several ways. Add the flags of one:{ways}")

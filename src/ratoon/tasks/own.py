@@ -17,7 +17,7 @@ from ratoon.core.task import Policy, Score, Split, Task
 from ratoon.formats import read_records
 from ratoon.formats.chats import prompt_key, to_prompt
 from ratoon.formats.rows import NAMES, Parts, Reading, Record, plain
-from ratoon.tasks.builder import BuildContext, RowsBuilder, SavedProblems
+from ratoon.tasks.builder import BuildContext, RowsBuilder, SavedProblems, TakesRubric
 from ratoon.tasks.dataset import Dataset, Files
 from ratoon.tasks.user_code import check_arguments
 
@@ -149,7 +149,7 @@ def _dataset(files: Files) -> Dataset[Record]:
     return Dataset(files, read, pose)
 
 
-class OwnBuilder(RowsBuilder):
+class OwnBuilder(RowsBuilder, TakesRubric):
     """A function of a policy or of a client, a subclass of `Task`, or an instance of one."""
 
     def build(self, context: BuildContext) -> Task:

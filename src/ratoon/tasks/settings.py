@@ -14,6 +14,7 @@ from ratoon.core.task import EventLoop, Metric, Split, Task
 from ratoon.tasks.builder import BuildContext, ProblemsConfig, RewardConfig, RowsConfig, TaskBuilder
 from ratoon.tasks.dataset import with_data_files
 from ratoon.tasks.detection import Clues, check_parts, detected
+from ratoon.tasks.judged import with_judge
 from ratoon.tasks.logs.builder import LogsTaskConfig
 from ratoon.tasks.own import OwnBuilder
 from ratoon.tasks.user_code import TASK_CHOICES
@@ -78,7 +79,7 @@ class TaskConfig(ProblemsConfig, RowsConfig, RewardConfig, LogsTaskConfig, Model
                 self.refuse(f"it is for --task {tasks}{besides}", name)
         if builder.on_rows:
             check_parts(self.columns, self.task)
-        return builder.build(context)
+        return with_judge(builder.build(context), builder, self, context)
 
     def _builder_name(self) -> str:
         variants = (name for name in TASK_VARIANTS if self.part(BUILDERS[name]).replaces_task)

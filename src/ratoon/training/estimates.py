@@ -1,4 +1,4 @@
-"""How long a run should take, and about how many tokens a hosted backend will bill for it."""
+"""How long a run should take, and about what a hosted backend and a judge will bill for it."""
 
 import asyncio
 import logging
@@ -16,8 +16,12 @@ from ratoon.core.progress import in_time
 from ratoon.core.task import EventLoop
 from ratoon.evaluation.eval_sets import draw_problems
 from ratoon.evaluation.evaluator import BATCH, RECORDED_METRICS
+from ratoon.rewards.judge import requests_for
 from ratoon.rollout.replay import demonstrate
 from ratoon.rollout.sources import RecordedSource
+from ratoon.tasks.judged import JudgedTask
+from ratoon.tasks.logs.task import LogsTask
+from ratoon.training.algorithms.grpo import Grpo
 from ratoon.training.fitting import tokens_per_group
 from ratoon.training.loop import RunState
 from ratoon.training.plan import Plan
@@ -83,6 +87,29 @@ def _seconds_per_token(backend: Backend) -> tuple[float, float]:
 def _answer_tokens(groups: Sequence[Group]) -> float:
     turns: list[Turn] = [t for group in groups for e in group.episodes for t in e.turns]
     return sum(len(turn.tokens) for turn in turns) / len(groups)
+
+
+def most_judge_calls(plan: Plan) -> int | None:
+    """The requests of a whole run, without retries, if no verdict is found in the cache."""
+    config, logs = plan.config, plan.logs or plan.task
+    if not config.judge_model:
+        return None
+    on_task, on_prompts = isinstance(plan.task, JudgedTask), config.offline == "resample"
+    calls = on_task + on_prompts + (logs.judge_calls if isinstance(logs, LogsTask) else 0)
+    test, validation = (
+        len(draw_problems(plan.problems, split, config)[0]) for split in ("test", "validation")
+    )
+    tested = test * (len(plan.stages) + 1)
+    for stage in plan.stages:
+        steps, algorithm = config.of_stage(stage, "steps"), config.algorithm(stage)
+        every = config.validation_interval(stage)
+        tested += validation * (every and -(-steps // every))
+        is_grpo = isinstance(algorithm, Grpo)
+        plays = stage not in plan.recorded or (is_grpo and config.mode == "hybrid")
+        if plays and (on_task or on_prompts):
+            draws = steps * (1 + config.part(Grpo).refill_tied * is_grpo)
+            calls += draws * config.of_stage(stage, "batch_size") * requests_for(config.group_size)
+    return calls + tested * (on_task or (on_prompts and not plan.logs))
 
 
 @dataclass

@@ -22,6 +22,7 @@ from ratoon.rollout.replay import demonstrate, replay
 from ratoon.store.provenance import trajectory_marks
 from ratoon.tasks.builder import BuildContext
 from ratoon.tasks.classify import LabelledTask
+from ratoon.tasks.judged import JudgedTask
 from ratoon.tasks.logs.task import LogsTask
 from ratoon.tasks.settings import checked_problems
 from ratoon.training import fitting
@@ -74,8 +75,9 @@ class Plan:
         fixed = fixed_settings(asked)
         given = asked.with_defaults(fixed)
         given.check_consistent()
-        if not (given.adapter or side or given.adds_logs or given.builder.reads_store):
-            given.refuse("it is for logs, or for a version as --adapter", "database_url")
+        uses_store = side or given.judge_model or given.adds_logs or given.builder.reads_store
+        if not (uses_store or given.adapter):
+            given.refuse("it is for logs, a judge, or a version as --adapter", "database_url")
         building = replace(context, is_training=True, has_teacher=bool(side))
         self.task = given.without_logs().build_task(building)
         self.problems: dict[Split, Sequence[Problem]] = checked_problems(self.task, context.loop)
@@ -160,6 +162,8 @@ class Plan:
         if not (config.test_by_teacher or (distils and self.task.metric == "loss per token")):
             return config
         config.refuse("the test is against the teacher, and not by a reward", "reward_range")
+        if isinstance(self.task, JudgedTask):
+            config.refuse("the test is against the teacher, and not by a judge", "rubric")
         self.task = copy.copy(self.task)  # which may be the user's object
         self.task.metric, self.task.reward_range = DIVERGENCE if distils else "loss per token", None
         if distils and not config.stated().get("eval_temperature", 1):
@@ -184,7 +188,8 @@ class Plan:
             teacher.check_reads_student()
             self.teacher = teacher
         student = self.model.renderer
-        taught = teach(teacher, student, self.task, self.problems, config, context, on_miss)
+        task = self.task.played if isinstance(self.task, JudgedTask) else self.task
+        taught = teach(teacher, student, task, self.problems, config, context, on_miss)
         self.problems = taught.problems
         return taught
 
@@ -226,7 +231,8 @@ class Plan:
         last, signals = self.stages[-1].upper(), config.signals
         if "rewards" in signals and self.task.metric == "loss per token":
             raise ConfigError(
-                f"{last} needs a reward: add --reward file.py:name, or use --method sft."
+                f"{last} needs a reward: add --reward file.py:name, or a --judge-model and its "
+                "--rubric, or use --method sft."
             )
         if "rewards" in signals and config.group_size < 2:
             raise ConfigError(f"{last} compares episodes, so --group-size must be at least 2.")

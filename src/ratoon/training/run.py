@@ -28,6 +28,7 @@ from ratoon.evaluation.results import Evaluation
 from ratoon.evaluation.trained_on import write_trained_on
 from ratoon.store.runs import RunFolder
 from ratoon.tasks.builder import BuildContext, DataConfig
+from ratoon.tasks.judged import judge_of
 from ratoon.training.checkpoints import Checkpoints
 from ratoon.training.estimates import announce_duration
 from ratoon.training.journal import Journal
@@ -37,6 +38,11 @@ from ratoon.training.session import Session
 from ratoon.training.settings import TrainConfig
 
 logger = logging.getLogger(__name__)
+
+_OTHER_JUDGE = (
+    "The judge's address or weights changed after the first test, which may explain the "
+    "difference. Check it with `ratoon compare`."
+)
 
 
 @dataclass(frozen=True)
@@ -219,8 +225,11 @@ class Run:
     def _evaluate(self, evaluator: Evaluator, stage: str) -> Evaluation:
         activity = "Testing the starting model" if stage == START else f"Testing after {stage}"
         evaluation = evaluator.with_sample_answers(evaluator.evaluate(self._progress, activity))
-        evaluation = replace(evaluation, caveat=self.plan.caveat)
-        self._folder.save_evaluation(stage, evaluation.record())
+        judge = judge_of(self.plan.task)
+        first = judge if stage == START else self._folder.evaluation(START).get("judge")
+        is_other = judge and first and judge != first
+        evaluation = replace(evaluation, caveat=_OTHER_JUDGE if is_other else self.plan.caveat)
+        self._folder.save_evaluation(stage, evaluation.record() | {"judge": judge})
         return evaluation
 
     def _annotate(self, weights: Path) -> None:

@@ -23,6 +23,7 @@ from ratoon.config.settings import (
 )
 from ratoon.core.errors import ConfigError
 from ratoon.rewards.builder import RoleConfig
+from ratoon.tasks.builder import TakesRubric
 from ratoon.tasks.logs.builder import LogsTaskConfig
 from ratoon.tasks.settings import BUILDERS, TaskConfig
 from ratoon.training.algorithms.base import Algorithm, PlayConfig
@@ -136,6 +137,8 @@ class TrainConfig(TeacherConfig, PlayConfig, TaskConfig, TuningConfig):
             "eval_data",
             *(RoleConfig.model_fields if isinstance(self.builder, RoleConfig) else ()),
         }
+        if self.rubric and isinstance(self.builder, TakesRubric):
+            shared |= {*TakesRubric.model_fields, "database_url"}
         return self.part(type(self), without={*LogsTaskConfig.model_fields, "reward"} - shared)
 
     def check_consistent(self) -> None:

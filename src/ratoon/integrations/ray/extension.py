@@ -33,6 +33,7 @@ _NOT_IN_WORKERS: _Refusals = (
     ("task", ("atropos",), "its environments do the playing"),
     ("task", ("logs",), "they play only live tasks, but --learners can share the updates"),
     ("mode", ("offline", "hybrid"), "they only play live, but --learners can share the updates"),
+    ("judge_model", (), "a judge works in this process, but --learners can share the updates"),
     ("bridge", (), "a bridge has one world"),
     ("bridge_url", (), "a bridge has one world"),
 )

@@ -23,9 +23,10 @@ from ratoon.rewards.builder import (
     build_scorer,
     choose_outcomes,
 )
+from ratoon.rewards.judge import requests_for
 from ratoon.store.settings import CallsConfig, LogsConfig
 from ratoon.tasks.builder import BuildContext, DataConfig, RewardConfig, SavedProblems, TaskBuilder
-from ratoon.tasks.chat import TRIAL_REPLY, try_rewards
+from ratoon.tasks.chat import TRIAL_PROMPT, TRIAL_REPLY, try_rewards
 from ratoon.tasks.logs.problems import (
     ProblemMaker,
     ScoredCohort,
@@ -43,7 +44,6 @@ _NOT_IN_HYBRID = Unused(
     "with --mode hybrid, where supervised training imitates the task",
     lambda config: config.mode == "hybrid",
 )
-_TRIAL_PROMPT = [{"role": "user", "content": "This is a trial prompt."}]
 
 
 class LogsTaskConfig(DataConfig, ScoringConfig, CallsConfig, LogsConfig):
@@ -78,7 +78,7 @@ class LogsBuilder(TaskBuilder, LogsTaskConfig, RewardConfig):
 
     def reopen(self, saved: SavedProblems, context: BuildContext) -> Task:
         # Recorded answers have their scores with them, and need no judge or rubric.
-        scorer = build_scorer(self if self._scores_by_role(saved) else ScoringConfig())
+        scorer = build_scorer(self if self._scores_by_role(saved) else ScoringConfig(), alone=True)
         use, rewards = _USES.get(saved.metric, "dpo"), context.code.rewards(self.reward)
         return LogsTask({"train": [], "test": []}, use, ProblemMaker(calls_of), scorer, rewards)
 
@@ -104,9 +104,9 @@ def _build(config: LogsBuilder, context: BuildContext) -> LogsTask:
         )
     splits, refused = _read(config, context)
 
-    scorer = build_scorer(config)
+    scorer = build_scorer(config, alone=not context.is_training)
     if use == "resample" and config.judge_model and context.ask_judge:
-        context.loop.run(scorer.score_answers(_TRIAL_PROMPT, [TRIAL_REPLY]))  # fail before training
+        context.loop.run(scorer.score_answers(TRIAL_PROMPT, [TRIAL_REPLY]))  # fail before training
     ranks = use in ("outcomes", "dpo") or config.top_share < 1
     if use == "sft" and not ranks and scorer.method != "outcome":
         logger.warning("With --top-share 1, --method sft imitates all, whatever their scores.")
@@ -124,6 +124,8 @@ def _build(config: LogsBuilder, context: BuildContext) -> LogsTask:
         top_share = 1
     task = LogsTask(scored, use, ProblemMaker(chosen_calls(config), top_share), scorer, rewards)
     task.refused = refused
+    if ranks and config.judge_model and not context.pinned:
+        task.judge_calls = sum(requests_for(len(cohort.trajectories)) for cohort in cohorts)
     if context.held_out is not None:  # or else the task's own check does this, on its test
         context.loop.run(try_rewards(rewards, task.problems("train")[0]))
     return task

@@ -41,7 +41,10 @@ class LogsTask(Task):
 
     Attributes:
         rewards_by_id: The reward of each trajectory of all splits.
+        judge_calls: The most requests that it takes a judge to rank the cohorts.
     """
+
+    judge_calls = 0
 
     def __init__(
         self,
@@ -93,7 +96,7 @@ class LogsTask(Task):
         if self.metric != "mean reward":
             return await super().score_group(problem, episodes)
         answers = [answer_of(episode.messages[-1]) for episode in episodes]
-        return await self.scorer.score_answers(problem.row["messages"], answers)
+        return await self.scorer.score_answers(problem.row["messages"], answers, problem)
 
     async def check(self) -> None:
         for problem in self._splits["test"][:1]:
