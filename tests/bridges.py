@@ -10,7 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import uvicorn
 
 from ratoon.integrations.babylon.server import bridge_app
-from ratoon.serve.http import listen
+from ratoon.web.server import listen
 
 
 class Earlier:

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import ratoon
 from ratoon.formats.chat_requests import MAX_SCHEMA_CHARS
-from ratoon.serve.api import MAX_BODY_BYTES, MAX_DEPTH
+from ratoon.web.server import MAX_BODY_BYTES, MAX_DEPTH
 from tests.bridges import own_server
 from tests.serve.support import CHAT, WEATHER, ask, parroting, said
 from tests.serving import connected

@@ -10,7 +10,8 @@ from ratoon.backends.torch.live import TorchLiveSampler
 from ratoon.backends.torch.loading import TorchSettings
 from ratoon.core.backend import Request, Sampling
 from ratoon.core.errors import ModelError, RunError
-from ratoon.serve.scheduler import QueueFullError, Scheduler
+from ratoon.serve.scheduler import Scheduler
+from ratoon.web.responses import QueueFullError
 from tests.backends.live import (
     SIX,
     SYSTEM,

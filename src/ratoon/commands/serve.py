@@ -19,13 +19,13 @@ from ratoon.integrations.babylon.server import bridge_app
 from ratoon.integrations.elizaos.gate import GateKind
 from ratoon.serve.api import ApiSettings, api_app
 from ratoon.serve.embeddings import LocalEmbeddings
-from ratoon.serve.http import Server, key_for_host, listen, url_of
 from ratoon.serve.kinds import Responder, open_gate
 from ratoon.serve.routing import Router
 from ratoon.serve.settings import ServeConfig
 from ratoon.services.bridge_messages import DEFAULT_PORT, TOKEN_VARIABLE
 from ratoon.store.runs import locate_model
 from ratoon.store.store import Store, open_store
+from ratoon.web.server import Server, key_for_host, listen, url_of
 
 logger = logging.getLogger(__name__)
 

@@ -18,23 +18,17 @@ from ratoon.core.errors import DataError, RatoonError
 from ratoon.core.messages import with_reasoning
 from ratoon.formats.chat_completions import Choice, completion_id, read_choices
 from ratoon.formats.chat_requests import Json
-from ratoon.formats.json_text import is_too_deep, parse_json
 from ratoon.formats.openai_responses import NoChatFormError, ResponseWriter, response_id, to_chat
 from ratoon.serve.calls import Call, read_reward, twin_of
-from ratoon.serve.http import Guard, read_body
 from ratoon.serve.kinds import Responder
-from ratoon.serve.responses import Answer, ApiError, error_response, json_response
 from ratoon.serve.routing import Contender, Service
-from ratoon.serve.scheduler import QueueFullError
 from ratoon.serve.upstream import NotThereError, UpstreamModel
 from ratoon.store.captures import Arm, Capture, Captures
 from ratoon.store.database import ConflictError, NotFoundError
+from ratoon.web.responses import Answer, ApiError, QueueFullError, error_response, json_response
+from ratoon.web.server import Guard, read_json
 
 logger = logging.getLogger(__name__)
-
-MAX_BODY_BYTES = 2_000_000
-MAX_DEPTH = 64
-"""Well short of the store's limit, since a capture lies some levels down in its record."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,14 +95,14 @@ class _Routes:
         self._has_lacked_embeddings = self._refers_back = False
 
     async def chat(self, request: Request) -> Response:
-        call = Call(await _read(request))
+        call = Call(await read_json(request))
         self._check_name(call.said.model)
         if (call.said.n or 1) > (most := self._settings.max_queue):
             raise DataError(f"must be at most {most}, the length of the queue", field="n")
         return Answer(self._chat(call), stream=bool(call.said.stream))
 
     async def responses(self, request: Request) -> Response:
-        body = await _read(request)
+        body = await read_json(request)
         self._check_name(body.get("model"))
         return Answer(self._respond(body), stream=body.get("stream") is True, named=True)
 
@@ -121,10 +115,10 @@ class _Routes:
                 logger.warning("%s", message)
             self._has_lacked_embeddings = True
             raise ApiError(404, message)
-        return json_response(await self._service.embed(await _read(request)))
+        return json_response(await self._service.embed(await read_json(request)))
 
     async def reward(self, request: Request) -> Response:
-        given = read_reward(await _read(request))
+        given = read_reward(await read_json(request))
         reward = partial(self._captures.reward, given.reward, user=given.user or None)
         try:
             is_new = await asyncio.to_thread(reward, call=given.call, episode=given.episode)
@@ -285,22 +279,6 @@ def _is_final(chunk: Json, after_an_end: bool) -> bool:
     """Whether a chunk ends a choice, or is one that follows them all, as the usage does."""
     choices = chunk["choices"]
     return any(choice.get("finish_reason") for choice in choices) if choices else after_an_end
-
-
-async def _read(request: Request) -> Json:
-    # Against CSRF: a page can post forms or plain text anywhere, but JSON needs a CORS preflight.
-    if request.headers.get("Content-Type", "").split(";")[0].strip().lower() != "application/json":
-        raise ApiError(415, "The Content-Type must be application/json.")
-    content = await read_body(request, MAX_BODY_BYTES)
-    try:
-        body = parse_json(content.decode(), mend=True)
-    except UnicodeDecodeError:
-        raise DataError("The body must be UTF-8.") from None
-    if not isinstance(body, dict):
-        raise DataError("The body must be a JSON object.")
-    if is_too_deep(body, MAX_DEPTH):
-        raise DataError(f"The body is nested more than {MAX_DEPTH} levels deep.")
-    return body
 
 
 async def _no_responses_kept() -> Response:

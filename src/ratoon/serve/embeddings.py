@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field, TypeAdapter
 from ratoon.core.errors import DataError
 from ratoon.core.validation import encodable, validate
 from ratoon.formats.chat_requests import Json
-from ratoon.serve.scheduler import QueueFullError
+from ratoon.web.responses import QueueFullError
 
 MAX_TEXTS = 2048
 MAX_DIMENSIONS = 4096

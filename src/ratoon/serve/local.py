@@ -19,7 +19,6 @@ from ratoon.core.task import Reply
 from ratoon.formats import chat_completions as wire
 from ratoon.formats.chat_completions import Choice
 from ratoon.formats.chat_requests import ChatRequest, Json, read_request
-from ratoon.serve.responses import ApiError
 from ratoon.serve.routing import Contender
 from ratoon.serve.scheduler import Scheduler, Ticket
 from ratoon.serve.settings import ServeConfig
@@ -27,6 +26,7 @@ from ratoon.store.settings import StoreConfig
 from ratoon.tokens import Renderer
 from ratoon.tokens.constraints import Labels, to_classify
 from ratoon.tokens.renderer import Must, Prompt, ReplyStream, TooLongError
+from ratoon.web.responses import ApiError
 
 logger = logging.getLogger(__name__)
 

@@ -11,13 +11,10 @@ from queue import SimpleQueue
 from typing import Self
 
 from ratoon.core.backend import Completion, LiveSampler, Request, Sampling
-from ratoon.core.errors import RatoonError, RunError
+from ratoon.core.errors import RunError
+from ratoon.web.responses import QueueFullError
 
 _Job = Callable[[], None]
-
-
-class QueueFullError(RatoonError):
-    """The scheduler holds as many requests as it may."""
 
 
 class Ticket:

@@ -13,7 +13,7 @@ from ratoon.formats.chat_requests import Json
 from ratoon.formats.json_text import MAX_RECORD_CHARS, parse_json, to_json
 from ratoon.formats.openai_responses import ENDINGS, read_response
 from ratoon.serve.calls import LABELS
-from ratoon.serve.responses import ApiError
+from ratoon.web.responses import ApiError
 
 KEY_VARIABLE = "RATOON_UPSTREAM_KEY"
 CONNECT_SECONDS = 10

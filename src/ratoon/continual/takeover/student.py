@@ -15,9 +15,9 @@ from ratoon.formats.chat_completions import Choice, usage
 from ratoon.formats.chat_requests import Json
 from ratoon.rewards.builder import build_judge
 from ratoon.rewards.judge import Judge, JudgeError
-from ratoon.serve.responses import ApiError
 from ratoon.serve.settings import AgreementConfig
 from ratoon.tasks.user_code import Reference, UserCode, check_arguments
+from ratoon.web.responses import ApiError
 
 if TYPE_CHECKING:
     from ratoon.serve.local import LocalModel

@@ -28,9 +28,9 @@ from ratoon.formats.chat_completions import Choice
 from ratoon.formats.chat_requests import Json, read_request
 from ratoon.integrations.atropos.api import Asked, ChatComplete, Complete, Generate, Generated
 from ratoon.integrations.servers import LOOPBACK
-from ratoon.serve.http import Guard, Server, listen, read_body
-from ratoon.serve.responses import ApiError, error_response, json_response
 from ratoon.tokens import Renderer
+from ratoon.web.responses import ApiError, error_response, json_response
+from ratoon.web.server import Guard, Server, listen, read_body
 
 logger = logging.getLogger(__name__)
 

@@ -27,8 +27,8 @@ from ratoon.integrations.babylon.world import (
     market_changes,
 )
 from ratoon.market import scenario_ids
-from ratoon.serve.http import Guard, read_body
 from ratoon.services.bridge_messages import SEEDS, Name, Order, Wire
+from ratoon.web.server import Guard, read_body
 
 MAX_BODY_BYTES = 100_000
 MAX_NPCS = 256

@@ -15,10 +15,16 @@ from starlette.requests import ClientDisconnect, HTTPConnection, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from ratoon.core.errors import ConfigError, RunError
+from ratoon.core.errors import ConfigError, DataError, RunError
 from ratoon.core.servers import read_token
+from ratoon.formats.chat_requests import Json
+from ratoon.formats.json_text import is_too_deep, parse_json
 
 _CHALLENGES = {"bearer": "Bearer", "basic": 'Basic realm="Ratoon", charset="UTF-8"'}
+
+MAX_BODY_BYTES = 2_000_000
+MAX_DEPTH = 64
+"""Well short of the store's limit, since a capture lies some levels down in its record."""
 
 KEEP_ALIVE_SECONDS = 75
 """Longer than clients keep a connection, so that none is closed just as it is used again."""
@@ -90,6 +96,23 @@ async def read_body(request: Request, limit: int) -> bytes:
     except ClientDisconnect:
         raise HTTPException(400, "The body broke off.") from None
     return bytes(content)
+
+
+async def read_json(request: Request) -> Json:
+    """A body that is a JSON object."""
+    # Against CSRF: a page can post forms or plain text anywhere, but JSON needs a CORS preflight.
+    if request.headers.get("Content-Type", "").split(";")[0].strip().lower() != "application/json":
+        raise HTTPException(415, "The Content-Type must be application/json.")
+    content = await read_body(request, MAX_BODY_BYTES)
+    try:
+        body = parse_json(content.decode(), mend=True)
+    except UnicodeDecodeError:
+        raise DataError("The body must be UTF-8.") from None
+    if not isinstance(body, dict):
+        raise DataError("The body must be a JSON object.")
+    if is_too_deep(body, MAX_DEPTH):
+        raise DataError(f"The body is nested more than {MAX_DEPTH} levels deep.")
+    return body
 
 
 def _is_from_another_site(request: HTTPConnection, is_page: bool) -> bool:

@@ -12,10 +12,14 @@ from starlette.types import Receive, Scope, Send
 from ratoon.core.errors import DataError, RatoonError, RunError, ServiceError
 from ratoon.formats.chat_requests import Json
 from ratoon.formats.json_text import to_json
-from ratoon.serve.scheduler import QueueFullError
 from ratoon.store.database import ConflictError, NotFoundError, StoreError
 
 logger = logging.getLogger(__name__)
+
+
+class QueueFullError(RatoonError):
+    """A server holds as many requests as it may."""
+
 
 _STATUSES = {
     QueueFullError: 429,
