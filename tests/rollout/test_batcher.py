@@ -78,6 +78,24 @@ def test_episodes_that_queue_for_one_world_are_waited_for_only_once(loop, monkey
     assert rewards(player.play(PROBLEMS, group_size=1, seed=0)) == [1, 2, 3]
 
 
+def test_episodes_that_say_how_long_to_wait_for_them_fill_a_batch_in_each_wave(loop, monkeypatch):
+    monkeypatch.setattr(batcher, "PATIENCE_SECONDS", 0.001)
+    three_at_a_time = asyncio.Semaphore(3)
+    delays = iter([0, 0.02, 0.04] * 2)
+
+    async def play(problem, policy):
+        batcher.set_patience(0)
+        async with asyncio.timeout(60), three_at_a_time:
+            batcher.set_patience(3600)
+            await asyncio.sleep(next(delays))
+            await policy(QUESTION)
+
+    player = scripted_player(loop, Played(play))
+    player.play(PROBLEMS, group_size=2, seed=0)
+
+    assert [len(batch) for batch in player.sampler.batches] == [3, 3]
+
+
 def test_an_episode_can_ask_several_things_at_once(loop):
     async def play(problem, policy):
         return len(await asyncio.gather(policy(QUESTION), policy(QUESTION)))

@@ -1,10 +1,12 @@
 """Agents that are written for the real `openai` client, against a scripted sampler."""
 
+import asyncio
 import json
 import re
 import threading
 from contextlib import suppress
 
+import httpx
 import openai
 import pytest
 from pydantic import BaseModel
@@ -13,7 +15,7 @@ from ratoon.core.backend import Sampling
 from ratoon.core.episodes import Problem
 from ratoon.core.errors import ModelError, ServiceError
 from ratoon.core.progress import no_progress
-from ratoon.rollout import client as client_answers
+from ratoon.rollout import endpoint
 from ratoon.rollout.client import run_agent
 from ratoon.rollout.player import Player
 from ratoon.tasks.builder import BuildContext
@@ -90,8 +92,44 @@ async def streaming(problem, client):
         messages += map(result_of, calls)
 
 
+def own_client(client, **options):
+    """As a framework builds it, so that its requests go through the socket."""
+    http = httpx.Client(verify=False, trust_env=False)  # which loads no certificates
+    options = {"base_url": client.base_url, "api_key": client.api_key, "max_retries": 0} | options
+    return openai.OpenAI(http_client=http, **options)
+
+
+def outside(problem, client):
+    with own_client(client) as own:
+        return plain(problem, own)
+
+
+def responding(problem, client, streamed=False):
+    items, tools = [*QUESTION], [{"type": "function", **TOOLS[0]["function"]}]
+    while True:
+        if streamed:
+            with client.responses.stream(model="m", input=items, tools=tools) as events:
+                response = events.get_final_response()
+        else:
+            response = client.responses.create(model="m", input=items, tools=tools)
+        if not (calls := [item for item in response.output if item.type == "function_call"]):
+            return float(response.output_text == "It is 2.")
+        items += response.output
+        items += [
+            {"type": "function_call_output", "call_id": call.call_id, "output": "RESULT"}
+            for call in calls
+        ]
+
+
+def responding_outside(problem, client):
+    with own_client(client) as own:
+        return responding(problem, own, streamed=True)
+
+
 @pytest.mark.parametrize("template", [CHATML, THINKING.replace("loop.index0 >", "-2 >")])
-@pytest.mark.parametrize("agent", [plain, dumping, streaming])
+@pytest.mark.parametrize(
+    "agent", [plain, dumping, streaming, outside, responding, responding_outside]
+)
 def test_a_returned_tool_call_is_continued_from_its_sampled_tokens(play, agent, template):
     (episode,), _ = play(agent, calls_then_answers, template=template)
 
@@ -198,7 +236,7 @@ def test_only_the_tokens_before_the_agents_own_ends_are_kept(play, limits, conte
 
 def test_the_agents_seed_and_temperature_are_ignored_with_one_warning(play, caplog):
     """One seed for a whole group would leave no advantage."""
-    client_answers._say_ignored.cache_clear()
+    endpoint._say_ignored.cache_clear()
 
     async def agent(problem, client):
         await client.chat.completions.create(**ASK, seed=1, temperature=0, n=2)
@@ -230,7 +268,8 @@ def test_the_clients_helpers_parse_and_stream(play):
 @pytest.mark.parametrize(
     ("call", "words"),
     [
-        (lambda c: c.responses.create(model="m", input="Hi"), "NotFoundError.*chat completions"),
+        (lambda c: c.embeddings.create(model="m", input="Hi"), "NotFoundError.*chat completions"),
+        (lambda c: c.responses.create(input="Hi", previous_response_id="r"), "BadReq.*whole conv"),
         (lambda c: c.chat.completions.create(**ASK, logprobs=True), "BadRequestError.*logprobs"),
         (lambda c: c.chat.completions.create(**ASK, response_format=NO_FORM), "BadReq.*schema"),
         (lambda c: c.chat.completions.create(model="m", messages=QUESTION * 99), "--max-length"),
@@ -239,6 +278,52 @@ def test_the_clients_helpers_parse_and_stream(play):
 def test_a_refused_request_fails_its_episode_with_the_reason(play, call, words):
     (episode,), _ = play(lambda problem, client: call(client))
     assert re.search(words, episode.error)
+
+
+def test_a_key_opens_only_its_episode_and_only_while_that_lasts(play):
+    clients = []
+
+    def agent(problem, client):
+        clients.append(client)
+        with own_client(client) as own:
+            messages = [{"role": "user", "content": client.api_key}]
+            own.chat.completions.create(model="m", messages=messages)
+            with pytest.raises(openai.AuthenticationError):
+                own.with_options(api_key="sk-real").chat.completions.create(**ASK)
+
+    episodes, _ = play(agent, size=3)
+
+    assert [(episode.error, len(episode.turns)) for episode in episodes] == [(None, 1)] * 3
+    assert len({episode.messages[0]["content"] for episode in episodes}) == 3
+    assert clients[0].base_url.host == "127.0.0.1"
+    with own_client(clients[0]) as own, pytest.raises(openai.AuthenticationError, match="no epis"):
+        own.chat.completions.create(**ASK)
+
+
+@pytest.mark.parametrize("ending", ["the client gives up", "the episode ends"])
+def test_a_request_that_nobody_waits_for_is_withdrawn(loop, ending):
+    asked, withdrawn = asyncio.Event(), asyncio.Event()
+
+    async def policy(*arguments, **options):
+        asked.set()
+        try:
+            await asyncio.Future()
+        finally:
+            withdrawn.set()
+
+    async def play():
+        async with httpx.AsyncClient(verify=False, trust_env=False) as http, asyncio.timeout(60):
+            with endpoint.open_endpoint(policy) as opened:
+                url, key = f"{opened.url}/chat/completions", f"Bearer {opened.key}"
+                call = asyncio.create_task(http.post(url, json=ASK, headers={"Authorization": key}))
+                await asked.wait()
+                if ending == "the client gives up":
+                    call.cancel()
+                    await withdrawn.wait()
+            await withdrawn.wait()
+            assert call.cancelled() or (await call).status_code == 401
+
+    loop.run(play())
 
 
 def test_a_failing_sampler_lets_go_of_an_agent_that_retries_for_ever(play):

@@ -27,6 +27,7 @@ TASKS = {
     "trading": "ratoon.tasks.trading.builder:TradingBuilder",
     "logs": "ratoon.tasks.logs.builder:LogsBuilder",
     "atropos": "ratoon.integrations.atropos.extension:AtroposBuilder",
+    "agent": "ratoon.tasks.agent:AgentBuilder",
 }
 """Subclasses of `TaskBuilder`, by their name in ``--task``."""
 

@@ -3,6 +3,7 @@
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine, Sequence
+from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Protocol, Self, TypeVar
@@ -21,18 +22,28 @@ T = TypeVar("T")
 PATIENCE_SECONDS = 0.25
 """How long a batch waits for an episode that is busy elsewhere, or blocked by another."""
 
+_PATIENCE_SETTER: ContextVar[Callable[[float], None]] = ContextVar("patience setter")
+
+
+def set_patience(seconds: float) -> None:
+    """Have batches wait this long for the calling episode from now on, if it is in a `Batcher`."""
+    if setter := _PATIENCE_SETTER.get(None):
+        setter(seconds)
+
 
 class Batcher:
     """Samples once every unfinished episode is waiting for the model.
 
     Batches therefore do not depend on scheduling, and a run is reproducible bit for bit. Once an
-    episode exceeds `PATIENCE_SECONDS`, batches stop waiting for it until its next request.
+    episode exceeds its patience, batches stop waiting for it until its next request.
     """
 
     def __init__(self, sample: Callable[[list[Request]], list[Completion]]) -> None:
         self._sample = sample
         self._waiting: list[tuple[int, Request, asyncio.Future[Completion]]] = []
         self._changed = asyncio.Event()
+        self._patience: dict[int, float] = {}
+        self._away: set[int] = set()
 
     async def complete(self, episode: int, request: Request) -> Completion:
         """Queue a request on behalf of the episode at this index of `run`."""
@@ -43,17 +54,16 @@ class Batcher:
 
     async def run(self, episodes: Sequence[Coroutine[Any, Any, T]]) -> list[T]:
         """Run the episodes to their ends. A failure of one, or of the sampler, ends them all."""
-        tasks = [asyncio.create_task(episode) for episode in episodes]
-        for task in tasks:
-            task.add_done_callback(lambda _: self._changed.set())
-        away: set[int] = set()
+        tasks = [self._start(index, episode) for index, episode in enumerate(episodes)]
         try:
             while live := {index for index, task in enumerate(tasks) if not task.done()}:
                 for task in filter(asyncio.Task.done, tasks):
                     task.result()
-                asking = {index for index, _, _ in self._waiting}
-                if (asking and live <= asking | away) or await self._stalled():
-                    away = live - asking
+                asking = {index for index, _, future in self._waiting if not future.cancelled()}
+                awaited = live - asking - self._away
+                patience = max([0, *(self._patience.get(i, PATIENCE_SECONDS) for i in awaited)])
+                if (asking and not patience) or await self._stalled(patience if asking else None):
+                    self._away = live - asking
                     self._flush()
             return [task.result() for task in tasks]
         finally:
@@ -61,10 +71,22 @@ class Batcher:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def _stalled(self) -> bool:
+    def _start(self, index: int, episode: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        def setter(seconds: float) -> None:
+            self._patience[index] = seconds
+            self._away.discard(index)
+            self._changed.set()
+
+        context = copy_context()
+        context.run(_PATIENCE_SETTER.set, setter)
+        task = asyncio.create_task(episode, context=context)
+        task.add_done_callback(lambda _: self._changed.set())
+        return task
+
+    async def _stalled(self, seconds: float | None) -> bool:
         self._changed.clear()
         try:
-            async with asyncio.timeout(PATIENCE_SECONDS if self._waiting else None):
+            async with asyncio.timeout(seconds):
                 await self._changed.wait()
         except TimeoutError:
             return not self._changed.is_set()
@@ -73,7 +95,7 @@ class Batcher:
     def _flush(self) -> None:
         batch = sorted((c for c in self._waiting if not c[2].cancelled()), key=lambda c: c[0])
         self._waiting = []
-        completions = self._sample([request for _, request, _ in batch])
+        completions = self._sample([request for _, request, _ in batch]) if batch else []
         for (_, _, future), completion in zip(batch, completions, strict=True):
             future.set_result(completion)
 

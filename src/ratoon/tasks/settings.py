@@ -31,6 +31,8 @@ class TaskConfig(ProblemsConfig, RowsConfig, RewardConfig, LogsTaskConfig, Model
     def read(cls, settings: Mapping[str, Any], file: str | Path | None = None) -> Self:
         """Rows that are held in memory or on the hub are first written to a file."""
         settings = cls.overlay(cls.read_toml(Path(file)) if file else {}, settings)
+        if "agent" in settings:
+            settings.setdefault("task", "agent")
         return super().read(with_data_files(settings, cls.data_split(settings)))
 
     @classmethod

@@ -144,7 +144,7 @@ class TrainConfig(TeacherConfig, PlayConfig, TaskConfig, TuningConfig):
             raise ConfigError("Give --steps or --epochs, not both.")
         if "teacher" in self.signals and not self.teacher:
             raise ConfigError(f"--method {self.method} needs --teacher, the model to learn from.")
-        if self.task in TASKS:
+        if self.task in TASKS and self.task != "agent":
             self.refuse("it is for a task of your own", "test_by_teacher")
         self.check_needs()
         self.check_tuning()

@@ -2,16 +2,13 @@
 
 import logging
 import os
-import re
-import shlex
-import shutil
 from collections.abc import Sequence
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Annotated
 
 from ratoon.config.settings import Limits, Mark, Port, Settings, Unused
 from ratoon.core.episodes import Problem
-from ratoon.core.errors import ConfigError, TaskError, hide_passwords
+from ratoon.core.errors import ConfigError, TaskError
 from ratoon.core.servers import read_address
 from ratoon.core.task import Policy, Score, Split, Task
 from ratoon.integrations.servers import (
@@ -23,6 +20,7 @@ from ratoon.integrations.servers import (
 )
 from ratoon.integrations.vllm.extension import VllmExtension
 from ratoon.services.processes import check_free
+from ratoon.services.programs import read_command
 from ratoon.tasks.builder import BuildContext, TaskBuilder
 
 if TYPE_CHECKING:
@@ -143,14 +141,4 @@ class AtroposExtension(ServerExtension, AtroposApiConfig):
 
 
 def _environment_command(text: str) -> list[str]:
-    if re.search(r"(?i)api[-_]?key|-password\b", text) or hide_passwords(text) != text:
-        raise ConfigError(
-            "--atropos-env is saved with the run, so pass passwords and keys in the environment."
-        )
-    try:
-        command = shlex.split(text)
-    except ValueError as error:
-        raise ConfigError(f"--atropos-env is not a command: {error}.") from None
-    if not (command and shutil.which(command[0])):
-        raise ConfigError("--atropos-env must begin with a program, as in 'python env.py serve'.")
-    return command
+    return read_command(text, "--atropos-env", "python env.py serve")
