@@ -2,7 +2,10 @@
 
 import json
 import random
+import shlex
+import sys
 from contextlib import ExitStack
+from pathlib import Path
 from statistics import fmean
 
 import pytest
@@ -217,6 +220,18 @@ def test_the_judge_sees_every_call_of_an_agent_as_data_and_no_reasoning(scoring,
     assert not any(mark in asked[1]["content"] for mark in ("SECRET", "<|"))
 
 
+def test_a_program_needs_no_reward_and_one_that_crashes_is_not_judged(scoring, serve, tmp_path):
+    program = shlex.join([sys.executable, str(Path(__file__).with_name("agent_program.py"))])
+    codes = ["ask(); ask('More')", "ask(); print([1, 2])", "ask(); sys.exit(1)"]
+    rows = write_jsonl(tmp_path / "rows.jsonl", [{"code": text} for text in codes])
+    a, b = (f"{serve(saying(lambda _, text=text: text))[0]}#m" for text in ("a1", "ab"))
+
+    match = ratoon.compare(a, b, **scoring, agent=program, data=rows).match
+
+    assert [trial.value for trial in match.a.trials] == [0.5, 0.5, None]
+    assert [trial.value for trial in match.b.trials] == [1, 1, None]
+
+
 def test_episodes_that_begin_differently_each_show_their_prompt():
     reply = {"role": "assistant", "content": "Hi", "reasoning_content": "SECRET"}
     chats = [Chat((*QUESTION,)), Chat((reply, *QUESTION))]
@@ -249,7 +264,7 @@ def test_an_episode_without_a_call_is_not_judged(judged):
         ({"reward": user_code.letters}, "not both"),
         ({"method": "dpo"}, "--rubric does not apply"),
         ({"workers": 1}, "--workers cannot run with --judge-model"),
-        ({"task": "trading", "data": None}, "it is for --task chat or logs or file.py:name"),
+        ({"task": "trading", "data": None}, "it is for --task chat or logs or "),
     ],
 )
 def test_wrong_settings_are_refused(judged, prompts, change, said):

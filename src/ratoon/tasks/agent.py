@@ -17,7 +17,7 @@ from ratoon.core.servers import redact
 from ratoon.core.task import Policy, Score, Task
 from ratoon.formats.json_text import to_json
 from ratoon.services.programs import Program, read_command, started
-from ratoon.tasks.builder import BuildContext, RowsBuilder, SavedProblems
+from ratoon.tasks.builder import BuildContext, RowsBuilder, SavedProblems, TakesRubric
 from ratoon.tasks.own import FunctionTask
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ _WITHHELD = (
 """What clients would otherwise send of the user's own account, or where they would send it."""
 
 
-class AgentBuilder(RowsBuilder):
+class AgentBuilder(RowsBuilder, TakesRubric):
     """An agent that is a program."""
 
     agent: str | None = None
@@ -93,6 +93,8 @@ class _Agent:
                 async with started(self._command, f"{posed}\n".encode(), variables) as program:
                     fault = await self._wait_for(program, endpoint)
         if not fault:
+            if self._config.rubric:  # what it prints may be the model's answer, and is no reward
+                return None
             try:
                 return _read_score(program.stdout)
             except ValidationError:
