@@ -20,6 +20,7 @@ from ratoon.rollout.player import Plays
 from ratoon.store.store import open_store
 from ratoon.tasks.builder import BuildContext, SavedProblems
 from ratoon.tasks.chat import try_rewards
+from ratoon.tasks.judged import with_judge
 from ratoon.tasks.settings import TaskConfig, checked_problems
 from ratoon.tasks.user_code import Passed, code_fingerprint
 
@@ -116,13 +117,14 @@ def reopen_suite(saved: SavedSuite, given: Config, context: BuildContext) -> Eva
     _check_code(saved, [str(config.task), *config.reward])
     if config.builder.rules(saved) != saved.rules:
         raise ConfigError(
-            f"The archetypes or the simulator have changed since Ratoon {saved.release} saved the "
-            f"suite {saved.name}, so its scores would not compare. Use that release and the same "
-            "--rubrics, or save a new suite."
+            f"The files of --agent, the archetypes or the simulator have changed since Ratoon "
+            f"{saved.release} saved the suite {saved.name}, so its scores would not compare. Use "
+            "that release and the same files and --rubrics, or save a new suite."
         )
     if saved.release != version("ratoon"):
         logger.warning("Ratoon %s saved this suite, and may have scored otherwise.", saved.release)
-    task, rewards = config.builder.reopen(saved, context), context.code.rewards(config.reward)
+    task = with_judge(config.builder.reopen(saved, context), config.builder, config, context)
+    rewards = context.code.rewards(config.reward)
     context.loop.run(try_rewards(rewards, saved.problems[0]) if rewards else task.check())
     return EvalSet(config, task, saved.problems, saved.seed)
 

@@ -14,6 +14,7 @@ from ratoon.core.task import EventLoop, Metric, Split, Task
 from ratoon.tasks.builder import BuildContext, ProblemsConfig, RewardConfig, RowsConfig, TaskBuilder
 from ratoon.tasks.dataset import with_data_files
 from ratoon.tasks.detection import Clues, check_parts, detected
+from ratoon.tasks.judged import with_judge
 from ratoon.tasks.logs.builder import LogsTaskConfig
 from ratoon.tasks.own import OwnBuilder
 from ratoon.tasks.user_code import TASK_CHOICES
@@ -31,6 +32,8 @@ class TaskConfig(ProblemsConfig, RowsConfig, RewardConfig, LogsTaskConfig, Model
     def read(cls, settings: Mapping[str, Any], file: str | Path | None = None) -> Self:
         """Rows that are held in memory or on the hub are first written to a file."""
         settings = cls.overlay(cls.read_toml(Path(file)) if file else {}, settings)
+        if "agent" in settings:
+            settings.setdefault("task", "agent")
         return super().read(with_data_files(settings, cls.data_split(settings)))
 
     @classmethod
@@ -78,7 +81,7 @@ class TaskConfig(ProblemsConfig, RowsConfig, RewardConfig, LogsTaskConfig, Model
                 self.refuse(f"it is for --task {tasks}{besides}", name)
         if builder.on_rows:
             check_parts(self.columns, self.task)
-        return builder.build(context)
+        return with_judge(builder.build(context), builder, self, context)
 
     def _builder_name(self) -> str:
         variants = (name for name in TASK_VARIANTS if self.part(BUILDERS[name]).replaces_task)
