@@ -19,7 +19,7 @@ City = Literal["Cairo", "Lima", "Oslo", "Tokyo"]
 
 def build_graph(model, tools):
     """The agent, which knows nothing of Ratoon: it calls a tool, and then answers."""
-    caller = model.bind_tools(tools, tool_choice="required")
+    caller = model.bind_tools(tools, tool_choice="required", strict=True)
     graph = StateGraph(MessagesState).add_sequence(
         [
             ("call", lambda state: {"messages": caller.invoke(state["messages"])}),
