@@ -1,8 +1,8 @@
 """A LangGraph agent, which builds a client of its own from the episode's URL and key.
 
 pip install langgraph langchain-openai
-ratoon train --task examples/langgraph_agent.py:weather --max-tokens 24 --steps 12 \
-    --eval-size 40 --reward-range 0 1
+ratoon train --task examples/langgraph_agent.py:weather --max-tokens 24 --steps 12 --lr 1e-3 \
+    --optimizer muon --eval-size 40 --reward-range 0 1
 """
 
 import random
@@ -31,10 +31,12 @@ def build_graph(model, tools):
 
 
 def weather(problem, client):
-    """The reward is 1 if the answer's first figure is the city's temperature."""
+    """The reward is 1 if the answer's first figure is the right city's temperature."""
     draw = random.Random(problem.seed)
     degrees = dict(zip(get_args(City), draw.sample(range(40), 4), strict=True))
-    asked = draw.choice(get_args(City))
+    origin, goal = draw.sample(get_args(City), 2)
+    verb, asked = draw.choice([("start", origin), ("land", goal)])
+    question = f"I fly from {origin} to {goal}. How warm is it where I {verb}?"
 
     @tool
     def temperature(city: City) -> str:
@@ -42,5 +44,5 @@ def weather(problem, client):
         return f"{degrees[city]} degrees"
 
     model = ChatOpenAI(model="any", base_url=str(client.base_url), api_key=client.api_key)
-    state = build_graph(model, [temperature]).invoke({"messages": f"How warm is {asked}?"})
+    state = build_graph(model, [temperature]).invoke({"messages": question})
     return float(re.findall(r"\d+", state["messages"][-1].text)[:1] == [str(degrees[asked])])

@@ -6,6 +6,7 @@ ratoon train --task examples/mcp_agent.py:calculate --max-tokens 32 --steps 12 -
 """
 
 import json
+import logging
 import random
 from typing import Annotated
 
@@ -14,6 +15,7 @@ from mcp.server import MCPServer
 from pydantic import Field
 
 server = MCPServer("calculator", log_level="WARNING")
+logging.getLogger("ratoon").propagate = False  # or the server's log handler repeats each notice
 Number = Annotated[int, Field(ge=0, le=99)]
 
 
