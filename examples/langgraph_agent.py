@@ -3,6 +3,8 @@
 pip install langgraph langchain-openai
 ratoon train --task examples/langgraph_agent.py:weather --max-tokens 24 --steps 12 --lr 1e-3 \
     --optimizer muon --eval-size 40 --reward-range 0 1
+
+This short run tries the wiring. It gave no measurable gain on SmolLM2-135M.
 """
 
 import random
