@@ -27,6 +27,8 @@ TASKS = {
     "trading": "ratoon.tasks.trading.builder:TradingBuilder",
     "logs": "ratoon.tasks.logs.builder:LogsBuilder",
     "atropos": "ratoon.integrations.atropos.extension:AtroposBuilder",
+    "reasoning-gym:NAME": "ratoon.integrations.environments.reasoning_gym:ReasoningGymBuilder",
+    "verifiers:NAME": "ratoon.integrations.environments.verifiers:VerifiersBuilder",
 }
 """Subclasses of `TaskBuilder`, by their name in ``--task``."""
 
@@ -56,7 +58,7 @@ DATABASES = {
 }
 """Subclasses of `ForeignTable`, by the program that writes the table."""
 
-_MODULES = {"mlx": "mlx_lm", "qlora": "bitsandbytes"}
+_MODULES = {"mlx": "mlx_lm", "qlora": "bitsandbytes", "reasoning-gym": "reasoning_gym"}
 
 
 def load(registry: Mapping[str, str], name: str) -> Any:
@@ -65,6 +67,13 @@ def load(registry: Mapping[str, str], name: str) -> Any:
 
 def load_all(registry: Mapping[str, str]) -> dict[str, Any]:
     return {name: load(registry, name) for name in registry}
+
+
+def registered_task(task: str | None) -> str | None:
+    """The key in `TASKS` for a value of ``--task``, or ``None`` for a task of the user's own."""
+    library, _, name = (task or "").partition(":")
+    key = f"{library}:NAME" if name else task
+    return key if key in TASKS else None
 
 
 def has_extra(extra: str) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from ratoon.config.plugins import TASKS
+from ratoon.config.plugins import registered_task
 from ratoon.config.settings import Mark
 from ratoon.continual.settings import WatchConfig
 from ratoon.core.errors import ConfigError
@@ -77,7 +77,7 @@ def _checked(given: WatchConfig) -> WatchConfig:
         )
     code = UserCode()  # a mistake in the user's files should not wait for the first round
     code.rewards(config.reward)
-    if config.task not in TASKS:
+    if not registered_task(config.task):
         code.task(str(config.task))
     if config.mode == "online":
         raise ConfigError("--mode online reads no logs, so there is nothing to watch.")

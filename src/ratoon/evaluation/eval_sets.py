@@ -116,9 +116,9 @@ def reopen_suite(saved: SavedSuite, given: Config, context: BuildContext) -> Eva
     _check_code(saved, [str(config.task), *config.reward])
     if config.builder.rules(saved) != saved.rules:
         raise ConfigError(
-            f"The archetypes or the simulator have changed since Ratoon {saved.release} saved the "
-            f"suite {saved.name}, so its scores would not compare. Use that release and the same "
-            "--rubrics, or save a new suite."
+            f"The archetypes, the environment's library or the simulator have changed since Ratoon "
+            f"{saved.release} saved the suite {saved.name}, so its scores would not compare. Use "
+            "the same releases and --rubrics, or save a new suite."
         )
     if saved.release != version("ratoon"):
         logger.warning("Ratoon %s saved this suite, and may have scored otherwise.", saved.release)

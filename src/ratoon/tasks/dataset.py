@@ -81,16 +81,8 @@ class Dataset(Generic[Row]):
         rest, test = (
             [_in_root_family(problem, known) for problem in part] for part in (rest, test)
         )
-        if test:
-            rest = _without(rest, test)
-        else:
-            test, rest = _hold_out(rest, for_test, files.split_seed, math.ceil)
-        validation, train = _hold_out(rest, for_validation, files.split_seed, math.floor)
-        self.splits: dict[Split, list[Problem]] = {
-            "train": train,
-            "validation": validation,
-            "test": test,
-        }
+        rest = _without(rest, test)
+        self.splits = divided(rest, test, files.split_seed, for_test, for_validation)
 
     def _load(
         self, path: Path, reading: Reading[Row], pose: Callable[[Row], Problem]
@@ -112,6 +104,20 @@ class Dataset(Generic[Row]):
             logger.warning("%s: rows below --min-score: %d.", path, reading.below_min_score)
         self.refused += refused
         return problems
+
+
+def divided(
+    rest: list[Problem],
+    test: list[Problem],
+    seed: int,
+    for_test: HoldOut = TEST,
+    for_validation: HoldOut = VALIDATION,
+) -> dict[Split, list[Problem]]:
+    """Hold out whole families of ``rest`` for validation, and for the test if there is none."""
+    if not test:
+        test, rest = _hold_out(rest, for_test, seed, math.ceil)
+    validation, train = _hold_out(rest, for_validation, seed, math.floor)
+    return {"train": train, "validation": validation, "test": test}
 
 
 def fields_of(problem: Problem) -> Mapping[str, Any]:

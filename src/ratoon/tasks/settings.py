@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Self, get_args
 
 from ratoon.backends.settings import ModelConfig
-from ratoon.config.plugins import TASK_VARIANTS, TASKS, load_all
+from ratoon.config.plugins import TASK_VARIANTS, TASKS, load_all, registered_task
 from ratoon.config.settings import Mark, extended_by
 from ratoon.core.episodes import Problem
 from ratoon.core.errors import ConfigError, RatoonError, TaskError, describe
@@ -41,7 +41,8 @@ class TaskConfig(ProblemsConfig, RowsConfig, RewardConfig, LogsTaskConfig, Model
     @staticmethod
     def upgraded(saved: Mapping[str, Any]) -> dict[str, Any]:
         """The settings of a saved run or suite, with any that its release did not have yet."""
-        return {**BUILDERS.get(saved.get("task", ""), OwnBuilder).earlier_values, **saved}
+        builder = BUILDERS[registered_task(saved.get("task")) or "file.py:name"]
+        return {**builder.earlier_values, **saved}
 
     @staticmethod
     def data_split(settings: Mapping[str, Any]) -> str:
@@ -82,7 +83,7 @@ class TaskConfig(ProblemsConfig, RowsConfig, RewardConfig, LogsTaskConfig, Model
 
     def _builder_name(self) -> str:
         variants = (name for name in TASK_VARIANTS if self.part(BUILDERS[name]).replaces_task)
-        return next(variants, str(self.task) if self.task in TASKS else "file.py:name")
+        return next(variants, registered_task(self.task) or "file.py:name")
 
 
 def checked_problems(task: Task, loop: EventLoop) -> dict[Split, Sequence[Problem]]:

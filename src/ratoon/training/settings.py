@@ -8,7 +8,7 @@ import tomli_w
 from pydantic import Field, create_model
 
 from ratoon.backends.settings import TuningConfig
-from ratoon.config.plugins import ALGORITHMS, EXTENSIONS, TASKS, load_all
+from ratoon.config.plugins import ALGORITHMS, EXTENSIONS, load_all, registered_task
 from ratoon.config.settings import (
     Count,
     CountOrZero,
@@ -144,7 +144,7 @@ class TrainConfig(TeacherConfig, PlayConfig, TaskConfig, TuningConfig):
             raise ConfigError("Give --steps or --epochs, not both.")
         if "teacher" in self.signals and not self.teacher:
             raise ConfigError(f"--method {self.method} needs --teacher, the model to learn from.")
-        if self.task in TASKS:
+        if registered_task(self.task):
             self.refuse("it is for a task of your own", "test_by_teacher")
         self.check_needs()
         self.check_tuning()

@@ -1,0 +1,1 @@
+"""Libraries of environments: Reasoning Gym and verifiers."""
