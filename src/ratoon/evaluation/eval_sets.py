@@ -116,9 +116,9 @@ def reopen_suite(saved: SavedSuite, given: Config, context: BuildContext) -> Eva
     _check_code(saved, [str(config.task), *config.reward])
     if config.builder.rules(saved) != saved.rules:
         raise ConfigError(
-            f"The archetypes, the environment's library or the simulator have changed since Ratoon "
-            f"{saved.release} saved the suite {saved.name}, so its scores would not compare. Use "
-            "the same releases and --rubrics, or save a new suite."
+            "The files of --agent, the environment's library, the archetypes or the simulator have "
+            f"changed since Ratoon {saved.release} saved the suite {saved.name}, so its scores "
+            "would not compare. Use the same releases, files and --rubrics, or save a new suite."
         )
     if saved.release != version("ratoon"):
         logger.warning("Ratoon %s saved this suite, and may have scored otherwise.", saved.release)
