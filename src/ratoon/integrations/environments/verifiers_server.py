@@ -17,8 +17,11 @@ from ratoon.core.episodes import Outcome
 from ratoon.core.errors import ServiceError, TaskError, describe
 from ratoon.core.task import Policy
 from ratoon.rollout.client import run_agent
+from ratoon.rollout.player import set_patience
 
 _MAX_REQUEST_BYTES = 2**26
+_PATIENCE_SECONDS = 5
+"""How long a batch waits for an episode, which may be starting a tool server."""
 
 
 class EnvironmentServer:
@@ -40,6 +43,7 @@ class EnvironmentServer:
             self._endpoint = asyncio.get_running_loop().create_future()
             self._serving = asyncio.create_task(self._serve())
         endpoint = await asyncio.shield(self._endpoint)
+        set_patience(_PATIENCE_SECONDS)
         episode = await run_agent(partial(self._run, task, endpoint), policy)
         if not episode.ok:
             errors = [*episode.errors, *(e for trace in episode.traces for e in trace.errors)]
