@@ -31,14 +31,14 @@ from ratoon.tasks.builder import BuildContext
 Rule = Callable[[list[dict]], str]
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SECRETARY = Path(__file__).resolve().parents[1] / "examples" / "secretary.py"
-LEARNING = {"optimizer": "muon", "lr": 1e-3, "kl_weight": 0, "validate_every": 0}
+GUESSING = Path(__file__).resolve().parents[1] / "examples" / "guessing.py"
+LEARNING = {"optimizer": "muon", "lr": 1e-3, "kl_weight": 0}
 
 NEEDLE = {
     "task": "reasoning-gym:needle_haystack",
-    "env_arg": ["min_num_statements=5", "max_num_statements=10"],
+    "env_arg": ["min_num_statements=2", "max_num_statements=5"],
     "gym_prompt": "none",
-    "max_tokens": 8,
+    "max_tokens": 5,
     "eval_size": 200,
 }
 NAMES = {
@@ -52,7 +52,7 @@ NAMES = {
     "eval_size": 100,
     "reward_range": (0, 1),
 }
-GAME = {"task": f"{SECRETARY}:secretary", "eval_size": 300, "reward_range": (0, 1)}
+GAME = {"task": f"{GUESSING}:Guessing"}
 
 
 def tagged(names: Sequence[str]) -> str:
@@ -67,9 +67,11 @@ def unsorted(messages: list[dict]) -> str:
     return tagged(re.search(r"name: (.*)", messages[-1]["content"])[1].split(", "))
 
 
-def above_two_thirds(messages: list[dict]) -> str:
-    value = float(re.search(r"value is (\d\.\d+)", messages[-1]["content"])[1])
-    return "[accept]" if value > 2 / 3 else "[continue]"
+def bisection(messages: list[dict]) -> str:
+    guess = 500
+    for hint, step in zip(messages[2::2], (200, 100), strict=False):
+        guess += step if "higher" in hint["content"] else -step
+    return f"[{guess}]"
 
 
 @dataclass(frozen=True)
@@ -84,22 +86,24 @@ class Benchmark:
 BENCHMARKS = {
     "needle": Benchmark(
         NEEDLE,
-        {"steps": 30, "batch_size": 4},
+        LEARNING
+        | {
+            "steps": 50,
+            "batch_size": 8,
+            "group_size": 16,
+            "temperature": 0.7,
+            "lr_scheduler": "constant",
+        },
         lambda test: {problem.row["answer"] for problem in test},
         first_name,
     ),
     "names": Benchmark(
         NAMES,
-        {"steps": 30, "batch_size": 4},
+        LEARNING | {"steps": 30, "batch_size": 4},
         lambda test: {tagged(problem.row["info"]["ground_truths"][0]) for problem in test[:10]},
         unsorted,
     ),
-    "game": Benchmark(
-        GAME,
-        {"steps": 60, "batch_size": 16, "entropy_bonus": 0.1},
-        lambda _: {"[accept]", "[continue]"},
-        above_two_thirds,
-    ),
+    "game": Benchmark(GAME, {}, lambda _: {f"[{n}]" for n in range(50, 1000, 50)}, bisection),
 }
 
 
@@ -167,7 +171,7 @@ def main() -> None:
             benchmark = BENCHMARKS[name]
             print(f"Training on {name}", file=sys.stderr)
             started = time.perf_counter()
-            settings = LEARNING | benchmark.problems | benchmark.training
+            settings = benchmark.problems | benchmark.training | {"validate_every": 0}
             result = ratoon.train(model=args.model, output=name, **settings)
             seconds = time.perf_counter() - started
             gain = "{:.2f} ({:.2f} to {:.2f})".format(result.gain, *result.interval)

@@ -25,9 +25,8 @@ from statistics import fmean
 from typing import Any
 
 from datasets import Dataset
-from environments import MODEL, NEEDLE
 from measure import print_header, print_row
-from reasoning_gym import get_score_answer_fn
+from reasoning_gym import create_dataset
 from transformers import TrainerCallback, set_seed
 from trl import GRPOConfig, GRPOTrainer
 from trl_step import grpo_settings, lora
@@ -37,11 +36,19 @@ import ratoon
 from ratoon.backends.torch.learner import ADAM_BETAS
 from ratoon.core.progress import no_progress
 from ratoon.core.task import EventLoop
+from ratoon.integrations.environments.builder import GENERATED_PROBLEMS, read_arguments
 from ratoon.tasks.builder import BuildContext
 from ratoon.tasks.settings import TaskConfig
 
+WORDS = {
+    "task": "reasoning-gym:word_sorting",
+    "env_arg": ["min_words=2", "max_words=3"],
+    "gym_prompt": "none",
+    "max_tokens": 12,
+    "eval_size": 1,
+}
 SHAPE = replace(
-    WORKLOADS["gate"], prompts=4, answers=8, answer_tokens=NEEDLE["max_tokens"], kl_weight=0
+    WORKLOADS["gate"], prompts=4, answers=8, answer_tokens=WORDS["max_tokens"], kl_weight=0
 )
 WINDOW = 4
 """A reward is reached when the mean of this many steps, over all seeds, is as high."""
@@ -52,7 +59,7 @@ Curve = list[tuple[float, float]]
 
 def ratoon_curve(args: argparse.Namespace, seed: int, folder: Path) -> Curve:
     result = ratoon.train(
-        **NEEDLE | {"eval_size": 1},
+        **WORDS,
         model=args.model,
         backend="cpu",
         precision=args.precision,
@@ -86,16 +93,19 @@ class Stopwatch(TrainerCallback):
 
 def trl_curve(args: argparse.Namespace, seed: int, folder: Path) -> Curve:
     with closing(EventLoop()) as loop:
-        task = TaskConfig.read(NEEDLE).build_task(BuildContext(loop, no_progress))
-    rows = [
-        {"prompt": [{"role": "user", "content": p.row["question"]}], "answer": p.row["answer"]}
-        for p in task.problems("train")
-    ]
-    score_answer, means = get_score_answer_fn("needle_haystack"), []
+        task = TaskConfig.read(WORDS).build_task(BuildContext(loop, no_progress))
+    arguments = read_arguments(WORDS["env_arg"])
+    dataset = create_dataset("word_sorting", seed=0, size=GENERATED_PROBLEMS, **arguments)
+    entries = {entry["question"]: entry for entry in dataset}
+    questions = [problem.row["question"] for problem in task.problems("train")]
+    rows = [{"prompt": [{"role": "user", "content": question}]} for question in questions]
+    means = []
 
-    def score(completions: list[list[dict]], answer: list[str], **_: object) -> list[float]:
-        pairs = zip(completions, answer, strict=True)
-        rewards = [score_answer(c[0]["content"].strip(), {"answer": a}) for c, a in pairs]
+    def score(prompts: list[list[dict]], completions: list[list[dict]], **_: object) -> list[float]:
+        rewards = [
+            dataset.score_answer(reply["content"].strip(), entries[asked["content"]])
+            for (asked,), (reply,) in zip(prompts, completions, strict=True)
+        ]
         means.append(fmean(rewards))
         return rewards
 
@@ -134,7 +144,7 @@ def main() -> None:
     parser.add_argument("--precision", choices=["bfloat16", "float32"], default="bfloat16")
     parser.add_argument("--micro-batch", type=int, default=8, help="TRL's")
     parser.add_argument("--autocast", action="store_true", help="TRL's bf16 setting")
-    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--model", default=SHAPE.model)
     parser.add_argument("--output", type=Path, default=Path("runs", "trl_race"))
     args = parser.parse_args()
     args.output.mkdir(parents=True, exist_ok=True)

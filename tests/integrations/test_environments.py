@@ -19,7 +19,7 @@ from tests.judges import endpoint
 from tests.runs import metrics, read_jsonl
 
 TASKSETS = Path(__file__).with_name("tasksets")
-SECRETARY = Path(__file__).parents[2] / "examples" / "secretary.py"
+GUESSING = Path(__file__).parents[2] / "examples" / "guessing.py"
 SUMS = "reasoning-gym:chain_sum"
 SMALL_SUMS = ["max_terms=2", "max_digits=1"]
 """There are 200 of these."""
@@ -253,10 +253,10 @@ def test_a_run_on_verifiers_trains_both_turns_and_its_config_repeats_it(tiny, tm
 
 
 def test_the_example_plays_textarena_to_the_end(tiny, run):
-    settings = {"steps": 1, "batch_size": 4, "eval_size": 2, "max_tokens": 16}
+    settings = {"steps": 1, "batch_size": 1, "eval_size": 2, "max_tokens": 8}
 
-    ratoon.train(task=f"{SECRETARY}:secretary", **tiny | settings, output=run)
+    ratoon.train(task=f"{GUESSING}:Guessing", **tiny | settings, output=run)
 
     episodes = read_jsonl(run / "rollouts.jsonl")
-    assert {episode["reward"] for episode in episodes} <= {0, 1}
-    assert max(str(episode["messages"]).count("The current value") for episode in episodes) > 1
+    assert all(0 < episode["reward"] <= 1 for episode in episodes)
+    assert max(str(episode["messages"]).count("target number is") for episode in episodes) == 2
