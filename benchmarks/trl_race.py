@@ -109,9 +109,12 @@ def trl_curve(args: argparse.Namespace, seed: int, folder: Path) -> Curve:
         means.append(fmean(rewards))
         return rewards
 
-    precision = {"model_init_kwargs": {"dtype": args.precision}}
+    precision = {
+        "model_init_kwargs": {"dtype": args.precision},
+        "bf16": args.precision == "bfloat16",
+    }
     settings = GRPOConfig(
-        **grpo_settings(SHAPE, args.micro_batch, args.steps) | precision | {"bf16": args.autocast},
+        **grpo_settings(SHAPE, args.micro_batch, args.steps) | precision,
         learning_rate=args.lr,
         lr_scheduler_type="constant",
         adam_beta2=ADAM_BETAS[1],
@@ -137,13 +140,12 @@ def smoothed(curves: list[Curve]) -> list[tuple[int, float, float]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Time Ratoon and TRL to the same reward.")
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, default=2)
     parser.add_argument("--steps", type=int, default=16, help="TRL's")
-    parser.add_argument("--ratoon-steps", type=int, default=24)
-    parser.add_argument("--lr", type=float, default=5e-4)
+    parser.add_argument("--ratoon-steps", type=int, default=48)
+    parser.add_argument("--lr", type=float, default=1e-3)
     parser.add_argument("--precision", choices=["bfloat16", "float32"], default="bfloat16")
-    parser.add_argument("--micro-batch", type=int, default=8, help="TRL's")
-    parser.add_argument("--autocast", action="store_true", help="TRL's bf16 setting")
+    parser.add_argument("--micro-batch", type=int, default=4, help="TRL's")
     parser.add_argument("--model", default=SHAPE.model)
     parser.add_argument("--output", type=Path, default=Path("runs", "trl_race"))
     args = parser.parse_args()
@@ -165,6 +167,13 @@ def main() -> None:
         peer, own = (next((p for p in side if p[2] >= target), None) for side in (theirs, ours))
         cells = (f"step {p[0]}, {p[1]:.1f} s" if p else "not reached" for p in (peer, own))
         print_row(f"{target:.2f}", *cells, f"{own[1] / peer[1]:.2f}" if own and peer else "")
+
+    # More steps give noise more chances to reach a reward, which these means are free of.
+    for name, side in zip(("Ratoon", "TRL"), curves.values(), strict=True):
+        ends = (fmean(reward for _, reward in curve[-len(curve) // 4 :]) for curve in side)
+        seconds = fmean(sum(seconds for seconds, _ in curve) for curve in side)
+        rewards = ", ".join(f"{end:.2f}" for end in ends)
+        print(f"{name}: {seconds:.0f} s, and over the last quarter of its steps {rewards}")
 
 
 if __name__ == "__main__":
