@@ -23,8 +23,13 @@ LOGGED_WORLDS = 1000
 UNTESTED = {"task": "trading", "validate_every": 0, "eval_size": 2}
 ENDLESS = {"steps": 10_000, "lr_scheduler": "constant", "warmup_steps": 3, "save_every": 10_000}
 RUNS = {
-    "Online": {"mode": "online", "method": "grpo"},
-    "Hybrid, half online": {"mode": "hybrid", "method": "grpo", "hybrid_online_ratio": 0.5},
+    "Online": {"mode": "online", "method": "grpo", "profit": "expected"},
+    "Hybrid, half online": {
+        "mode": "hybrid",
+        "method": "grpo",
+        "hybrid_online_ratio": 0.5,
+        "profit": "expected",
+    },
     "Offline, outcomes": {"mode": "offline", "method": "grpo"},
     "Supervised, best third": {"mode": "offline", "method": "sft", "top_share": 1 / 3},
 }
