@@ -115,7 +115,7 @@ def test_a_reward_given_as_an_object_must_be_given_again(chats, model):
 
 def test_a_changed_simulator_is_refused(model, monkeypatch):
     ratoon.suites("s", save=True, task="trading")
-    monkeypatch.setattr(TradingTask, "baselines", lambda self, problem: {"wait": 1})
+    monkeypatch.setattr(TradingTask, "baseline", lambda self, problem, agent: 1.0)
 
     with pytest.raises(ratoon.ConfigError, match="simulator have changed"):
         ratoon.evaluate(suite="s", **model)

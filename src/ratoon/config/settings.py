@@ -11,6 +11,7 @@ settings with `Settings.part`.
 
 import difflib
 import inspect
+import logging
 import os
 import re
 import tomllib
@@ -31,6 +32,8 @@ from pydantic import (
 )
 
 from ratoon.core.errors import ConfigError, hide_passwords
+
+logger = logging.getLogger(__name__)
 
 Config = TypeVar("Config", bound="Settings")
 Marking = TypeVar("Marking")
@@ -107,6 +110,13 @@ class YieldsTo:
     """Marks a setting that is dropped when a higher-priority layer sets any of ``others``."""
 
     others: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class SavedDefault:
+    """Marks a default that a release had. Its runs all saved it, so it is only warned of."""
+
+    value: object
 
 
 @dataclass(frozen=True)
@@ -241,9 +251,11 @@ class Settings(BaseModel):
 
     def refuse(self, reason: str, *names: str) -> None:
         """Raise if one of these settings was changed from its default."""
-        changed = self.changed()
+        changed, saved = self.changed(), dict(self.marks(SavedDefault))
         for name in names:
-            if changed.get(name) or changed.get(name) is False:
+            if name in changed and saved.get(name) == SavedDefault(changed[name]):
+                logger.warning("%s has no effect here: %s.", flag(name), reason)
+            elif changed.get(name) or changed.get(name) is False:
                 typed = as_typed(name, False) if changed[name] is False else flag(name)
                 raise ConfigError(f"{typed} does not apply here: {reason}.")
 

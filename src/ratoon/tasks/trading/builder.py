@@ -7,7 +7,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from ratoon.config.settings import Repeatable, Settings, Unused
+from ratoon.config.settings import Repeatable, SavedDefault, Settings, Unused
 from ratoon.core.episodes import Problem
 from ratoon.core.errors import ConfigError, DataError
 from ratoon.core.progress import Progress
@@ -49,7 +49,9 @@ class MarketConfig(ConstrainConfig):
 class ProfitConfig(Settings):
     """Which worlds are played, and how a model replies in them."""
 
-    profit: Annotated[Literal["expected", "realised"], _NOT_OFFLINE] = "realised"
+    profit: Annotated[Literal["expected", "realised"], _NOT_OFFLINE, SavedDefault("expected")] = (
+        "realised"
+    )
     """For trading: the profit that training rewards. The score is always the realised one."""
 
 
