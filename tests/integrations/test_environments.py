@@ -87,6 +87,7 @@ def test_arguments_are_json_or_text_and_nest():
         (SUMS, ["--env-arg", "terms=2"], "takes no terms. It takes min_terms"),
         (SUMS, ["--env-arg", "min_terms=0"], "min_terms must be positive"),
         (SUMS, ["--env-arg", "min_terms"], "name=value"),
+        (SUMS, ["--env-arg", "allow_negation=flase"], "allow_negation must be true or false"),
         (SUMS, ["--env-arg", "size=5"], "--env-problems"),
         (SUMS, ["--test-env-arg", "seed=0", "--env-problems", "9"], "none is left to train on"),
         ("trading", ["--env-arg", "a=1"], "it is for --task reasoning-gym:NAME or verifiers:NAME"),
@@ -117,6 +118,16 @@ def test_a_generator_that_repeats_itself_has_each_question_once(build):
     splits = [column(task, split, "question") for split in ("train", "validation", "test")]
     assert list(map(len, splits)) == [144, 16, 40]
     assert len(set().union(*splits)) == 200
+
+
+def test_switches_and_dates_are_read_from_text(build):
+    def questions(*arguments):
+        return column(build(*arguments, env_problems=10), "train", "question")
+
+    off = questions(SUMS, "allow_negation=False")
+    assert off == questions(SUMS) != questions(SUMS, "allow_negation=True")
+    dates = ["min_date=2001-01-01", "max_date=2001-12-31", 'task_types=["date"]']
+    assert all("2001" in text for text in questions("reasoning-gym:time_intervals", *dates))
 
 
 def test_reasoning_gym_scores_the_tagged_answer_or_else_the_whole_reply(build, loop):

@@ -5,8 +5,11 @@ import inspect
 import logging
 import re
 from dataclasses import fields
+from datetime import date, time
 from functools import partial
 from typing import Any, Literal
+
+from pydantic import TypeAdapter, ValidationError
 
 from ratoon.core.errors import ConfigError
 from ratoon.core.task import Policy
@@ -15,6 +18,8 @@ from ratoon.integrations.environments.builder import Drawn, EnvironmentBuilder
 logger = logging.getLogger(__name__)
 
 _RUNS_ANSWER = re.compile(r"\b(eval|parse_expr)\(answer\b")
+_READ_FROM_TEXT = {bool: "true or false", date: "like 2026-01-31", time: "like 09:05"}
+"""The library converts nothing, so the text ``False`` would count as true."""
 
 
 class ReasoningGymBuilder(EnvironmentBuilder):
@@ -31,7 +36,7 @@ class ReasoningGymBuilder(EnvironmentBuilder):
     def draw(self, arguments: dict[str, Any], generated: int) -> list[Drawn]:
         from reasoning_gym import create_dataset
 
-        self._check(arguments)
+        arguments = self._checked(arguments)
         dataset = create_dataset(self.name, **{"seed": 0, **arguments}, size=generated)
         if _RUNS_ANSWER.search(inspect.getsource(dataset.score_answer)):
             logger.warning("%s runs the model's answers as Python, with no sandbox.", self.task)
@@ -44,7 +49,7 @@ class ReasoningGymBuilder(EnvironmentBuilder):
             for entry in dataset
         ]
 
-    def _check(self, arguments: dict[str, Any]) -> None:
+    def _checked(self, arguments: dict[str, Any]) -> dict[str, Any]:
         from reasoning_gym.factory import DATASETS
 
         if self.name not in DATASETS:
@@ -52,9 +57,10 @@ class ReasoningGymBuilder(EnvironmentBuilder):
             raise ConfigError(f"reasoning-gym has no {self.name!r}. It has {', '.join(near)}.")
         if "size" in arguments:
             raise ConfigError("Give the number of problems as --env-problems, and not as size.")
-        known = [field.name for field in fields(DATASETS[self.name][1]) if field.name != "size"]
+        known = {f.name: f.type for f in fields(DATASETS[self.name][1]) if f.name != "size"}
         if unknown := [name for name in arguments if name not in known]:
             raise ConfigError(f"{self.task} takes no {unknown[0]}. It takes {', '.join(known)}.")
+        return {name: _converted(name, value, known[name]) for name, value in arguments.items()}
 
     async def _play(self, dataset: Any, entry: dict[str, Any], policy: Policy) -> float:
         from reasoning_gym.utils import SYSTEM_PROMPTS, extract_answer
@@ -64,3 +70,12 @@ class ReasoningGymBuilder(EnvironmentBuilder):
             messages.insert(0, {"role": "system", "content": SYSTEM_PROMPTS[self.gym_prompt]})
         reply = await policy(messages)
         return float(dataset.score_answer(extract_answer(reply.text) or reply.text.strip(), entry))
+
+
+def _converted(name: str, value: Any, kind: Any) -> Any:
+    if kind not in _READ_FROM_TEXT:
+        return value
+    try:
+        return TypeAdapter(kind).validate_python(value)
+    except ValidationError:
+        raise ConfigError(f"{name} must be {_READ_FROM_TEXT[kind]}, not {value!r}.") from None
