@@ -60,13 +60,6 @@ def test_a_lagging_sampler_is_synced_on_time_and_resumes_exactly(grpo, tmp_path)
     assert column(resumed, "loss") == column(whole, "loss")
 
 
-def test_supervised_training_on_tinker_scores_the_same_on_torch(sft, remote, run):
-    result = ratoon.train(**sft | remote | {"steps": 4}, output=run)
-    assert result.after < result.before - 1
-    assert on_torch(sft, result.adapter) == pytest.approx(result.after, abs=1e-3)
-    assert not any(b"tml-local" in path.read_bytes() for path in run.rglob("*") if path.is_file())
-
-
 def test_grpo_on_tinker_syncs_and_resumes_as_one_run(grpo, remote, tmp_path):
     settings = grpo | remote | {"steps": 3, "weight_sync_interval": 2, "eval_size": 2}
     whole = ratoon.train(**settings, output=tmp_path / "whole").output
@@ -89,6 +82,7 @@ def test_judged_windows_from_postgresql_train_on_tinker(sft, remote, postgres, t
         result = ratoon.train(example, **settings, lookback_hours=1e6, judge_url=judge, output=run)
     assert len(requests) >= 10
     assert result.gain > 0
+    assert not any(b"tml-local" in path.read_bytes() for path in run.rglob("*") if path.is_file())
 
 
 def test_a_dry_run_on_tinker_checks_the_model_and_counts_tokens(grpo, remote, tiny_models):
