@@ -17,7 +17,8 @@ from dataclasses import replace
 
 from ratoon.core.episodes import Chat, Outcome
 from ratoon.core.seeds import derive_seed
-from ratoon.market import AGENTS, World, scenario, scenario_ids
+from ratoon.market import AGENTS, World
+from ratoon.tasks.trading.builder import MarketConfig, pool
 from ratoon.tasks.trading.prompt import reply_schema, reply_text, system_message, user_message
 from ratoon.tasks.trading.seat import read_decision
 from ratoon.tasks.trading.task import DEFAULTS, TradingTask
@@ -57,9 +58,10 @@ def paper_profit(world, reply):
 
 class PaperTrading(TradingTask):
     def __init__(self, difficulty):
-        ids = {split: scenario_ids(difficulty, split)[:size] for split, size in SIZES.items()}
-        super().__init__({split: [*map(scenario, ids[split])] for split in ids})
-        self.training = {*ids["train"]}
+        market = MarketConfig(difficulty=difficulty)
+        scenarios = {split: pool(market, split, size) for split, size in SIZES.items()}
+        super().__init__(scenarios)
+        self.training = {found.id for found in scenarios["train"]}
         self.defaults = DEFAULTS | {"credit": "return", "gamma": 0.0, "entropy_bonus": 0.1}
 
     async def play(self, problem, policy):
