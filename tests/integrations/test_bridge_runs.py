@@ -99,6 +99,7 @@ def test_a_failing_bridge_leaves_a_checkpoint_to_resume_from(mocked, unbroken, r
         ({"bridge_url": None, "bridge_ticks": 2}, "for --task trading --bridge"),
         ({"difficulty": "hard"}, "--difficulty does not apply"),
         ({"archetype": "degen"}, "--archetype does not apply"),
+        ({"profit": "expected"}, "--profit does not apply"),
         ({"method": "sft+grpo"}, "no demonstrations"),
         ({"task": "should-respond"}, "--bridge-url does not apply"),
     ],

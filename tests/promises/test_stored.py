@@ -40,9 +40,10 @@ def test_the_store_reads_as_it_did(stored):
     assert_holds(json.loads(json.dumps(readings(), default=str)), expected)
 
 
-def test_a_run_resumes_from_its_checkpoint(stored):
+def test_a_run_resumes_from_its_checkpoint(stored, caplog):
     ratoon.train(output="runs/first", resume=True, grpo_steps=3)
 
+    assert "--profit has no effect here" in caplog.text  # it saved the default of its release
     assert [line["step"] for line in metrics(stored / "runs" / "first")] == [1, 2, 3]
 
 
