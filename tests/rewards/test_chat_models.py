@@ -108,13 +108,14 @@ def test_a_brief_rate_limit_is_waited_out_at_full_concurrency(monkeypatch, caplo
     monkeypatch.setattr(asyncio, "sleep", lambda seconds: waits.append(seconds) or sleep(0))
 
     def limited(request):
-        answer = completion(request) if any(waits) else (429, "slow", {"Retry-After": "300"})
+        waited = max(waits, default=0) >= 300  # other threads' loops sleep too, but briefly
+        answer = completion(request) if waited else (429, "slow", {"Retry-After": "300"})
         crowd.wait()
         return answer
 
     with endpoint(limited) as (url, requests):
         assert len(asyncio.run(judge_four_groups(url))) == 4
-    assert (len(requests), min(filter(None, waits)) >= 300) == (8, True)
+    assert (len(requests), sum(wait >= 300 for wait in waits) >= 4) == (8, True)
     assert caplog.text.count("limits the rate") == 1
 
 
