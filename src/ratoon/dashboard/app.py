@@ -35,7 +35,9 @@ _HEADERS = {
     "Cache-Control": "no-store",
 }
 
-_ASSETS = {"style.css": "text/css", "live.js": "text/javascript", "icon.svg": "image/svg+xml"}
+_STATIC = files(__package__) / "static"
+_MEDIA_TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+"""Any other file in static/, such as a licence, is plain text."""
 
 
 def dashboard_app(views: Mapping[str, Callable[..., Page]]) -> FastAPI:
@@ -47,8 +49,8 @@ def dashboard_app(views: Mapping[str, Callable[..., Page]]) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     for route, view in views.items():
         app.get(route)(_showing(view))
-    for name, media_type in _ASSETS.items():
-        app.get(f"/{name}")(_sending(name, media_type))
+    for name in sorted(each.name for each in _STATIC.iterdir() if each.is_file()):
+        app.get(f"/{name}")(_sending(name))
     for kind in (RatoonError, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, _explain)
     return app
@@ -65,8 +67,9 @@ def _showing(view: Callable[..., Page]) -> Callable[..., Response]:
     return show
 
 
-def _sending(name: str, media_type: str) -> Callable[[], Response]:
-    content = (files(__package__) / "static" / name).read_bytes()
+def _sending(name: str) -> Callable[[], Response]:
+    content = (_STATIC / name).read_bytes()
+    media_type = _MEDIA_TYPES.get(Path(name).suffix, "text/plain")
     return lambda: Response(content, HTTPStatus.OK, _HEADERS, media_type)
 
 
@@ -88,28 +91,15 @@ def _explain(request: Request, error: Exception) -> Response:
     return Response(page.render(request.scope["root_path"]), status, headers, "text/html")
 
 
-def dashboard(store: Store, runs: Path, name: str, router: Router) -> FastAPI:
+def dashboard(store: Store, runs: Path, name: str, router: Router | None = None) -> FastAPI:
     """Pages without guards of their own.
 
     Args:
         store: It need not exist yet.
         runs: A folder, which need not exist either.
         name: That of the model which the server answers for.
-        router: The server's.
+        router: The server's, or None where no model is served.
     """
     training, evidence = RunPages(runs), EvidencePages(store)
     models = ModelPages(store, training, name, router)
-    return dashboard_app(
-        {
-            "/": training.runs,
-            "/runs/{key}": training.run,
-            "/runs/{key}/rollouts": training.rollouts,
-            "/windows": models.windows,
-            "/models": models.models,
-            "/model": models.model,
-            "/comparisons": evidence.comparisons,
-            "/comparisons/{number}": evidence.comparison,
-            "/suites": evidence.suites,
-            "/suite": evidence.suite,
-        }
-    )
+    return dashboard_app(training.routes() | models.routes() | evidence.routes())

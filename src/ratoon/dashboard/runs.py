@@ -63,6 +63,9 @@ class RunPages:
         self._root = root
         self._curves = lru_cache(8)(Curves)
 
+    def routes(self) -> dict[str, Callable[..., Page]]:
+        return {"/": self.runs, "/runs/{key}": self.run, "/runs/{key}/rollouts": self.rollouts}
+
     def runs(self, page: PageNumber = 1) -> Page:
         paged = Paged(sorted(_folders(self._root), key=_written, reverse=True), page)
         return Page("runs", paged=paged, runs=list(map(self._read, paged.rows)), root=self._root)

@@ -1,6 +1,7 @@
 """The pages on what the store holds: windows, models, comparisons and suites."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime
 from functools import lru_cache
@@ -31,7 +32,10 @@ class ModelPages:
     store: Store
     runs: RunPages
     served: str
-    router: Router
+    router: Router | None
+
+    def routes(self) -> dict[str, Callable[..., Page]]:
+        return {"/windows": self.windows, "/models": self.models, "/model": self.model}
 
     def windows(self, page: PageNumber = 1) -> Page:
         """What `ratoon windows` lists, a row per window. Each call scans all trajectories."""
@@ -65,9 +69,8 @@ class ModelPages:
     def models(self, page: PageNumber = 1) -> Page:
         paged = Paged(self._names(), page)
         models = list(map(self._model, paged.rows))
-        return Page(
-            "models", paged=paged, models=models, name=self.served, server=self.router.status()
-        )
+        server = self.router.status() if self.router else None
+        return Page("models", paged=paged, models=models, name=self.served, server=server)
 
     def model(
         self, name: str, versions: PageNumber = 1, history: PageNumber = 1, rounds: PageNumber = 1
@@ -147,6 +150,14 @@ class EvidencePages:
         self._store = store
         self._outline = lru_cache(256)(lambda name, _: _outline(history(store, name)))
         self._suite = lru_cache(16)(lambda name, _, page: _suite(history(store, name), page))
+
+    def routes(self) -> dict[str, Callable[..., Page]]:
+        return {
+            "/comparisons": self.comparisons,
+            "/comparisons/{number}": self.comparison,
+            "/suites": self.suites,
+            "/suite": self.suite,
+        }
 
     def comparisons(self, page: PageNumber = 1) -> Page:
         paged = Paged(self._store.evidence.ids("comparison")[::-1], page)
