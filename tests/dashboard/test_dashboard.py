@@ -89,7 +89,7 @@ def test_a_real_run_is_shown_with_its_promotion_and_left_as_it_is(grpo, runs, lo
     assert "Mean reward" in page
     assert "group 0 · 4 rollouts" in reader.read("/", "first", "Rollouts")
     model = reader.link("/models", "default")
-    assert "promote v1 forced" in reader.read(model)
+    assert "promote version 1 forced" in reader.read(model)
     assert reader.read(model, "first") == page
     assert "default@1 against default@0" in reader.read(model, "comparison 1")
     assert contents(runs) == before
@@ -179,10 +179,18 @@ def test_windows_models_and_evidence_come_from_either_database(database_url, run
         assert re.search(
             "now .* 1 30 0 1 awaiting a reward.* round 1 training noon .* 2 0", windows
         )
-        assert "bot/1 tiny v1 v2 for 50% of users 2 canary v2" in reader.read("/models")
-        assert re.search("Live: v1 · Canary: v2 for 50% .* v2 canary .* v1 live", model)
-        assert re.search("canary v2 .* decline v2 It breaks the format. .* promote v1", model)
-        assert "worse -0.25 canary, against v1" in model
+        assert "bot/1 tiny version 1 version 2 for 50% of users 2 canary version 2" in reader.read(
+            "/models"
+        )
+        assert re.search(
+            "Live: version 1 · Canary: version 2 for 50% .* version 2 canary .* version 1 live",
+            model,
+        )
+        assert re.search(
+            "canary version 2 .* decline version 2 It breaks the format. .* promote version 1",
+            model,
+        )
+        assert "worse -0.25 canary, against version 1" in model
         assert re.search(r"new against old .* \+0.2999 \(.* better", reader.read("/comparisons"))
         assert "1 of 201 p: timed out 0.25, 0.75" in reader.read("/comparisons", "new")
         assert "Last 3 runs: improving" in reader.read("/suites")
@@ -196,7 +204,7 @@ def test_windows_models_and_evidence_come_from_either_database(database_url, run
 
 
 def test_the_servers_own_lineup_is_shown_with_its_canarys_test_and_its_trouble(reader):
-    assert "answers as default Live Base model Canary None" in reader.read("/models")
+    assert "answers as default Live base model Canary None" in reader.read("/models")
     test = CanaryTest((0, 1))
     for n in range(60):
         test.add(f"u{n}", n % 2, canary=bool(n % 2))

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -10,6 +11,7 @@ from typing import Annotated, Any, Generic, TypeVar
 from urllib.parse import quote, urlencode
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup, escape
 from pydantic import Field
 
 from ratoon.evaluation import charts
@@ -113,7 +115,36 @@ def _time(value: datetime | None) -> str:
     return f"{value.astimezone(UTC):%Y-%m-%d %H:%M}" if value else "\N{EN DASH}"
 
 
-_ENVIRONMENT.filters |= {"text": _text, "number": _number, "time": _time}
+def _listed(value: object) -> Sequence[object]:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _labelled(rows: Markup, headings: Sequence[str]) -> Markup:
+    """A table's rows, with each cell's heading as its ``data-label``.
+
+    The rows are already escaped, so every tag in them is a template's own.
+    """
+    column = 0
+
+    def label(tag: re.Match[str]) -> str:
+        nonlocal column
+        if tag["name"] == "tr":
+            column = 0
+            return tag[0]
+        heading = headings[column] if column < len(headings) else ""
+        column += int(tag["span"] or 1)
+        return f'{tag[0]} data-label="{escape(heading)}"'
+
+    return Markup(re.sub(r'<(?P<name>tr|td)\b(?: colspan="(?P<span>\d+)")?', label, str(rows)))
+
+
+_ENVIRONMENT.filters |= {
+    "text": _text,
+    "number": _number,
+    "time": _time,
+    "listed": _listed,
+    "labelled": _labelled,
+}
 _ENVIRONMENT.globals |= {
     "Estimate": Estimate,
     "Scale": Scale,
