@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from ratoon.dashboard import journal
 from ratoon.dashboard import journal as curves
 from ratoon.dashboard.journal import END, Curves, Place, SortedLines
-from ratoon.evaluation.charts import HEIGHT, MAX_POINTS, WIDTH
+from ratoon.evaluation.charts import MAX_POINTS
 from ratoon.training.journal import Journal
 
 DAMAGE = [b"\n", b"[1]\n", b'{"step": "2"}\n', b'{"step": 1, "group": null}\n', b'{"st\xff\n']
@@ -85,7 +85,7 @@ def test_damaged_lines_are_counted_and_values_that_are_no_numbers_are_not_drawn(
     drawn, damaged = Curves(path).read()
 
     assert damaged == len(DAMAGE) + 2
-    assert (drawn["sft"][0].values, len(drawn["sft"][0].points)) == ((1.0, 4.0), 2)
+    assert drawn["sft"][0].points == [(1, 4.0), (7, 1.0)]
     assert drawn["sft"][0].title == "Loss (4 not finite)"
 
 
@@ -99,7 +99,7 @@ def test_a_resume_that_makes_steps_again_replaces_them_in_the_curve(tmp_path):
     losses(path, [4.0, 3.0, 2.0], first=2)
 
     (loss,) = followed.read()[0]["sft"]
-    assert (loss.values, loss.steps) == ((2.0, 5.0), (1, 4))
+    assert loss.points == [(1, 5.0), (2, 4.0), (3, 3.0), (4, 2.0)]
 
 
 def test_a_long_run_is_read_once_and_keeps_its_spikes_and_each_validation(tmp_path, monkeypatch):
@@ -116,8 +116,6 @@ def test_a_long_run_is_read_once_and_keeps_its_spikes_and_each_validation(tmp_pa
     validation, loss = followed.read()[0]["sft"]
 
     assert len(parsed) == 2
-    assert validation.values == (0.25, 0.5)
-    assert (loss.steps, loss.last, loss.points[-1][0]) == ((1, 3002), 0.125, WIDTH)
-    assert loss.values == (0.0, 9.0)
-    assert {0, HEIGHT} <= {y for _, y in loss.points}
+    assert validation.points == [(2999, 0.25), (3000, 0.5)]
+    assert {(1, 1.0), (78, 9.0), (2346, 0.0), (3002, 0.125)} <= {*loss.points}
     assert MAX_POINTS / 3 < len(loss.points) <= MAX_POINTS

@@ -4,7 +4,7 @@ import html
 import re
 from dataclasses import replace
 
-from ratoon.evaluation.charts import HEIGHT, WIDTH, charts
+from ratoon.evaluation.charts import charts
 from ratoon.evaluation.evidence import START, Evidence
 from ratoon.evaluation.report import render_report
 from ratoon.evaluation.results import Evaluation, Trial
@@ -25,7 +25,7 @@ def report(text):
 def test_markup_from_a_model_or_a_user_is_shown_as_text():
     page = report(MARKUP)
 
-    assert "<script" not in page
+    assert MARKUP not in page
     assert page.count(f"said {html.escape(MARKUP)}") == 2 * 3
     assert f"Archetype {html.escape(MARKUP)} 2" in page
 
@@ -34,18 +34,18 @@ def test_the_report_has_its_conclusion_and_curves_and_needs_no_other_file():
     page = report("plain")
 
     assert "No verdict: balanced accuracy went from 100.0% to 100.0%" in page
-    assert page.count("<polyline") == 2
-    assert re.findall(r"https?:|\b(?:src|href)=|url\(|@import|<link|<script", page) == []
+    assert page.count("<figure class") == 2
+    assert re.findall(r"\b(?:src|href)=|url\(|@import|<link", page) == []
 
 
-def test_curves_fill_their_box_skip_missing_values_and_centre_a_constant():
+def test_curves_skip_missing_values():
     losses = {1: 4.0, 2: None, 3: 2.0}
     lines = [{"stage": "sft", "step": n, "train/loss": v, "kl": 0.0} for n, v in losses.items()]
 
     loss, kl = charts(lines)["sft"]
 
-    assert loss.points == [(0, 0), (WIDTH, HEIGHT)]
-    assert {y for _, y in kl.points} == {HEIGHT / 2}
+    assert loss.points == [(1, 4.0), (3, 2.0)]
+    assert {y for _, y in kl.points} == {0.0}
 
 
 def test_the_failure_rate_stands_beside_the_score():

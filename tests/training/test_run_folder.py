@@ -71,7 +71,7 @@ def test_rollouts_hold_the_sampled_episodes_and_no_demonstrations(finished):
 
 def test_the_report_has_curves_and_needs_no_other_file(finished):
     page = (finished / "report.html").read_text()
-    assert "<svg" in page
+    assert "data-chart=" in page
     assert not re.search(r"<(script|link|img)\b[^>]*\b(src|href)=", page)
 
 

@@ -14,7 +14,6 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 from pydantic import Field
 
-from ratoon.evaluation import charts
 from ratoon.evaluation.results import Evaluation
 from ratoon.evaluation.statistics import Estimate
 
@@ -149,6 +148,4 @@ _ENVIRONMENT.globals |= {
     "Estimate": Estimate,
     "Scale": Scale,
     "as_read": partial(Evaluation, trials=()),  # for a metric's `format` and `describe`
-    "WIDTH": charts.WIDTH,
-    "HEIGHT": charts.HEIGHT,
 }

@@ -208,7 +208,7 @@ def _compared(saved: Saved) -> Compared:
 def _outline(past: History) -> Outline:
     fair = {run.id for run in past.fair_runs}
     scores = [(n, run.evaluation.score) for n, run in enumerate(past.runs, 1) if run.id in fair]
-    curve = chart(past.metric.capitalize(), scores) if scores else None
+    curve = chart(past.metric.capitalize(), scores, "run") if scores else None
     verdict = past.trend.verdict if past.trend else None
     return Outline(past.task, past.problems, len(past.runs), past.trend_in_words, verdict, curve)
 

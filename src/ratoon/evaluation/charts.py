@@ -1,5 +1,6 @@
-"""Laying out a run's curves for the SVG of the report and the dashboard."""
+"""The data of the charts in the report and the dashboard, which ``charts.js`` draws."""
 
+import json
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
@@ -8,10 +9,13 @@ from itertools import groupby
 from operator import itemgetter
 from typing import Any
 
-WIDTH, HEIGHT = 300, 120
+from markupsafe import Markup
+
+from ratoon.evaluation.markup import TEMPLATES
+
 MAX_POINTS = 400
 
-_Point = tuple[int, float]
+Point = tuple[int, float]
 
 _PART = "reward/"
 _TITLES = {
@@ -29,20 +33,56 @@ _TITLES = {
 
 @dataclass(frozen=True)
 class Chart:
-    """One curve, scaled into a box of `WIDTH` by `HEIGHT` whose origin is at the top left."""
+    """Curves that share their axes, at least one of which has a point."""
 
     title: str
-    points: list[tuple[float, float]]
-    steps: tuple[int, int]
-    values: tuple[float, float]
-    last: float
+    lines: Mapping[str, Sequence[Point]]
+    """By name, each in order of x. An empty one keeps its colour from the next."""
+    unit: str = "step"
+    """What x counts. With "time", it is seconds since 1970, and is shown in UTC."""
+    percent: bool = False
+    """Whether the values are shares."""
+
+    @property
+    def is_single(self) -> bool:
+        """Whether it has one curve, which needs no name."""
+        return [*self.lines] == [""]
+
+    @property
+    def points(self) -> Sequence[Point]:
+        """Those of the first curve."""
+        return next(filter(None, self.lines.values()))
+
+    @property
+    def last(self) -> float:
+        return self.points[-1][1]
+
+    @property
+    def last_in_words(self) -> str:
+        if self.percent:
+            return f"{self.last:.1%}"
+        return f"{self.last:,.0f}" if 1000 <= abs(self.last) < 1e9 else f"{self.last:z.3g}"
+
+    @property
+    def json(self) -> str:
+        lines = [
+            {"name": name, "place": place, "points": [(x, float(f"{y:.6g}")) for x, y in points]}
+            for place, (name, points) in enumerate(self.lines.items())
+            if points
+        ]
+        chart = {"unit": self.unit, "percent": self.percent, "lines": lines}
+        return json.dumps(chart, separators=(",", ":"))
+
+    @property
+    def html(self) -> Markup:
+        return Markup(TEMPLATES.get_template("chart.html").render(chart=self))
 
 
 class Plots:
     """The curves of a run, in memory that does not grow with its length."""
 
     def __init__(self) -> None:
-        self._stages: dict[str, dict[str, list[_Point]]] = defaultdict(lambda: defaultdict(list))
+        self._stages: dict[str, dict[str, list[Point]]] = defaultdict(lambda: defaultdict(list))
         self._not_finite: Counter[tuple[str, str]] = Counter()
 
     def add(self, line: Mapping[str, Any]) -> None:
@@ -82,18 +122,19 @@ def charts(metrics: Sequence[Mapping[str, Any]]) -> dict[str, list[Chart]]:
     return plots.charts()
 
 
-def chart(title: str, series: Sequence[_Point]) -> Chart:
-    """The curve through at least one step and its value."""
-    steps = series[0][0], series[-1][0]
-    values = min(value for _, value in series), max(value for _, value in series)
-    points = [
-        (round(WIDTH * _share(step, *steps), 1), round(HEIGHT * (1 - _share(value, *values)), 1))
-        for step, value in _thinned(series)
-    ]
-    return Chart(title, points, steps, values, series[-1][1])
+def chart(
+    title: str,
+    series: Sequence[Point] | Mapping[str, Sequence[Point]],
+    unit: str = "step",
+    *,
+    percent: bool = False,
+) -> Chart:
+    """A chart of one curve, or of several by name, thinned to what a screen can show."""
+    lines = series if isinstance(series, Mapping) else {"": series}
+    return Chart(title, {name: _thinned(line) for name, line in lines.items()}, unit, percent)
 
 
-def _thinned(series: Sequence[_Point]) -> list[_Point]:
+def _thinned(series: Sequence[Point]) -> list[Point]:
     """Downsample to the ends and each span's lowest and highest points, so no spike is lost."""
     if len(series) <= MAX_POINTS:
         return list(series)
@@ -103,7 +144,3 @@ def _thinned(series: Sequence[_Point]) -> list[_Point]:
     spans = (list(span) for _, span in groupby(middle, lambda point: point[0] // width))
     extremes = {pick(span, key=itemgetter(1)) for span in spans for pick in (min, max)}
     return [first, *sorted(extremes), last]
-
-
-def _share(value: float, low: float, high: float) -> float:
-    return (value - low) / (high - low) if high > low else 0.5
