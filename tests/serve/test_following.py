@@ -218,6 +218,7 @@ def test_rewards_settle_a_canary(tiny_model, registry, versions, store_url, winn
             if not served.status()["canary"]:
                 break
         assert ask(served).system_fingerprint == winner
+        assert [served.status()["evidence"][arm]["version"] for arm in ("live", "canary")] == [0, 1]
     _, change = registry.history("default")
     (evidence,) = change.details["evidence"]
     assert (change.action, change.canary, change.forced) == (action, None, False)

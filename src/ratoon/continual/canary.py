@@ -19,7 +19,7 @@ from ratoon.serve.settings import ServeConfig
 from ratoon.serve.upstream import KEY_VARIABLE, Upstream, UpstreamModel
 from ratoon.store.captures import Arm, Captures
 from ratoon.store.database import ConflictError
-from ratoon.store.history import BASE, State, previous_live
+from ratoon.store.history import BASE, State, previous_live, with_versions
 from ratoon.store.store import Store
 
 if TYPE_CHECKING:
@@ -68,6 +68,12 @@ class CanaryTrial:
         figure = f"its users' mean reward differs by {test.difference:+.3g}"
         return f"{judged} did {test.verdict}: {figure}. {test.caveat}".strip()
 
+    def status(self, live: Contender, canary: Contender) -> dict[str, Any]:
+        """The test so far. The side under test is the canary, or a live version on trial again."""
+        is_retrial = any(arm == "live" and judged for (arm, _), judged in self.is_judged.items())
+        baseline, judged = (canary, live) if is_retrial else (live, canary)
+        return with_versions(self.test.summary(), baseline.version, judged.version)
+
     def evidence(self, against: int) -> dict[str, Any]:
         summary = self.test.summary()
         users = summary["live"]["users"] + summary["canary"]["users"]
@@ -110,7 +116,7 @@ async def _judge(trial: CanaryTrial, router: Router) -> None:
     if canary is None:
         return
     await trial.update()
-    router.evidence = trial.test.summary()
+    router.evidence = trial.status(live, canary)
     if trial.test.is_over:
         winner = canary if trial.test.verdict == "better" else live
         router.lineup = Lineup(winner)
@@ -167,8 +173,8 @@ class _Follower:
             await self._adopt(state)
         if trial := self._trial:
             await trial.update()
-            if self._router.lineup.canary:
-                self._router.evidence = trial.test.summary()
+            if canary := self._router.lineup.canary:
+                self._router.evidence = trial.status(self._router.lineup.live, canary)
             if trial.test.is_over:
                 with suppress(ConflictError):  # another server, or a rollback, came first
                     await self._conclude(trial, state)

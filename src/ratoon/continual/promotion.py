@@ -24,7 +24,7 @@ from ratoon.evaluation.settings import FIXED, EvalSetConfig
 from ratoon.evaluation.sides import Weights, compare_on
 from ratoon.evaluation.trained_on import count_trained_on, read_trained_on
 from ratoon.evaluation.verdicts import level_of
-from ratoon.store.history import Change, PromoteResult, Version
+from ratoon.store.history import Change, PromoteResult, Version, model_label
 from ratoon.store.runs import RunFolder, find_numbered, is_adapter, weights_in
 from ratoon.store.store import Store, open_store
 from ratoon.tasks.builder import BuildContext
@@ -86,7 +86,7 @@ def _describe(run: RunFolder, *, is_result: bool) -> dict[str, Any]:
     }
     last_stage = config.stages[-1]
     result = {"result": _result(run, last_stage)} if is_result else {}
-    return {"data": data, "config": settings} | result
+    return {"run_id": manifest.get("run_id"), "data": data, "config": settings} | result
 
 
 def _result(run: RunFolder, last_stage: str) -> dict[str, Any]:
@@ -190,7 +190,9 @@ def promote_on(
         evidence = []
         for role, one in eval_sets:
             place = f"the suite {one.config.suite}" if one.config.suite else "the task"
-            logger.info("Comparing %s (A) with %s (B) on %s.", live.name, new.name, place)
+            logger.info(
+                "Comparing %s (A) with %s (B) on %s.", model_label(live.name), new.name, place
+            )
             try:
                 found = compare_on(one, live, new, store, context.loop, context.progress)
             except TaskError as error:
@@ -252,7 +254,7 @@ def _objections(
         standing = "worse than" if gain.verdict == "worse" else "not measurably better than"
         standing = standing if gain.gain.interval else "not shown to be as good as"
         figure = f"the gain in {found.metric} is {after.describe(gain.gain, '+')}"
-        yield f"it is {standing} {found.a.name}: {figure}. {gain.missing}"
+        yield f"it is {standing} {model_label(found.a.name)}: {figure}. {gain.missing}"
     shares = {
         "replies in a valid format": (before.valid_format or 0.0, after.valid_format or 0.0),
         "rollouts with a score": (1 - before.failure_rate, 1 - after.failure_rate),

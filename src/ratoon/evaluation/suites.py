@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
@@ -18,6 +19,8 @@ from ratoon.evaluation.breakdowns import figures, slice_figures
 from ratoon.evaluation.comparison import Comparison, Match, trend
 from ratoon.evaluation.results import Evaluation
 from ratoon.store.evidence import Saved
+from ratoon.store.history import version_label
+from ratoon.store.registry import cache_name
 from ratoon.store.store import Store
 from ratoon.tasks.builder import SavedProblems
 
@@ -103,6 +106,8 @@ class SuiteRun:
     id: int
     time: datetime
     policy: str
+    label: str
+    """What people read for the policy: its version, if the registry has one."""
     evaluation: Evaluation
     trained_on: int
     """How many of the suite's problems the weights were trained on."""
@@ -152,7 +157,7 @@ class History:
         if baseline is None or baseline is last or last.trained_on:
             return f"On the suite {self.name}, this run {self.standing(last)}."
         score = baseline.evaluation.format(baseline.evaluation.score)
-        result = f"Gain over the baseline, {baseline.policy} at {score}: {self.standing(last)}."
+        result = f"Gain over the baseline, {baseline.label} at {score}: {self.standing(last)}."
         return f"{result} {gain.missing}".strip() if (gain := self.gain(last)) else result
 
     @property
@@ -189,7 +194,7 @@ class History:
         return [["Time (UTC)", "Policy", score, "No score", "Gain over the baseline"]] + [
             [
                 f"{run.time:%Y-%m-%d %H:%M}",
-                run.policy,
+                run.label,
                 run.evaluation.describe(run.evaluation.estimate),
                 f"{run.evaluation.failure_rate:.1%}",
                 self.standing(run),
@@ -222,7 +227,18 @@ def histories(store: Store) -> list[History]:
 
 def history(store: Store, name: str) -> History:
     suite = read_suite(store, name)
-    runs = tuple(map(_read_run, store.evidence.evaluations(name)))
+    saved = store.evidence.evaluations(name)
+    versions = [v for model in store.registry.names() for v in store.registry.versions(model)]
+    bases = {version.base for version in versions}
+    bases |= {each.content.get("model", "") for each in saved if each.content.get("adapter")}
+    labels = {cache_name(v.checksum): version_label(v.name, v.number) for v in versions}
+
+    def label(policy: str) -> str:
+        return (
+            f"{policy} (base model)" if policy in bases else labels.get(Path(policy).name, policy)
+        )
+
+    runs = tuple(_read_run(each, label(str(each.policy))) for each in saved)
     return History(name, suite.settings["task"], suite.metric, len(suite.problems), runs)
 
 
@@ -254,7 +270,7 @@ def add_run(
     return store.evidence.add_evaluation(suite, name, content, baseline=baseline).id
 
 
-def _read_run(saved: Saved) -> SuiteRun:
+def _read_run(saved: Saved, label: str) -> SuiteRun:
     origin = f"Evaluation {saved.id} of the suite {saved.suite}"
     check_version(saved.content, origin)
     try:
@@ -263,7 +279,7 @@ def _read_run(saved: Saved) -> SuiteRun:
         raise damaged(error, origin) from None
     seen, judge = saved.content["trained_on"], saved.content.get("judge")
     return SuiteRun(
-        saved.id, saved.time, str(saved.policy), evaluation, seen, saved.is_baseline, judge
+        saved.id, saved.time, str(saved.policy), label, evaluation, seen, saved.is_baseline, judge
     )
 
 

@@ -20,6 +20,18 @@ _STATUS_AFTER: dict[Action, str] = {
 }
 
 
+def version_label(name: str, number: int) -> str:
+    """What a version is called wherever people read it."""
+    return model_label(f"{name}@{number}")
+
+
+def model_label(given: str) -> str:
+    """What people read for a model that a command was given, or that a record names."""
+    if given == "base":
+        return "base model"
+    return f"{given} (base model)" if given.endswith(f"@{BASE}") else given
+
+
 @dataclass(frozen=True)
 class Version:
     """An adapter that the registry keeps. Versions are numbered from 1 under each name."""
@@ -31,7 +43,8 @@ class Version:
     checksum: str
     time: datetime
     details: dict[str, Any]
-    """Where it came from: ``source``, and for a run its ``data``, ``config`` and ``result``."""
+    """Where it came from: ``source``, and for a run its ``run_id``, ``data``, ``config`` and
+    ``result``."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +64,20 @@ class Change:
     forced: bool
     details: dict[str, Any]
     """The ``evidence``, and the ``reasons`` that spoke against the version."""
+
+    @property
+    def evidence(self) -> list[dict[str, Any]]:
+        """The tests behind it. Both sides of a test on users name their versions."""
+        return [
+            with_versions(found, found.get("against", BASE), self.version)
+            for found in self.details.get("evidence", ())
+        ]
+
+
+def with_versions(test: dict[str, Any], baseline: int | str, judged: int | str) -> dict[str, Any]:
+    """Name the sides of a test on users, as ``live`` and ``canary`` say nothing once it is over."""
+    sides = {"live": baseline, "canary": judged}
+    return test | {arm: test[arm] | {"version": sides[arm]} for arm in sides if arm in test}
 
 
 @dataclass(frozen=True)
@@ -114,7 +141,7 @@ class Model:
     def evidence(self, number: int) -> list[dict[str, Any]]:
         """Every comparison that a version was judged by, oldest first."""
         own = (change for change in self.history if change.version == number)
-        return [found for change in own for found in change.details.get("evidence", ())]
+        return [found for change in own for found in change.evidence]
 
     def summary(self) -> dict[str, Any]:
         versions = [
@@ -163,7 +190,7 @@ class PromoteResult:
             *(change.name, change.action, change.version, change.live, change.canary, change.share),
             forced=change.forced,
             reasons=tuple(change.details.get("reasons", ())),
-            evidence=tuple(change.details.get("evidence", ())),
+            evidence=tuple(change.evidence),
             refused=refused,
         )
 

@@ -68,13 +68,18 @@ def keep(connection: sql.Connection, key: str, files: dict[str, bytes]) -> None:
             connection.execute(adapters.insert(), row | {"content": piece})
 
 
+def cache_name(key: str) -> str:
+    """The name of the folder into which the adapter with this checksum is unpacked."""
+    return key[:16]
+
+
 def unpack(database: Database, key: str) -> Path:
     """Return a folder with the adapter's files, writing them out unless their checksum matches.
 
     The folder is only a cache, and may be deleted while nothing is running.
     """
     home = Path(f"{database.file}.adapters" if database.file else ".ratoon/adapters")
-    folder = (home / key[:16]).absolute()
+    folder = (home / cache_name(key)).absolute()
     with suppress(ModelError):
         if checksum(read_adapter(folder)) == key:
             return folder
