@@ -9,6 +9,7 @@ from ratoon.core.progress import PrintableLog
 if TYPE_CHECKING:
     from ratoon.commands.atropos import offer_task
     from ratoon.commands.chat import Conversation
+    from ratoon.commands.dashboard import serve_dashboard
     from ratoon.commands.dataset import write_dataset
     from ratoon.commands.doctor import doctor
     from ratoon.commands.evaluate import compare, evaluate
@@ -100,6 +101,7 @@ __all__ = [
     "rollback",
     "score",
     "serve_bridge",
+    "serve_dashboard",
     "serve_model",
     "simulate",
     "suites",
@@ -121,6 +123,7 @@ _HOMES = {
     "rewards.functions": "Reward",
     "commands.atropos": "offer_task",
     "commands.chat": "Conversation",
+    "commands.dashboard": "serve_dashboard",
     "commands.dataset": "write_dataset",
     "commands.doctor": "doctor",
     "commands.evaluate": "compare evaluate",

@@ -1,15 +1,32 @@
 """Runs and stores for the dashboard to show, written by the code that writes real ones."""
 
+import html
+import re
+import threading
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from datetime import timedelta
+from types import SimpleNamespace
+
+import httpx
+from fastapi import FastAPI
+from fastapi.testclient import TestClient
+
+import ratoon
 from ratoon.backends.settings import ModelConfig
 from ratoon.core.episodes import Episode, Group, Outcome, Problem, Turn
+from ratoon.dashboard.app import dashboard
 from ratoon.evaluation.compare_result import CompareResult, Latency, SideResult
 from ratoon.evaluation.comparison import Match
 from ratoon.evaluation.results import Evaluation, Trial
 from ratoon.evaluation.suites import SavedSuite, add_run
+from ratoon.serve.routing import Contender, Lineup, Router
 from ratoon.store.captures import Capture
 from ratoon.store.runs import RunFolder
+from ratoon.store.store import Store
 from ratoon.training.journal import Journal
 from ratoon.training.settings import TrainConfig
+from tests.store.samples import NOON
 
 
 def begin_run(path, model="tiny", steps=4):
@@ -44,14 +61,14 @@ def evaluation(score, level="easy", error=None):
     return Evaluation("mean reward", (*trials, *([Trial("p", None, error=error)] if error else [])))
 
 
-def add_comparison(store, a="old", b="new", error=None):
+def add_comparison(store, a="old", b="new", error=None, suite=None):
     sides = [
         SideResult(name, name, evaluation(score, error=error), Latency(0.25, 0.75))
         for name, score in [(a, 0.5), (b, 0.8)]
     ]
     match = Match.of(sides[0].evaluation, sides[1].evaluation)
-    result = CompareResult(*sides, match, {"task": "chat", "stop": [b]}, ())
-    return store.evidence.add_comparison(result.record()).id
+    result = CompareResult(*sides, match, {"task": "chat", "stop": [b], "suite": suite}, ())
+    return store.evidence.add_comparison(result.record(), suite).id
 
 
 def add_suite(store, name, scores, policy="tiny"):
@@ -77,3 +94,68 @@ def add_call(store, reward=None, **labels):
     store.captures.add(call)
     if reward is not None:
         store.captures.reward(reward, call=call.id)
+
+
+def add_kind(store, system, notes, name="default"):
+    """Calls that share a system prompt, an hour apart, with what a server noted of each."""
+    for n, note in enumerate(notes):
+        asked = [{"role": "system", "content": system}, {"role": "user", "content": f"{n**3} {n}"}]
+        extra = {"ratoon": {"asked": {"model": "big"}, "level": 0.9, "tokens": 10} | note}
+        time = NOON + timedelta(hours=n)
+        store.captures.add(Capture(messages=asked, reply="hot", name=name, time=time, extra=extra))
+
+
+class Reader:
+    """Goes from page to page by their links, and reads them as plain text."""
+
+    def __init__(self, store, runs):
+        app, self.router = FastAPI(), Router(Lineup(Contender(None, 0)))
+        app.mount("/dashboard", dashboard(store, runs, "default", self.router))
+        self.http = TestClient(app)
+
+    def get(self, path, **options):
+        return self.http.get(f"/dashboard{path}", **options)
+
+    def link(self, path, *labels):
+        for label in labels:
+            pattern = rf'href="/dashboard([^"]*)">{re.escape(label)}</a>'
+            path = html.unescape(re.search(pattern, self.get(path).text)[1])
+        return path
+
+    def read(self, path, *labels):
+        page = self.get(self.link(path, *labels)).raise_for_status().text.partition("<main>")[2]
+        return " ".join(html.unescape(re.sub("<[^>]*>", " ", page)).split())
+
+
+@contextmanager
+def showing(folder):
+    """`serve_dashboard` in a thread, on a store and a folder of runs that a test may fill."""
+    url, until = Future(), threading.Event()
+    settings = {"database_url": f"sqlite:///{folder / 'store.sqlite'}", "runs": folder / "runs"}
+    with Store(settings["database_url"]) as store, ThreadPoolExecutor(1) as thread:
+        store.migrate()
+        server = thread.submit(
+            ratoon.serve_dashboard, listening=url.set_result, until=until, port=0, **settings
+        )
+        try:
+            wait([url, server], return_when=FIRST_COMPLETED)
+            address = url.result() if url.done() else server.result()
+            yield SimpleNamespace(url=address, store=store, runs=settings["runs"])
+        finally:
+            until.set()
+        server.result()
+
+
+def every_page(url):
+    """The text of each page that links lead to, by its address. None of them may fail."""
+    pages, met, waiting = {}, set(), [f"{url}/dashboard/"]
+    with httpx.Client(trust_env=False, timeout=60) as http:
+        while waiting:
+            if (address := waiting.pop(0)) not in met:
+                met.add(address)
+                answer = http.get(address).raise_for_status()
+                if answer.headers["Content-Type"].startswith("text/html"):
+                    pages[address] = answer.text
+                    links = re.findall(r'<a [^>]*href="(/dashboard[^"#]*)', answer.text)
+                    waiting += [url + html.unescape(link) for link in links]
+    return pages

@@ -1,22 +1,19 @@
 """What the dashboard's pages say."""
 
-import html
 import os
 import re
 
 import pytest
-from fastapi import FastAPI
-from fastapi.testclient import TestClient
 
 import ratoon
-from ratoon.dashboard.app import dashboard
 from ratoon.dashboard.pages import MAX_TEXT_CHARS, PAGE_SIZE
 from ratoon.dashboard.runs import IDLE_SECONDS
 from ratoon.evaluation.verdicts import CanaryTest
-from ratoon.serve.routing import Contender, Lineup, Router
+from ratoon.serve.routing import Contender, Lineup
+from ratoon.store.history import with_versions
 from ratoon.store.store import Store
 from tests.dashboard.dashboards import (
-    add_call,
+    Reader,
     add_comparison,
     add_suite,
     add_version,
@@ -26,53 +23,14 @@ from tests.dashboard.dashboards import (
     make_step,
 )
 from tests.runs import contents
-from tests.store.samples import logged
 
-SECTIONS = ["/", "/windows", "/models", "/comparisons", "/suites"]
-
-
-class Reader:
-    """Goes from page to page by their links, and reads them as plain text."""
-
-    def __init__(self, store, runs):
-        app, self.router = FastAPI(), Router(Lineup(Contender(None, 0)))
-        app.mount("/dashboard", dashboard(store, runs, "default", self.router))
-        self.http = TestClient(app)
-
-    def get(self, path, **options):
-        return self.http.get(f"/dashboard{path}", **options)
-
-    def link(self, path, *labels):
-        for label in labels:
-            pattern = rf'href="/dashboard([^"]*)">{re.escape(label)}</a>'
-            path = html.unescape(re.search(pattern, self.get(path).text)[1])
-        return path
-
-    def read(self, path, *labels):
-        page = self.get(self.link(path, *labels)).raise_for_status().text.partition("<main>")[2]
-        return " ".join(html.unescape(re.sub("<[^>]*>", " ", page)).split())
-
-
-@pytest.fixture
-def runs(tmp_path):
-    return tmp_path / "runs"
-
-
-@pytest.fixture
-def local(tmp_path):
-    with Store(f"sqlite:///{tmp_path / 'store.sqlite'}") as store:
-        yield store
-
-
-@pytest.fixture
-def reader(local, runs):
-    return Reader(local, runs)
+SECTIONS = ["/", "/kinds", "/windows", "/models", "/comparisons", "/suites"]
 
 
 def test_with_nothing_to_show_each_page_gives_a_command_and_nothing_is_created(reader, tmp_path):
     commands = [re.search(r"ratoon (\w+)", reader.read(path))[1] for path in SECTIONS]
 
-    assert commands == ["train", "import", "promote", "compare", "suites"]
+    assert commands == ["train", "serve", "import", "promote", "compare", "suites"]
     assert not any(tmp_path.iterdir())
 
 
@@ -89,9 +47,9 @@ def test_a_real_run_is_shown_with_its_promotion_and_left_as_it_is(grpo, runs, lo
     assert "Mean reward" in page
     assert "group 0 · 4 rollouts" in reader.read("/", "first", "Rollouts")
     model = reader.link("/models", "default")
-    assert "promote version 1 forced" in reader.read(model)
+    assert "promote default@1 forced" in reader.read(model)
     assert reader.read(model, "first") == page
-    assert "default@1 against default@0" in reader.read(model, "comparison 1")
+    assert "default@1 against default@0 (base model)" in reader.read(model, "comparison 1")
     assert contents(runs) == before
 
 
@@ -159,43 +117,29 @@ def test_every_group_is_within_reach_and_damage_and_clipping_are_told(reader, ru
     assert reader.read(last.replace("step=2", f"step={10**30}")) == reader.read(last)
 
 
-def test_windows_models_and_evidence_come_from_either_database(database_url, runs, tmp_path):
+def test_models_and_evidence_come_from_either_database(database_url, runs, tmp_path):
     with Store(database_url) as store:
-        store.add([logged("t1", window="noon"), logged("t2", window="noon")])
         first, second = (add_version(store, "bot/1", tmp_path / "adapter") for _ in range(2))
         store.registry.promote(first, against=0)
         lost = {"role": "canary", "against": 1, "verdict": "worse", "difference": -0.25}
         store.registry.decline(second, {"reasons": ["It breaks the format."], "evidence": [lost]})
         store.registry.promote(second, against=1, share=0.5)
-        for n in range(30):
-            add_call(store, n % 2, name="bot/1", window="now")
-        add_call(store, name="bot/1", window="now")
-        store.ledger.begin("bot/1", [], "training", {"windows": ["now"], "trajectories": 30})
         add_comparison(store, error="timed out")
         add_suite(store, "nightly", [0.2, 0.4, 0.6])
         reader = Reader(store, runs)
 
-        windows, model = reader.read("/windows"), reader.read("/models", "bot/1")
+        model = reader.read("/models", "bot/1")
+        assert "bot/1 tiny bot/1@1 bot/1@2 for 50% of users 2 canary" in reader.read("/models")
+        assert re.search("Live: bot/1@1 · Canary: bot/1@2 for 50% .*@2 canary .*@1 live", model)
         assert re.search(
-            "now .* 1 30 0 1 awaiting a reward.* round 1 training noon .* 2 0", windows
+            "canary bot/1@2 .* decline bot/1@2 It breaks the format. .* promote", model
         )
-        assert "bot/1 tiny version 1 version 2 for 50% of users 2 canary version 2" in reader.read(
-            "/models"
-        )
-        assert re.search(
-            "Live: version 1 · Canary: version 2 for 50% .* version 2 canary .* version 1 live",
-            model,
-        )
-        assert re.search(
-            "canary version 2 .* decline version 2 It breaks the format. .* promote version 1",
-            model,
-        )
-        assert "worse -0.25 canary, against version 1" in model
-        assert re.search(r"new against old .* \+0.2999 \(.* better", reader.read("/comparisons"))
+        assert "worse -0.25 on users against bot/1@1" in model
+        assert re.search(r"new against old better \+0.2999 \(", reader.read("/comparisons"))
         assert "1 of 201 p: timed out 0.25, 0.75" in reader.read("/comparisons", "new")
         assert "Last 3 runs: improving" in reader.read("/suites")
         assert re.search(
-            r"3 tiny .* \+0.3998 .* is the baseline", reader.read("/suites", "nightly")
+            r"3 tiny \(base model\) \+0.3998 .* is the baseline", reader.read("/suites", "nightly")
         )
 
         add_suite(store, "nightly", [0.1])
@@ -204,17 +148,20 @@ def test_windows_models_and_evidence_come_from_either_database(database_url, run
 
 
 def test_the_servers_own_lineup_is_shown_with_its_canarys_test_and_its_trouble(reader):
-    assert "answers as default Live base model Canary None" in reader.read("/models")
+    assert "answers as default Live default@0 (base model) Canary None" in reader.read("/models")
     test = CanaryTest((0, 1))
     for n in range(60):
         test.add(f"u{n}", n % 2, canary=bool(n % 2))
 
     reader.router.lineup = Lineup(Contender(None, "small"), Contender(None, "large"), 0.5)
-    reader.router.evidence, reader.router.problem = test.summary(), "The store is away."
+    reader.router.evidence = with_versions(test.summary(), "small", "large")
+    reader.router.problem = "The store is away."
 
     page = reader.read("/models")
     assert re.search("The store is away.* Live small Canary large for 50% of users", page)
-    assert re.search(r"\+1 better .*Live mean 0, users 12 Canary mean 1, users 12", page)
+    assert re.search(
+        r"\+1 better .* large mean reward 1 from 12 users .* small mean reward 0", page
+    )
 
 
 def test_long_lists_are_paged_and_a_damaged_record_spoils_only_its_row(reader, local, runs):
@@ -244,6 +191,11 @@ def test_long_lists_are_paged_and_a_damaged_record_spoils_only_its_row(reader, l
         ("/openapi.json", 404),
         ("/model?name=%00%ff", 404),
         ("/suite?name=none", 404),
+        ("/kind?name=%00", 404),
+        ("/window?id=%00%ff", 404),
+        ("/cohort?window=w&origin=imported", 404),
+        ("/cohort?window=w&origin=elsewhere", 400),
+        ("/trajectory?id=%00", 404),
         (f"/comparisons/{10**30}", 404),
         ("/comparisons/first", 400),
         ("/?page=0", 400),

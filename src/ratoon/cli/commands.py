@@ -34,6 +34,7 @@ _SECTIONS = {
     },
     "Serve and keep improving": {
         "serve": Command("serve:serve", "Answer OpenAI clients, and keep their calls"),
+        "dashboard": Command("serve:dashboard", "Show runs and calls, and take corrections"),
         "watch": Command("serve:watch", "Train on new logs, and promote what is better"),
         "kinds": Command("serve:kinds", "List the recurring calls, and which are taken over"),
         "models": Command("serve:models", "List the versions of each model"),
@@ -69,7 +70,7 @@ def overview() -> str:
         "Train an LLM agent from what it did, and show with statistics whether it got better.",
     ]
     for title, section in _SECTIONS.items():
-        lines += ["", title, *(f"  {name:<10}{each.summary}" for name, each in section.items())]
+        lines += ["", title, *(f"  {name:<11}{each.summary}" for name, each in section.items())]
     lines += ["", "Example:", "  ratoon train --task should-respond", ""]
     lines += ["`ratoon COMMAND --help` lists its flags, and `ratoon --version` gives the release."]
     return "\n".join(lines)

@@ -35,6 +35,22 @@ def serve(*, as_json: Json = False, **settings: Any) -> int:
     return 0
 
 
+@takes("ratoon.dashboard.settings:DashboardConfig")
+def dashboard(*, as_json: Json = False, **settings: Any) -> int:
+    """Show runs, calls, trajectories and models in a browser, until Ctrl-C. It loads no model.
+
+    Example:
+      ratoon dashboard --runs runs --port 8001
+    """
+
+    def show(url: str) -> None:
+        words = f"The dashboard is at {url}/dashboard/"
+        print(json.dumps({"url": url}) if as_json else words, flush=True)
+
+    ratoon.serve_dashboard(listening=show, **settings)
+    return 0
+
+
 @takes("ratoon.continual.settings:WatchConfig")
 def watch(
     config: Path | None = None,
@@ -176,20 +192,28 @@ def _show_models(result: "ModelsResult") -> None:
 
 
 def _show_model(model: "Model") -> None:
+    from ratoon.store.history import PromoteResult, version_label
+
     print(f"Model {model.name}, on {model.base}")
     rows = []
     for version in model.versions:
         judged = [found for found in model.evidence(version.number) if found["role"] != "guard"]
-        latest = f"{_gain(judged[-1])} against {judged[-1]['against']}" if judged else "none"
+        against = judged and version_label(model.name, judged[-1]["against"])
+        latest = f"{_gain(judged[-1])} against {against}" if judged else "none"
         rows.append([str(version.number), model.status(version.number), _data(version), latest])
     show_table([["Version", "Status", "Trained on", "Latest evidence"], *rows])
-    from ratoon.store.history import PromoteResult
-
     for change in model.history:
         decision = PromoteResult.of(change)
         print(f"{change.time:%Y-%m-%d %H:%M} UTC  {decision.in_words}")
         for reason in decision.reasons:
             print(f"    {reason}")
+        for side in (f[arm] for f in change.evidence for arm in ("canary", "live") if arm in f):
+            print(f"    {version_label(model.name, side['version'])}: {_earned(side)}")
+
+
+def _earned(side: Mapping[str, Any]) -> str:
+    mean = "none" if side["mean"] is None else f"{side['mean']:.3g}"
+    return f"mean reward {mean}, users {side['users']:,}, rewards {side['rewards']:,}"
 
 
 def _data(version: "Version") -> str:
@@ -200,7 +224,6 @@ def _data(version: "Version") -> str:
 
 
 def _gain(found: Mapping[str, Any]) -> str:
-    """A canary's test has no interval."""
     difference, interval = found.get("difference"), found.get("interval")
     figure = "" if difference is None else f" {difference:+.3g}"
     ends = " ({:+.3g} to {:+.3g})".format(*interval) if interval else ""

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from ratoon.continual.takeover.overview import described
 from ratoon.continual.takeover.standing import Standing
 from ratoon.continual.takeover.traffic import survey
 from ratoon.store.settings import RegistryConfig
@@ -37,20 +38,4 @@ def kinds(**settings: Any) -> KindsResult:
     with open_store(config, must_exist=True) as store:
         traffic = survey(store, config.name)
         found = (Standing(kind, traffic.level, store) for kind in traffic.kinds)
-        return KindsResult(store.name, tuple(map(_described, found)), traffic.others)
-
-
-def _described(standing: Standing) -> dict[str, Any]:
-    kind = standing.kind
-    return {
-        "name": kind.name,
-        "prompt": kind.pattern.template.text,
-        "calls": len(kind.calls),
-        "last_call": kind.calls[-1].time.isoformat() if kind.calls else None,
-        "tokens": sum(call.tokens for _, call in kind.answered),
-        "sort": standing.form.sort,
-        "deciding": standing.form.deciding,
-        "state": standing.state,
-        "reason": standing.in_words(judges_text=bool(standing.rounds)),
-        "version": standing.live if standing.terms else None,
-    } | kind.tally.summary()
+        return KindsResult(store.name, tuple(map(described, found)), traffic.others)

@@ -14,8 +14,10 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 from pydantic import Field
 
+from ratoon.core.seeds import fingerprint
 from ratoon.evaluation.results import Evaluation
 from ratoon.evaluation.statistics import Estimate
+from ratoon.store.history import version_label
 
 _MARGIN = 4.0
 
@@ -143,9 +145,11 @@ _ENVIRONMENT.filters |= {
     "time": _time,
     "listed": _listed,
     "labelled": _labelled,
+    "key": fingerprint,  # any text, as an element's id
 }
 _ENVIRONMENT.globals |= {
     "Estimate": Estimate,
     "Scale": Scale,
+    "version_label": version_label,
     "as_read": partial(Evaluation, trials=()),  # for a metric's `format` and `describe`
 }
