@@ -13,9 +13,12 @@ from starlette.exceptions import HTTPException
 
 from ratoon.core.errors import RatoonError
 from ratoon.core.validation import first_fault
+from ratoon.dashboard.evidence import EvidencePages
+from ratoon.dashboard.kinds import KindPages
+from ratoon.dashboard.models import ModelPages
 from ratoon.dashboard.pages import Page
 from ratoon.dashboard.runs import RunPages
-from ratoon.dashboard.store import EvidencePages, ModelPages
+from ratoon.dashboard.windows import WindowPages
 from ratoon.serve.routing import Router
 from ratoon.store.database import NotFoundError
 from ratoon.store.store import Store
@@ -100,6 +103,8 @@ def dashboard(store: Store, runs: Path, name: str, router: Router | None = None)
         name: That of the model which the server answers for.
         router: The server's, or None where no model is served.
     """
-    training, evidence = RunPages(runs), EvidencePages(store)
-    models = ModelPages(store, training, name, router)
-    return dashboard_app(training.routes() | models.routes() | evidence.routes())
+    training = RunPages(runs)
+    views = training.routes() | ModelPages(store, training, name, router).routes()
+    for pages in (WindowPages(store), KindPages(store, name), EvidencePages(store)):
+        views |= pages.routes()
+    return dashboard_app(views)
