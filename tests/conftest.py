@@ -23,7 +23,7 @@ for variable in ("DATABASE_URL", "TINKER_API_KEY", "ATROPOS_API_URL", "VLLM_PORT
     os.environ.pop(variable, None)
 # Without bytecode, each process that a test starts spends most of its time compiling torch.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-for tool in ("llama", "ollama", "node"):
+for tool in ("llama", "ollama", "node", "geckodriver"):
     os.environ["PATH"] += f"{os.pathsep}{TOOLS / tool / 'bin'}"
 sys.path[:0] = [str(OLD_TINKER), str(QLORA)]
 

@@ -28,6 +28,11 @@ from ratoon.training.journal import Journal
 from ratoon.training.settings import TrainConfig
 from tests.store.samples import NOON
 
+MARKUP = (
+    '"></pre></title></svg><img src=/planted onerror=alert(1)><script>alert(2)</script>'
+    "<meta http-equiv=refresh content=0;url=/planted>{{ 7 * 7 }}"
+)
+
 
 def begin_run(path, model="tiny", steps=4):
     """The journal of a run that has made no step."""

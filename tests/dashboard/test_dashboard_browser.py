@@ -4,14 +4,16 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from ratoon.core.files import write_atomically
 from ratoon.evaluation.evidence import START, Evidence
 from ratoon.evaluation.report import render_report
 from ratoon.evaluation.results import Evaluation, Trial
 from ratoon.store.store import Store
+from tests.dashboard.browsers import launched
 from tests.dashboard.dashboards import (
+    MARKUP,
     add_call,
     add_comparison,
     add_suite,
@@ -23,20 +25,13 @@ from tests.dashboard.dashboards import (
 )
 from tests.serving import serving
 
-MARKUP = (
-    '"></pre></title></svg><img src=/planted onerror=alert(1)><script>alert(2)</script>'
-    "<meta http-equiv=refresh content=0;url=/planted>{{ 7 * 7 }}"
-)
-ONLY_LOOPBACK = ["--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
-
 expect.set_options(timeout=30_000)
 
 
 @pytest.fixture(scope="module")
-def browser(chromium):
-    """For this module only, as Playwright keeps an event loop running in its thread."""
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=ONLY_LOOPBACK)
+def browser():
+    with launched("chromium") as browser:
+        yield browser
 
 
 @contextmanager
