@@ -14,6 +14,7 @@ from ratoon.evaluation.suites import add_run
 from ratoon.evaluation.verdicts import CanaryTest
 from ratoon.store.runs import RunFolder
 from tests.dashboard.dashboards import (
+    add_call,
     add_comparison,
     add_kind,
     add_suite,
@@ -40,6 +41,19 @@ def test_a_canary_that_won_and_was_rolled_back_keeps_its_figures_by_version(
     assert sides in reader.read("/models", "default")
     said = cli("models", "--database-url", f"sqlite:///{local.name}").out
     assert "default@0 (base model): mean reward 0, users 12" in said
+
+
+def test_a_canary_that_is_ended_by_hand_keeps_its_figures_so_far(reader, local, tmp_path):
+    version = add_version(local, "default", tmp_path / "adapter")
+    local.registry.promote(version, against=0, share=0.5)
+    add_call(local, 0.25, arm="live", version=0)
+    add_call(local, 0.75, arm="canary", version=1)
+
+    assert ratoon.rollback(database_url=f"sqlite:///{local.name}").canary is None
+    assert re.search(
+        r"rollback default@1 inconclusive \+0.5 .* default@1 mean reward 0.75 from 1 user ",
+        reader.read("/models", "default"),
+    )
 
 
 @pytest.mark.parametrize("details", [{"run_id": "id"}, {}], ids=["by its id", "by its weights"])
@@ -98,6 +112,6 @@ def test_a_kind_shows_why_it_stays_upstream_and_then_what_taking_it_over_did(
     page = reader.link("/kinds", name)
     charts = re.findall('data-chart="([^"]*)"', reader.get(page).text)
     agreement, share, _ = (json.loads(html.unescape(chart))["lines"] for chart in charts)
-    assert [[y for _, y in line["points"]] for line in agreement] == [[1, 0], [0.9, 0.9]]
+    assert [[y for _, y in line["points"]] for line in agreement] == [[1, 0.5], [0.9, 0.9]]
     assert [y for _, y in share[0]["points"]] == [0] * 2 + [0.5] * 6 + [0] * 4
     assert reader.link(page, "Its calls") == f"/calls?kind={name.replace(':', '%3A')}"

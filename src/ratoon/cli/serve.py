@@ -170,7 +170,7 @@ def rollback(*, as_json: Json = False, **settings: Any) -> int:
 def _show_decision(result: "PromoteResult") -> None:
     rows = [
         [
-            found["suite"] or "(the task)",
+            found["suite"] or ("(its users)" if found["role"] == "canary" else "(the task)"),
             found["role"],
             str(found["n"]),
             found["metric"],

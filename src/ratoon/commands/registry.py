@@ -102,4 +102,9 @@ def rollback(**settings: Any) -> PromoteResult:
     with open_store(config, must_exist=True) as store:
         if config.name not in store.registry.names():
             raise NotFoundError(f"There is no model {config.name!r} in {store.name}.")
-        return PromoteResult.of(store.registry.rollback(config.name))
+        if not (state := store.registry.state(config.name)).canary:
+            return PromoteResult.of(store.registry.rollback(config.name))
+        from ratoon.continual.canary import evidence_so_far  # which loads the server's libraries
+
+        details = {"evidence": evidence_so_far(store, config.name, state)}
+        return PromoteResult.of(store.registry.rollback(config.name, details, ends=state))

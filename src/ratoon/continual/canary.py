@@ -58,7 +58,7 @@ class CanaryTrial:
     _read_up_to: datetime | None = None
 
     async def update(self) -> None:
-        await asyncio.to_thread(self._count)
+        await asyncio.to_thread(self.count)
 
     def in_words(self, judged: str) -> str:
         """The result of a finished trial, where ``judged`` names the side under test."""
@@ -80,7 +80,7 @@ class CanaryTrial:
         heading = {"role": "canary", "suite": None, "against": against, "metric": "mean reward"}
         return heading | {"n": users, "comparison": None} | summary
 
-    def _count(self) -> None:
+    def count(self) -> None:
         now, drawn = datetime.now(UTC), all(arm for arm, _ in self.is_judged)
         for found in self.captures.rewards(self.name, self.since, self._read_up_to, drawn=drawn):
             # Another server may still be in the trial before this one.
@@ -89,6 +89,18 @@ class CanaryTrial:
                 self._counted.add(found.trajectory_id)
                 self.test.add(found.user, found.reward, canary=judged)
         self._read_up_to = now - OVERLAP
+
+
+def evidence_so_far(store: Store, name: str, state: State) -> list[dict[str, Any]]:
+    """The figures of a canary's unfinished test, if any of its users has given a reward."""
+    if not (state.canary and state.since):
+        return []
+    arms: _Arms = {("live", state.live): False, ("canary", state.canary): True}
+    trial = CanaryTrial(store.captures, name, state.since, CanaryTest(), arms)
+    trial.count()
+    # The verdict is a server's to give, which knows the rewards' range and the test's level.
+    unfinished = {"verdict": "inconclusive", "interval": None, "missing": None}
+    return [] if trial.test.difference is None else [trial.evidence(state.live) | unfinished]
 
 
 @asynccontextmanager

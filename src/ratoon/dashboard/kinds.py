@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
-from ratoon.continual.takeover.overview import described, periods
+from ratoon.continual.takeover.overview import RECENT_AUDITS, described, periods
 from ratoon.continual.takeover.standing import Standing
 from ratoon.continual.takeover.traffic import survey
 from ratoon.dashboard.pages import Page, Paged, PageNumber
@@ -83,11 +83,12 @@ class KindPages:
 def _charts(standing: Standing) -> list[Chart]:
     span, found = periods(standing.kind.calls)
     charts = []
-    if audited := [(each.start, each.agreed / each.audits) for each in found if each.audits]:
+    if audited := [(each.start, each.agreement) for each in found if each.agreement is not None]:
         lines = {"Audited": audited}
         if level := standing.level:
             lines["Promised"] = [(start, level) for start, _ in audited]
-        charts.append(chart("Agreement with the upstream", lines, "time", percent=True))
+        title = f"Agreement in the latest {RECENT_AUDITS} audits"
+        charts.append(chart(title, lines, "time", percent=True))
     if any(each.local for each in found):
         shares = [(each.start, each.local / each.calls) for each in found]
         charts.append(chart("Share answered locally", shares, "time", percent=True))

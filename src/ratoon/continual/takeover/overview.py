@@ -1,14 +1,19 @@
 """What `ratoon kinds` and the dashboard say of a kind."""
 
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
+from statistics import fmean
 from typing import Any
 
 from ratoon.continual.takeover.standing import Standing
 from ratoon.continual.takeover.traffic import Seen
 
 MOST_PERIODS = 48
+RECENT_AUDITS = 100
+"""A period may have only a few audits, so agreement is taken over this many of the latest."""
+
 _SPANS = {
     "minute": 60,
     "10 minutes": 600,
@@ -43,8 +48,8 @@ class Period:
     """In seconds since 1970."""
     calls: int
     local: int
-    audits: int
-    agreed: int
+    agreement: float | None
+    """Over the `RECENT_AUDITS` at its end, if any call in it was audited."""
 
 
 def periods(calls: Sequence[Seen]) -> tuple[str, list[Period]]:
@@ -52,9 +57,12 @@ def periods(calls: Sequence[Seen]) -> tuple[str, list[Period]]:
     reach = (calls[-1].time - calls[0].time).total_seconds() if calls else 0
     span = next((name for name in _SPANS if reach <= MOST_PERIODS * _SPANS[name]), "week")
     seconds, found = _SPANS[span], []
+    recent = deque[bool](maxlen=RECENT_AUDITS)
     for start, group in groupby(calls, lambda call: int(call.time.timestamp()) // seconds):
         notes = [call.note for call in group]
         audits = [note.agrees for note in notes if note.agrees is not None]
+        recent += audits
+        agreement = fmean(recent) if audits else None
         local = sum(note.is_local for note in notes)
-        found.append(Period(start * seconds, len(notes), local, len(audits), sum(audits)))
+        found.append(Period(start * seconds, len(notes), local, agreement))
     return span, found
