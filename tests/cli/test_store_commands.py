@@ -48,9 +48,9 @@ def test_windows_gives_reasons_and_shows_names_as_text(cli, tmp_path):
 
 
 def test_migrate_can_be_repeated(cli, database_url):
-    assert "now at version 1" in cli("migrate", "--database-url", database_url).out
+    assert "now at version 2" in cli("migrate", "--database-url", database_url).out
     again = json.loads(cli("migrate", "--database-url", database_url, "--json").out)
-    assert (again["before"], again["after"]) == (1, 1)
+    assert (again["before"], again["after"]) == (2, 2)
 
 
 def test_a_wrong_url_is_a_usage_error(cli):

@@ -99,8 +99,11 @@ def test_reading_creates_nothing(store, database_url, tmp_path):
 
 
 def test_the_migrations_make_the_tables_that_the_code_uses(store, database_url):
+    def is_declared(name, *_):  # SQLAlchemy cannot declare a table for full-text search
+        return not (name or "").startswith(tables.call_words.name)
+
     def inspect(connection):
-        options = {"version_table": schema.VERSION_TABLE}
+        options = {"version_table": schema.VERSION_TABLE, "include_name": is_declared}
         context = MigrationContext.configure(connection, opts=options)
         return compare_metadata(context, tables.metadata), sql.inspect(connection).get_table_names()
 

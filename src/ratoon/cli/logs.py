@@ -216,7 +216,7 @@ def _align(rows: Sequence[Sequence[str]]) -> list[str]:
 
 @takes("ratoon.tasks.logs.samples:DatasetConfig")
 def dataset(*, as_json: Json = False, **settings: Any) -> int:
-    """Write logs as chats, CSV, preference pairs, single calls or whole trajectories.
+    """Write logs as chats, CSV, preference pairs, single calls, trajectories or corrections.
 
     Example:
       ratoon dataset --data examples/logs --format chat --output chats.jsonl

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,7 +28,9 @@ from ratoon.formats.writing import (
     trajectory_row,
     write_rows,
 )
+from ratoon.store.corrections import exported
 from ratoon.store.selection import stream_logs
+from ratoon.store.store import open_store
 from ratoon.tasks.builder import RatingConfig
 from ratoon.tasks.logs.samples import (
     DatasetConfig,
@@ -80,6 +83,8 @@ def write_dataset(*, progress: Progress = no_progress, **settings: Any) -> Datas
     output = _checked_output(config)
     if config.format == "trajectories":
         return _write_trajectories(config, output, progress)
+    if config.format in ("corrections", "test-corrections"):
+        return _write_corrections(config, output)
     refused: list[str] = []
     samples = scored_samples(config, refused, progress)
     rows, samples = (_pair_rows if config.format == "preference" else _sample_rows)(samples, config)
@@ -137,6 +142,21 @@ def _write_trajectories(config: DatasetConfig, output: Path, progress: Progress)
     write_rows(output, rows(), TRAJECTORY_COLUMNS, as_csv=False)
     written = counts.trajectories
     return DatasetResult(output, config.format, written, counts.diversity(), tuple(refused))
+
+
+def _write_corrections(config: DatasetConfig, output: Path) -> DatasetResult:
+    if unused := config.model_fields_set - (_OF_ANY_FORMAT - {"data"} | {"served_by"}):
+        raise ConfigError(f"With --format {config.format}, {flag(min(unused))} has no use.")
+    with open_store(config, must_exist=True) as store:
+        made = store.corrections.current(config.served_by, with_kinds=True)
+    rows = exported(made, tests=config.format == "test-corrections")
+    if not rows:
+        raise DataError(
+            f"There are no {config.format}. Make them on the dashboard's page of calls."
+        )
+    write_rows(output, rows, columns_of(rows), as_csv=False)
+    verdicts = dict(Counter(row["verdict"] for row in rows))
+    return DatasetResult(output, config.format, len(rows), {"verdicts": verdicts}, ())
 
 
 def _sample_rows(samples: list[Sample], config: DatasetConfig) -> tuple[list[Row], list[Sample]]:

@@ -18,10 +18,11 @@ from ratoon.core.errors import DataError
 from ratoon.core.seeds import fingerprint
 from ratoon.formats.json_text import MAX_RECORD_CHARS, TOO_DEEP, parse_json, to_json
 from ratoon.formats.logged import to_logged
+from ratoon.store import call_index as index
 from ratoon.store.database import ConflictError, NotFoundError
 from ratoon.store.records import KIND_INFIX, MAX_ID_CHARS, Entry, paged
 from ratoon.store.schema import Tables
-from ratoon.store.tables import calls, episodes
+from ratoon.store.tables import call_index, calls, corrections, episodes
 
 logger = logging.getLogger(__name__)
 
@@ -98,7 +99,17 @@ def trajectory_text(episode: Mapping[str, Any], steps: Iterable[str]) -> str:
     return f'{to_json(outline)[:-1]},"steps":[{",".join(steps)}]}}'
 
 
+def overruled(tables: Tables) -> set[str]:
+    """The trajectories with a call that is marked bad, corrected or kept for a test."""
+    c = corrections.c
+    query = sql.select(calls.c.trajectory_id, c.call_id, c.verdict, c.is_test).order_by(c.number)
+    rows = tables.rows(query.join_from(corrections, calls, calls.c.id == c.call_id))
+    latest = {row.call_id: row for row in rows}.values()
+    return {row.trajectory_id for row in latest if row.is_test or row.verdict != "good"}
+
+
 def captured_entries(tables: Tables) -> Iterator[Entry]:
+    corrected = overruled(tables)
     for row in tables.rows(episodes.select()):
         yield Entry(
             *(row.id, row.window_id, row.scenario_id, row.archetype, row.start, row.step_count),
@@ -106,6 +117,7 @@ def captured_entries(tables: Tables) -> Iterator[Entry]:
             is_evaluation=False,
             served_by=row.name,
             awaits_reward=row.reward is None,
+            is_corrected=row.id in corrected,
         )
 
 
@@ -171,6 +183,8 @@ class StoredCall(NamedTuple):
     time: datetime
     call: dict[str, Any]
     """As it is logged, with ``messages``, ``response`` and the capture's ``extra``."""
+    kind: str
+    """What the index files it under."""
 
 
 class Captures:
@@ -189,12 +203,15 @@ class Captures:
             ConflictError: Another call has its id.
         """
         row, step = _checked(capture, window_seconds)
+        call = index.logged_call(step)
+        entry = index.entry_of(capture.id, capture.time, call, capture.name, capture.user)
 
         def write(connection: sql.Connection) -> None:
             stored = connection.scalar(sql.select(calls.c.record).where(calls.c.id == capture.id))
             if stored is None:
                 place = join(connection, row, len(step))
                 connection.execute(calls.insert(), {"id": capture.id, "record": step} | place)
+                index.add(connection, entry)
             elif stored != step:
                 raise ConflictError(f"Another call has the id {capture.id!r}.")
 
@@ -243,6 +260,8 @@ class Captures:
             if row.reward is None:
                 update = episodes.update().where(episodes.c.id == row.id)
                 connection.execute(update.values(reward=value, rewarded=datetime.now(UTC)))
+                its_calls = call_index.c.id.in_(index.of_trajectories([row.id]))
+                connection.execute(call_index.update().where(its_calls).values(reward=value))
             elif row.reward != value:
                 raise ConflictError(f"The {named} has the reward {row.reward} already.")
             return row.reward is None
@@ -258,14 +277,15 @@ class Captures:
         is_own = (c.name == name) | c.name.startswith(name + KIND_INFIX, autoescape=True)
         newest = sql.select(c.id).where(is_own).order_by(c.start.desc(), c.id).limit(most)
         ids = [row.id for row in self._tables.rows(newest)]
+        query = sql.select(calls, call_index.c.kind).join(call_index, call_index.c.id == calls.c.id)
         for start in range(0, len(ids), _IDS_PER_PAGE):
             page = calls.c.trajectory_id.in_(ids[start : start + _IDS_PER_PAGE])
-            for row in self._tables.rows(calls.select().where(page)):
+            for row in self._tables.rows(query.where(page)):
                 size += len(row.record)
                 with suppress(DataError, LookupError, TypeError, ValueError):
                     step = parse_json(row.record, mend=True)
                     time = datetime.fromisoformat(step["timestamp"])
-                    yield StoredCall(row.trajectory_id, time, dict(step["llmCalls"][0]))
+                    yield StoredCall(row.trajectory_id, time, dict(step["llmCalls"][0]), row.kind)
             if size > LATEST_CHARS:
                 return
 

@@ -16,11 +16,23 @@ from ratoon.core.progress import Progress
 from ratoon.core.seeds import fingerprint
 from ratoon.core.trajectories import Trajectory
 from ratoon.formats import Logged, calls_of
+from ratoon.store import call_index as index
 from ratoon.store.database import PATIENCE_SECONDS
 from ratoon.store.records import paged, restore
 from ratoon.store.schema import foreign_tables
 from ratoon.store.store import Store
-from ratoon.store.tables import calls, changes, episodes, evidence, rounds, trajectories, versions
+from ratoon.store.tables import (
+    call_index,
+    call_words,
+    calls,
+    changes,
+    corrections,
+    episodes,
+    evidence,
+    rounds,
+    trajectories,
+    versions,
+)
 
 BATCH = 200
 """The trajectories in one transaction, for which a server's captures may have to wait."""
@@ -31,10 +43,11 @@ _USER_FIELDS = ("user", "userId", "user_id")
 _CHECKPOINT_SECONDS, _CHECKPOINT_TRIES = 1.0, 10
 """Writers wait while a checkpoint does, so it tries briefly and often."""
 
+_WITH_WORDS = (calls, call_index, call_words, corrections, episodes, trajectories, evidence)
 _FOR_POSTGRESQL = (
     "PostgreSQL keeps deleted rows on disk until you run `VACUUM (FULL, ANALYZE) {}`, which locks "
     "those tables meanwhile. Its write-ahead log has them until it is recycled."
-).format(", ".join(table.name for table in (calls, episodes, trajectories, evidence)))
+).format(", ".join(table.name for table in _WITH_WORDS))
 
 
 @dataclass
@@ -186,7 +199,11 @@ def delete(store: Store, found: Found, progress: Progress) -> None:
     def write(ids: Sequence[str], connection: sql.Connection) -> None:
         _overwrite_deleted(connection)
         # An episode goes before its calls, so that no call can join it in between.
-        for key in (episodes.c.id, calls.c.trajectory_id, trajectories.c.id):
+        connection.execute(episodes.delete().where(episodes.c.id.in_(ids)))
+        index.remove(connection, ids)  # which waits for a correction that is being written
+        corrected = corrections.c.call_id.in_(index.of_trajectories(ids))
+        connection.execute(corrections.delete().where(corrected))
+        for key in (calls.c.trajectory_id, trajectories.c.id):
             connection.execute(key.table.delete().where(key.in_(ids)))
 
     everything, done = found.ids, 0
@@ -217,6 +234,12 @@ def scrub(store: Store, *, vacuum: bool) -> str | None:
     is_shared = bool(foreign_tables(database))  # whose row ids a vacuum may change
     try:
         with closing(sqlite3.connect(database.file, PATIENCE_SECONDS)) as connection:
+            if vacuum:  # FTS5 only marks a call's hashed words as deleted, until it merges them
+                with connection:
+                    connection.execute("PRAGMA secure_delete = ON")
+                    connection.execute(
+                        f"INSERT INTO {call_words.name}({call_words.name}) VALUES ('optimize')"
+                    )
             if vacuum and not is_shared:
                 connection.execute("VACUUM")
             if not _empty_log(connection):

@@ -88,7 +88,7 @@ class _Tracer:
         )
 
     def _claimers(self, rounds: list[Round]) -> Iterator[Round]:
-        """The rounds that claimed any of them, and later rounds that train on earlier claims."""
+        """The rounds that claimed or read any, and later rounds that train on earlier claims."""
         names = {each.name for each in rounds}
         claimed: dict[str, dict[int, list[str]]] = {name: {} for name in names}
         for ids in batches(self._found.ids) if names else ():
@@ -97,7 +97,9 @@ class _Tracer:
                 claimed[row.name].setdefault(row.round, []).append(row.key)
         for each in rounds:
             by_round, since = claimed[each.name], each.details.get("since")
-            if each.details.get("cumulative"):
+            if not self._marks.isdisjoint(each.details.get("read", ())):
+                yield each
+            elif each.details.get("cumulative"):
                 keys = (key for n in by_round if n <= each.number for key in by_round[n])
                 if any(not since or self._may_follow(key, since) for key in keys):
                     yield each

@@ -44,6 +44,8 @@ class Entry(NamedTuple):
     awaits_reward: bool = False
     """Whether this is a captured trajectory that has no reward yet."""
     is_unfinished: bool = False
+    is_corrected: bool = False
+    """Whether a person has overruled one of its answers, or kept one for a test."""
 
     @classmethod
     def of(cls, logged: Logged) -> Self:

@@ -14,7 +14,7 @@ from ratoon.store.database import LOCAL_URL, PATIENCE_SECONDS, Database, StoreEr
 
 T = TypeVar("T")
 
-LATEST = 1
+LATEST = 2
 """Migrations are numbered from 1, and 0 is a database without Ratoon's tables."""
 
 MIGRATIONS = Path(__file__).with_name("migrations")

@@ -22,6 +22,8 @@ from ratoon.store.store import Store, open_database
 
 logger = logging.getLogger(__name__)
 
+CORRECTED = "corrected, or kept for a test"
+
 _UNDATED = datetime.min.replace(tzinfo=UTC)
 _TOO_FEW_PEERS = "in a group smaller than --min-agents"
 
@@ -171,6 +173,8 @@ def _exclusion_reason(entry: Entry, config: LogsConfig, since: datetime | None) 
         return "still being recorded"
     if not (entry.is_training_data or entry.is_evaluation):
         return "marked as not training data"
+    if entry.is_corrected:
+        return CORRECTED
     if KIND_INFIX in (entry.served_by or ""):
         return "answered locally, in place of the upstream"
     if config.served_by is not None and entry.served_by != config.served_by:
@@ -301,8 +305,10 @@ def survey(
         if isinstance(item, DataError):
             logger.warning("%s", item)
             refused.append(str(item))
-        elif not only or item.id in only:
+        elif not only:
             entries.append(item)
+        elif item.id in only:  # a correction must not change the data of a run that has begun
+            entries.append(item._replace(is_corrected=False))
     return select(entries, config, since), refused
 
 

@@ -13,7 +13,9 @@ from ratoon.config.plugins import DATABASES, load, load_all
 from ratoon.core.errors import DataError
 from ratoon.formats import Logged, parse_trajectory
 from ratoon.formats.logged import with_id
+from ratoon.store.calls import Calls
 from ratoon.store.captures import Captures, captured_entries, captured_ids, captured_texts
+from ratoon.store.corrections import Corrections
 from ratoon.store.database import LOCAL_URL, Database, StoreError
 from ratoon.store.evidence import Evidence
 from ratoon.store.foreign import ForeignTable
@@ -82,6 +84,8 @@ class Store:
             self.close()
             raise
         self.captures = Captures(self.tables)
+        self.calls = Calls(self.tables)
+        self.corrections = Corrections(self.tables)
         self.registry = Registry(self.tables)
         self.evidence = Evidence(self.tables)
         self.ledger = Ledger(self.tables)

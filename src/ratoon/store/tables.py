@@ -73,6 +73,7 @@ trajectories = sql.Table(
     sql.Column("is_evaluation", sql.Boolean, nullable=False),
     # Last, so that SQLite reads the columns above without walking through it.
     sql.Column("record", sql.Text, nullable=False),
+    sql.Index("ratoon_trajectories_by_window", "window_id", "start"),
 )
 verdicts = sql.Table(
     "ratoon_verdicts",
@@ -98,6 +99,7 @@ episodes = sql.Table(
     sql.Column("reward", sql.Double),
     sql.Column("rewarded", UtcTime),
     sql.Index("ratoon_episodes_by_reward", "name", "rewarded"),
+    sql.Index("ratoon_episodes_by_window", "window_id", "start"),
 )
 calls = sql.Table(
     "ratoon_calls",
@@ -107,6 +109,40 @@ calls = sql.Table(
     sql.Column("step", sql.Integer, nullable=False),
     sql.Column("record", sql.Text, nullable=False),
     sql.Index("ratoon_calls_by_trajectory", "trajectory_id", "step"),
+)
+call_index = sql.Table(
+    "ratoon_call_index",
+    metadata,
+    sql.Column(
+        "number",
+        sql.BigInteger().with_variant(sql.Integer, "sqlite"),
+        primary_key=True,
+        autoincrement=False,
+    ),
+    sql.Column("id", AnyText, nullable=False),
+    sql.Column("kind", AnyText, nullable=False),
+    sql.Column("version", sql.Integer, nullable=False),
+    sql.Column("reward", sql.Double),  # its trajectory's
+    sql.Column("doubt", sql.Double, nullable=False),
+    sql.Column("is_tested", sql.Boolean, nullable=False),
+    sql.Index("ratoon_call_index_by_id", "id", unique=True),
+    sql.Index("ratoon_call_index_by_kind", "kind", "number"),
+    sql.Index("ratoon_call_index_by_version", "version", "number"),
+    sql.Index("ratoon_call_index_by_doubt", "doubt", "number"),
+)
+call_words = sql.table(
+    "ratoon_call_words", sql.column("rowid", sql.BigInteger), sql.column("words")
+)
+"""By a call's number. It is an FTS5 table in SQLite, and has a ``tsvector`` in PostgreSQL."""
+corrections = sql.Table(
+    "ratoon_corrections",
+    metadata,
+    sql.Column("call_id", AnyText, primary_key=True),
+    sql.Column("number", sql.Integer, primary_key=True),
+    sql.Column("time", UtcTime, nullable=False),
+    sql.Column("verdict", sql.Text, nullable=False),
+    sql.Column("is_test", sql.Boolean, nullable=False),
+    sql.Column("answer", Document, nullable=False),
 )
 versions = sql.Table(
     "ratoon_versions",

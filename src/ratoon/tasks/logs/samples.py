@@ -31,7 +31,9 @@ logger = logging.getLogger(__name__)
 _FEW_TRAJECTORIES = 3
 
 
-DatasetFormat = Literal["chat", "csv", "preference", "calls", "trajectories"]
+DatasetFormat = Literal[
+    "chat", "csv", "preference", "calls", "trajectories", "corrections", "test-corrections"
+]
 
 
 class DatasetConfig(ScoringConfig, CallsConfig, LogsConfig):
@@ -40,7 +42,8 @@ class DatasetConfig(ScoringConfig, CallsConfig, LogsConfig):
     min_agents: Count = 1
     """Leave out a window's scenario if fewer agents played it."""
     format: DatasetFormat = "chat"
-    """What a row is. trajectories exports every record as it was logged."""
+    """What a row is. trajectories exports every record as it was logged, and corrections those of
+    the dashboard."""
     output: Path | None = None
     """The file to write. It is Parquet if it ends in .parquet, and gzipped if it ends in .gz."""
     overwrite: bool = False
