@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ratoon.backends.torch.hardware import keep_few_kernels, release_memory
+from ratoon.continual.corrections import CorrectionRounds
 from ratoon.continual.inbox import Inbox
 from ratoon.continual.rounds import BaseRounds, Rounds, check_suites
 from ratoon.continual.settings import WatchConfig
@@ -89,7 +90,8 @@ def watch(
 ) -> WatchResult:
     """Train on each batch of new windows, and promote the result if it beats the live version.
 
-    Beside a server with ``take_over``, also learn each kind of call that it has captured.
+    Corrections from the dashboard get a round at once. Beside a server with ``take_over``, also
+    learn each kind of call that it has captured.
 
     Args:
         config: A TOML file of settings.
@@ -125,13 +127,17 @@ def watch(
         kinds = Kinds(shared.model_copy(update={"name": given.name}), store, progress, once)
         if retry_failed:
             _free_failed(store, {model.name for model in models}, given.name + KIND_INFIX)
-        watcher = _Watcher(lambda: [*watched, *kinds.rounds()], once)
+        both = [
+            CorrectionRounds(*pair, store, progress) for pair in zip(watched, models, strict=True)
+        ]
+        watcher = _Watcher(lambda: [*both, *kinds.rounds()], once)
         if once:
             watcher.look()
         else:
             logger.info("Watching %s. Ctrl-C stops.", source.name)
             watcher.keep_looking(until or threading.Event(), shared.poll_seconds)
     refused = {text for rounds in watched for text in rounds.inbox.refused}
+    refused |= {text for rounds in both for text in rounds.refused}
     return WatchResult(tuple(watcher.finished), watcher.waiting, tuple(sorted(refused)))
 
 

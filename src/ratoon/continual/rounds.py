@@ -61,6 +61,10 @@ class Decision(NamedTuple):
     details: dict[str, Any]
 
 
+def is_of_corrections(done: Round) -> bool:
+    return "corrections" in done.details
+
+
 def check_suites(config: WatchConfig) -> None:
     """Fail now on a suite that could not be scored after training."""
     with closing(EventLoop()) as loop:
@@ -204,7 +208,9 @@ class Rounds(BaseRounds):
                 "rewards first, or `ratoon rollback` end it."
             )
         batch = self.inbox.batch(ledger.claimed(self.name))
-        carried = last.details["trajectories"] if last and last.details.get("carried_over") else 0
+        earlier = self._of_rewards()
+        before = earlier[-1].details if earlier else {}
+        carried = before["trajectories"] if before.get("carried_over") else 0
         if batch.ready < (needed := config.min_trajectories + carried):
             return batch.shortfall(needed)
         if batch.ids == self._unusable[0]:
@@ -228,7 +234,17 @@ class Rounds(BaseRounds):
         run, self._prepared = self._prepared or self._reopen(current, loop), None
         run.execute()
         release_memory()  # the trained model, before the comparison loads its own
-        return decide(self._config, run.plan, current.number, BuildContext(loop, self._progress))
+        attempt = self._attempt(current.number)
+        return decide(self._config, run.plan, attempt, BuildContext(loop, self._progress))
+
+    def _of_rewards(self) -> list[Round]:
+        return [
+            done for done in self._store.ledger.rounds(self.name) if not is_of_corrections(done)
+        ]
+
+    def _attempt(self, number: int) -> int:
+        """A round of corrections claims no gain, so it makes no later test stricter."""
+        return 1 + sum(done.number < number for done in self._of_rewards())
 
     def _recorded(self, current: Round) -> Decision | None:
         registry, folder = self._store.registry, RunFolder(Path(current.details["output"]))
@@ -257,7 +273,7 @@ class Rounds(BaseRounds):
     ) -> Run:
         if not (sound := self.inbox.sound(ids, self.model_setup(parent).renderer)):
             raise DataError(f"None of {len(ids)} trajectories can be read and rendered.")
-        config = round_config(self._config, self._store.registry, parent, number)
+        config = round_config(self._config, self._store.registry, parent, self._attempt(number))
         settings = {"output": folder, "min_trajectories": 1, "max_trajectories": len(sound)}
         if self.inbox.are_captured(sound):  # so that `promote` reads no other model's calls later
             settings["served_by"] = self._config.served_by or self.name

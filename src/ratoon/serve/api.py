@@ -19,7 +19,7 @@ from ratoon.core.messages import with_reasoning
 from ratoon.formats.chat_completions import Choice, completion_id, read_choices
 from ratoon.formats.chat_requests import Json
 from ratoon.formats.openai_responses import NoChatFormError, ResponseWriter, response_id, to_chat
-from ratoon.serve.calls import Call, read_reward, twin_of
+from ratoon.serve.calls import CONFIDENCES, Call, read_reward, twin_of
 from ratoon.serve.kinds import Responder
 from ratoon.serve.routing import Contender, Service
 from ratoon.serve.upstream import NotThereError, UpstreamModel
@@ -241,6 +241,8 @@ class _Routes:
                         yield sent[-1]
         else:
             held.append(await by.contender.model.complete(call.body) | own_id)
+        for body in () if isinstance(by.contender.model, UpstreamModel) else held:
+            call.confidences |= body.pop(CONFIDENCES, {})
         await self._capture(
             call, by, held[0] | {"usage": held[-1].get("usage")}, read_choices([*sent, *held])
         )

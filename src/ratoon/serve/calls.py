@@ -15,6 +15,10 @@ from ratoon.formats.log_schema import LoggedMessage
 from ratoon.store.captures import Arm, Capture, check_label
 from ratoon.store.history import BASE
 
+CONFIDENCES = "ratoon_confidences"
+"""Where a local model's completion or last chunk has its confidence in each choice, by index. It
+is captured, and not sent."""
+
 LABELS = ("episode", "scenario", "window", "archetype")
 """The keys of a request's ``metadata`` by which captured calls are grouped."""
 
@@ -62,6 +66,10 @@ class Note(BaseModel):
     is_drawn: bool = False
     """Whether chance sent it upstream, whatever the version's confidence."""
     agrees: bool | None = None
+    confidence: float | None = None
+    """A local model's, from 0 to 1, whether or not its answer was sent."""
+    proposed: Json | None = None
+    """A kind's own answer, as a message, where the upstream's was sent in its place."""
     tokens_saved: float = 0.0
     seconds_saved: float = 0.0
     """Negative for a call that was tried here first, and then passed on."""
@@ -71,6 +79,7 @@ class Call:
     """One request. Whatever would keep it from being captured is refused before it is answered.
 
     Attributes:
+        confidences: Those of the local model that answered, by the index of the choice.
         audit: If set, it is given the answer before the call is captured.
     """
 
@@ -80,6 +89,7 @@ class Call:
         self.said = said = validate(_ENVELOPE, body)
         self.note = Note(asked={name: body[name] for name in _SHAPING if name in body})
         self.audit: Callable[[Choice], Awaitable[None]] | None = None
+        self.confidences: dict[int, float] = {}
         self.user = said.user or said.safety_identifier or None
         self.labels = {name: (said.metadata or {}).get(name) for name in LABELS}
         check_label("user", self.user)
@@ -109,7 +119,6 @@ class Call:
                 self.note.tokens = tokens // len(choices)
         self.note.seconds = (datetime.now(UTC) - self.time).total_seconds()
         extra: dict[str, Any] = {
-            "ratoon": self.note.model_dump(exclude_defaults=True),
             "model": str(head.get("model", name)),
             "temperature": self.said.temperature,
             "metadata": self.said.metadata,
@@ -126,11 +135,15 @@ class Call:
                 arm=arm if self.user or index == 0 else None,
                 version=version if isinstance(version, int) else BASE,
                 user=self.user,
-                extra=extra | choice.logged,
+                extra={"ratoon": self._noted(index)} | extra | choice.logged,
                 **self.labels,
             )
             for index, choice in enumerate(choices)
         ]
+
+    def _noted(self, choice: int) -> Json:
+        own = {"confidence": self.confidences[choice]} if choice in self.confidences else {}
+        return self.note.model_dump(exclude_defaults=True) | own
 
 
 class Reward(BaseModel):

@@ -12,7 +12,7 @@ from ratoon.core.errors import ConfigError, DataError, describe
 from ratoon.formats import chat_completions as wire
 from ratoon.formats.chat_completions import Choice
 from ratoon.formats.chat_requests import ChatRequest, Json, read_request
-from ratoon.serve.calls import Call
+from ratoon.serve.calls import CONFIDENCES, Call
 from ratoon.serve.routing import Model
 from ratoon.serve.settings import ServeConfig
 from ratoon.store.history import BASE
@@ -84,7 +84,7 @@ class Specialist:
     async def answer(self, call: Call) -> Ready | None:
         try:
             async with asyncio.timeout(PATIENCE_SECONDS):
-                ready = await self._answer(call.body)
+                ready = await self._answer(call)
         except Exception as error:
             self.failed += 1
             logger.warning("%s failed, so the call is passed on: %s", self.name, describe(error))
@@ -97,11 +97,12 @@ class Specialist:
     def status(self) -> list[Json]:
         return [{"name": self.name, "answered": self.answered, "failed": self.failed}]
 
-    async def _answer(self, body: Json) -> Ready | None:
-        if not (read := await asyncio.to_thread(self._read, body)):
+    async def _answer(self, call: Call) -> Ready | None:
+        if not (read := await asyncio.to_thread(self._read, call.body)):
             return None
         request, view = read
         completion = await self.model.complete(_asking(view))
+        call.note.confidence = completion.get(CONFIDENCES, {}).get(0)
         choice = self.kind.write(request, wire.read_choices([completion])[0].content)
         return Ready(self.name, choice, completion["usage"]) if choice else None
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
@@ -19,6 +20,7 @@ from ratoon.core.task import Reply
 from ratoon.formats import chat_completions as wire
 from ratoon.formats.chat_completions import Choice
 from ratoon.formats.chat_requests import ChatRequest, Json, read_request
+from ratoon.serve.calls import CONFIDENCES
 from ratoon.serve.routing import Contender
 from ratoon.serve.scheduler import Scheduler, Ticket
 from ratoon.serve.settings import ServeConfig
@@ -67,7 +69,8 @@ class LocalModel:
                 async for _ in ticket:
                     pass
         choices = [self._choice(job, ticket.completion) for ticket in tickets]
-        return wire.completion(self._heading(), choices, _usage(job, tickets))
+        sure = {index: _confidence(job, ticket) for index, ticket in enumerate(tickets)}
+        return wire.completion(self._heading(), choices, _usage(job, tickets)) | {CONFIDENCES: sure}
 
     async def stream(self, body: Json) -> AsyncGenerator[Json, None]:
         """Several choices are drawn together, and sent one after another."""
@@ -83,8 +86,10 @@ class LocalModel:
                             yield wire.chunk(head, index, delta)
                 choice = self._choice(job, ticket.completion)
                 sent = len(reply.sent.text), len(reply.sent.reasoning)
-                for chunk in wire.last_chunks(head, index, choice, *sent):
+                *pieces, last = wire.last_chunks(head, index, choice, *sent)
+                for chunk in pieces:
                     yield chunk
+                yield last | {CONFIDENCES: {index: _confidence(job, ticket)}}
         if (body.get("stream_options") or {}).get("include_usage"):
             yield wire.usage_chunk(head, _usage(job, tickets))
 
@@ -168,6 +173,12 @@ def _read_classifier_request(body: Json) -> ChatRequest:
         name = "tool_choice" if asked.must_call else "response_format"
         raise DataError("cannot be met, since this model answers with a label", field=name)
     return ChatRequest(messages=tuple(to_classify(asked.messages)), temperature=0, n=asked.n)
+
+
+def _confidence(job: _Job, ticket: Ticket) -> float:
+    """A label's probability, or else that of a typical token, so that length does not count."""
+    logprobs = ticket.completion.logprobs
+    return math.exp(sum(logprobs) / (1 if job.labels else max(len(logprobs), 1)))
 
 
 def _usage(job: _Job, tickets: list[Ticket]) -> Json:

@@ -15,6 +15,7 @@ from ratoon.continual.takeover.standing import Lesson
 from ratoon.continual.takeover.traffic import Seen
 from ratoon.formats.chat_completions import Choice
 from ratoon.serve.calls import Note
+from ratoon.store.calls import CallFilter
 from ratoon.store.captures import Capture
 from ratoon.store.registry import Registry
 from ratoon.store.store import Store
@@ -282,3 +283,29 @@ def test_forgetting_names_the_kinds_versions_and_leaves_them_serving(url, watchi
         assert [(v.version, v.status, v.certain) for v in named] == [(1, "live", True)] * 2
         assert not ratoon.watch(database_url=url, **watching).rounds
         assert {ask(served, "labels", n).model for n in range(901, 920)} & {v.name for v in named}
+
+
+def test_corrections_outrank_the_upstream_whoever_answered(url, watching):
+    name = kinds(url)["labels"]["name"]
+    with proxy(url) as served:
+        local = next(n for n in range(900, 920) if ask(served, "labels", n).model == name)
+    capture(url, "labels", range(1000, 1100))
+    right = {n: truth(request("labels", n), flipped=True)["content"] for n in (7, local, 8)}
+    with Store(url) as store:
+        for n, answer in [*right.items(), (9, "")]:
+            [call] = store.calls.find(CallFilter(words=f"{n} whether"), 9)
+            store.corrections.add(call, "corrected" if answer else "bad", answer, is_test=n == 8)
+
+    [done] = ratoon.watch(database_url=url, **watching | {"steps": 100, "lr": 0.01}).rounds
+
+    assert (done.name, done.state) == (name, "promoted")
+    assert "3 of 3 corrections. It follows 0 of 1 kept for tests" in done.details["result"]
+    with proxy(url, audit_share=1) as served:
+        answers = {n: ask(served, "labels", n) for n in (7, local, 9, 10)}
+    assert [answer.model for answer in answers.values()] == [name, name, "big", "big"]
+    assert all(answers[n].choices[0].message.content == right[n] for n in (7, local))
+    assert not ratoon.watch(database_url=url, **watching).rounds
+    with Store(url) as store:
+        audited = store.calls.get(answers[10].id)
+        assert audited.note["proposed"]["content"] in ("hot", "cold")
+        assert len(store.calls.find(CallFilter(kind=name), 999)) > 300

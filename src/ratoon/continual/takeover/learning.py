@@ -4,7 +4,7 @@ import logging
 import shutil
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -19,7 +19,7 @@ from ratoon.continual.rounds import BaseRounds, Decision
 from ratoon.continual.settings import WatchConfig
 from ratoon.continual.takeover.answers import PASS, Form, agree
 from ratoon.continual.takeover.guarantee import Refrains, Threshold, Trial, find_threshold
-from ratoon.continual.takeover.standing import Lesson, Standing, promise
+from ratoon.continual.takeover.standing import Corrected, Lesson, Standing, promise
 from ratoon.continual.takeover.student import MAX_LENGTH, Student, load_agreement
 from ratoon.continual.takeover.traffic import Kind, Seen, Terms, Traffic, asked_level, survey
 from ratoon.continual.watched import heartbeat, locked
@@ -32,8 +32,10 @@ from ratoon.evaluation.verdicts import level_of
 from ratoon.formats.labelled import MAX_LABELS
 from ratoon.rewards.judge import all_or_none
 from ratoon.serve.local import open_beside
+from ratoon.store.corrections import Correction
 from ratoon.store.history import BASE, Version
 from ratoon.store.ledger import Round
+from ratoon.store.provenance import trajectory_marks
 from ratoon.store.runs import RunFolder
 from ratoon.store.store import Store
 from ratoon.tasks.builder import BuildContext
@@ -48,6 +50,8 @@ _SHOWN_TEST = 32
 """The run's own test is only for its report, since calibration decides."""
 _MAX_TOKENS = 512
 _AT_ONCE = 64
+_LEAST_COPIES, _MOST_COPIES = 4, 32
+"""Of a correction, which must outweigh its look-alikes. Together they may add a quarter."""
 _FORM = TypeAdapter(Form)
 
 
@@ -61,6 +65,7 @@ class KindTask(LabelledTask):
         for view, target in self._targets.items():
             counts[target] += lesson.counts[view]
         usual = {target for target, count in counts.most_common(MAX_LABELS) if count > 1}
+        usual |= {self._targets[view] for view in lesson.corrected}
         rare = sum(count for target, count in counts.items() if target not in usual)
         if form.sort == "labels" or rare <= 0.02 * counts.total():
             self._targets = {v: t if t in usual else PASS for v, t in self._targets.items()}
@@ -68,6 +73,10 @@ class KindTask(LabelledTask):
         self.max_tokens = min(max(map(len, self._targets.values())) * 2 + 8, _MAX_TOKENS)
         self._targets |= {view: form.target(call.choice) for view, call in lesson.pilot}
         copies = {view: lesson.counts[view].bit_length() for view in lesson.train}
+        each = min(len(copies) // (4 * len(lesson.corrected) or 1), _MOST_COPIES)
+        copies |= {
+            view: max(each, copies[view], _LEAST_COPIES) for view in sorted(lesson.corrected)
+        }
         self._splits = {"train": copies, "test": {view: 1 for view, _ in lesson.pilot}}
 
     def problems(self, split: Split) -> Sequence[Problem]:
@@ -106,6 +115,9 @@ class Kinds:
             self.surveyed = datetime.now(UTC)
             is_asked = asked_level(self.store, name)
             self._traffic = survey(self.store, name) if is_asked else Traffic([], None, 0)
+            for kind in self._traffic.kinds:
+                misfiled = [call.id for call in kind.calls if call.filed_under != kind.name]
+                self.store.calls.set_kind(misfiled, kind.name)
             self._fresh_until = started + 20 * (time.monotonic() - started)
         known, level = self._rounds, self._traffic.level
         self._rounds = {}
@@ -137,7 +149,10 @@ class KindRounds(BaseRounds):
         if not self._kinds.once and recent > 0.1 * len(standing.answered):
             return "Its calls are coming in fast, so training waits for more."
         lesson, folder = standing.lesson, self._new_folder(len(standing.rounds) + 1)
+        corrected = (call.trajectory for call, _ in self.kind.corrections)
         details = {
+            "corrections": standing.corrected.digest,
+            "read": sorted(trajectory_marks(corrected)),
             "output": str(folder),
             "parent": BASE,
             "cumulative": True,
@@ -165,16 +180,25 @@ class KindRounds(BaseRounds):
         standing, level = self._standing(), current.details["level"]
         until = datetime.fromisoformat(current.details["until"])
         answered = [(view, call) for view, call in standing.answered if call.time <= until]
-        lesson = Lesson.of(answered)
+        lesson = standing.corrected.overrule(Lesson.of(answered))
         if not (lesson.train and lesson.pilot and lesson.traffic):
             return Decision("failed", {"reasons": ["Its calls are gone."]})
         form = Form.of([call.choice for call in lesson.train.values()])
         task = KindTask(lesson, form)
         version, form = self._version(current, task, form, loop)
-        pilot, unseen, trials = loop.run(self._try(version, form, task.max_tokens, lesson))
+        corrected = standing.corrected
+        self._store.calls.set_tested([one.call.id for one in corrected.tests.values()])
+        tried, follows = loop.run(self._try(version, form, task.max_tokens, lesson, corrected))
+        pilot, unseen, trials = tried
         details: dict[str, Any] = {"version": version.number, "n": len(trials)}
         found = find_threshold(pilot, [trials, unseen], level, level_of(current.number))
-        if not found or (standing.terms and found.share <= standing.terms.threshold.share):
+        # New corrections are worth a smaller share.
+        rival = (
+            standing.terms
+            if standing.terms and standing.terms.corrections == corrected.digest
+            else None
+        )
+        if not found or (rival and found.share <= rival.threshold.share):
             reason = _why_declined(found, trials, level)
             self._store.registry.decline(version, {"reasons": [reason], "round": current.number})
             return Decision("declined", details | {"reasons": [reason]})
@@ -190,10 +214,16 @@ class KindRounds(BaseRounds):
             upstream=calls[-1].note.upstream,
             tokens=fmean(call.tokens for call in calls),
             seconds=fmean([call.note.seconds for call in calls if call.note.seconds] or [0]),
+            corrections=corrected.digest,
+            corrected={
+                fingerprint(view): follows[view] and one.verdict != "bad"
+                for view, one in corrected.taught.items()
+            },
         )
         kept = {"terms": terms.model_dump(mode="json"), "round": current.number}
         self._store.registry.promote(version, against=standing.live, details=kept)
-        return Decision("promoted", details | {"reasons": [], "result": f"It {promise(terms)}"})
+        result = " ".join([f"It {promise(terms)}", *_followed(corrected, follows)])
+        return Decision("promoted", details | {"reasons": [], "result": result})
 
     def _recorded(self, current: Round) -> Decision | None:
         for change in self._store.registry.history(self.name):
@@ -239,9 +269,12 @@ class KindRounds(BaseRounds):
         return Run(config, BuildContext(loop, self._progress), resume=RunFolder(folder).holds_run)
 
     async def _try(
-        self, version: Version, form: Form, max_tokens: int, lesson: Lesson
-    ) -> list[list[Trial]]:
-        """Its tries at the pilot, the unseen calls and the traffic, made as a server would."""
+        self, version: Version, form: Form, max_tokens: int, lesson: Lesson, corrected: Corrected
+    ) -> tuple[list[list[Trial]], dict[str, bool]]:
+        """Its tries at the pilot, the unseen calls and the traffic, made as a server would.
+
+        With them comes, for each corrected view, whether it follows the correction.
+        """
         adapter = self._store.registry.adapter(self.name, version.number)
         samples = lesson.pilot, lesson.unseen, lesson.traffic
         calls = [*{id(call): (view, call) for sample in samples for view, call in sample}.values()]
@@ -254,7 +287,23 @@ class KindRounds(BaseRounds):
                 tried = await all_or_none(_trial(student, view, call) for view, call in batch)
                 trials |= {id(call): trial for (_, call), trial in zip(batch, tried, strict=True)}
                 self._progress("Calibrating", len(trials), len(calls))
-        return [[trials[id(call)] for _, call in sample] for sample in samples]
+            follows = {
+                view: await _follows(student, view, corrected, one)
+                for view, one in (corrected.taught | corrected.tests).items()
+            }
+        return [[trials[id(call)] for _, call in sample] for sample in samples], follows
+
+
+async def _follows(student: Student, view: str, corrected: Corrected, one: Correction) -> bool:
+    if one.verdict != "bad":
+        return (await _trial(student, view, corrected.answer(one))).agrees
+    return not (await _trial(student, view, corrected.calls[one.call.id])).agrees
+
+
+def _followed(corrected: Corrected, follows: Mapping[str, bool]) -> Iterator[str]:
+    for views, which in ((corrected.taught, "corrections"), (corrected.tests, "kept for tests")):
+        if views:
+            yield f"It follows {sum(follows[view] for view in views)} of {len(views)} {which}."
 
 
 async def _trial(student: Student, view: str, call: Seen) -> Trial:

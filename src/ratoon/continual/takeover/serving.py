@@ -111,9 +111,16 @@ class TakeOver:
         note, terms = call.note, taken.terms
         note.kind, note.version = taken.name, taken.version
         # Drawn before the model is asked, so that these calls are a fair sample of all.
-        note.is_drawn = taken.must_audit(slots) or random.random() < self._config.audit_share
-        attempt = await self._attempt(taken, request, view(slots))
+        is_drawn = taken.must_audit(slots) or random.random() < self._config.audit_share
+        # A correction outranks the upstream, so it is not audited against it.
+        follows = terms.corrected.get(fingerprint(shown := view(slots)))
+        note.is_drawn = is_drawn and follows is None
+        least = 0.0 if follows else terms.threshold.confidence
+        attempt = (
+            None if follows is False else await self._attempt(taken, request, shown, least, note)
+        )
         note.is_local = bool(attempt) and not note.is_drawn
+        note.proposed = None if note.is_local else note.proposed
         note.tokens_saved = terms.tokens * note.is_local
         note.seconds_saved = terms.seconds * note.is_local - (time.perf_counter() - started)
         if attempt and note.is_drawn:
@@ -150,12 +157,16 @@ class TakeOver:
             if not held or (held.version, held.terms) != (history[-1].live, terms):
                 await self._adopt(name, history[-1], terms)
 
-    async def _attempt(self, taken: _Taken, request: ChatRequest, shown: str) -> Attempt | None:
+    async def _attempt(
+        self, taken: _Taken, request: ChatRequest, shown: str, least: float, note: Note
+    ) -> Attempt | None:
         """An answer that is confident enough to give. Any failure leaves the call upstream."""
         try:
             async with asyncio.timeout(PATIENCE_SECONDS):
                 attempt = await taken.student.attempt(shown)
-            is_sure = attempt and attempt.confidence >= taken.terms.threshold.confidence
+            if attempt:
+                note.confidence, note.proposed = attempt.confidence, attempt.choice.message
+            is_sure = attempt and attempt.confidence >= least
             taken.note_confidence(shown, bool(is_sure))
             return attempt if attempt and is_sure and _fits(request, attempt.choice) else None
         except Exception as error:

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property
 from statistics import median
@@ -11,10 +11,14 @@ from statistics import median
 from ratoon.continual.takeover.answers import PASS, Form, agree
 from ratoon.continual.takeover.guarantee import calls_needed, is_below
 from ratoon.continual.takeover.student import MAX_LENGTH
+from ratoon.continual.takeover.templates import view as view_of
 from ratoon.continual.takeover.traffic import Kind, Seen, Terms
+from ratoon.core.episodes import ToolCall
 from ratoon.core.seeds import derive_seed
+from ratoon.core.task import Reply
 from ratoon.evaluation.verdicts import level_of
 from ratoon.formats.chat_completions import Choice
+from ratoon.store.corrections import Correction, digest, resolve
 from ratoon.store.history import BASE
 from ratoon.store.store import Store
 
@@ -43,6 +47,7 @@ class Lesson:
         counts: How often each view came.
         pilot: With ``unseen``, one call for each of the views that are not learned.
         traffic: A sample of all calls, in which a view that comes often counts often.
+        corrected: The views in ``train`` whose answers are a person's.
     """
 
     train: dict[str, Seen]
@@ -50,6 +55,7 @@ class Lesson:
     pilot: list[Example]
     unseen: list[Example]
     traffic: list[Example]
+    corrected: set[str] = field(default_factory=set)
 
     @classmethod
     def of(cls, answered: Sequence[Example]) -> "Lesson":
@@ -75,6 +81,50 @@ class Lesson:
         return len(self.counts)
 
 
+class Corrected:
+    """A kind's corrections, by their views.
+
+    Attributes:
+        calls: The calls that were corrected, by their ids.
+        taught: Those to learn. A good mark on a held-out answer of the upstream's is not among
+            them: such marks fall on the hard calls, which the guarantee must go on counting.
+        tests: Those that are kept for tests.
+        digest: Changes when a round is called for. A good mark alone calls for none.
+    """
+
+    def __init__(self, kind: Kind) -> None:
+        self.calls = {one.call.id: call for call, one in kind.corrections}
+        taught, self.tests = resolve(
+            (view_of(kind.slots(call)), one) for call, one in kind.corrections
+        )
+        self.taught = {
+            view: one for view, one in taught.items() if not self._is_held_out(view, one)
+        }
+        self.digest = digest(one for one in self.taught.values() if one.verdict != "good")
+
+    def answer(self, correction: Correction) -> Seen:
+        """The call with the right answer. A bad one leaves none, so the upstream is to be asked."""
+        said = correction.answer
+        used = (ToolCall(**call["function"]) for call in said.get("tool_calls", ()))
+        reply = Reply("") if correction.verdict == "bad" else Reply(said["content"], (*used,))
+        return replace(self.calls[correction.call.id], choice=Choice.of(reply))
+
+    def overrule(self, lesson: Lesson) -> Lesson:
+        """The lesson with these answers in place of the upstream's, and with no test of them."""
+        train = {view: call for view, call in lesson.train.items() if view not in self.tests}
+        train |= {view: self.answer(one) for view, one in self.taught.items()}
+        pilot, unseen, traffic = (
+            [example for example in sample if example[0] not in self.taught]
+            for sample in (lesson.pilot, lesson.unseen, lesson.traffic)
+        )
+        counts = lesson.counts | Counter(self.taught.keys())
+        return Lesson(train, counts, pilot, unseen, traffic, {*self.taught})
+
+    def _is_held_out(self, view: str, correction: Correction) -> bool:
+        confirms = correction.verdict == "good" and not correction.call.note.get("is_local")
+        return confirms and _chance(view) < PILOT + HELD_OUT
+
+
 def _chance(text: str) -> float:
     return derive_seed("held out", text) / 2**63
 
@@ -89,6 +139,7 @@ class Standing:
 
     def __init__(self, kind: Kind, level: float | None, store: Store) -> None:
         self.kind, self.level = kind, level
+        self.corrected = Corrected(kind)
         self.rounds = store.ledger.rounds(kind.name)
         history = store.registry.history(kind.name)
         terms = Terms.of_live(history)
@@ -103,7 +154,7 @@ class Standing:
 
     @cached_property
     def lesson(self) -> Lesson:
-        return Lesson.of(self.answered)
+        return self.corrected.overrule(Lesson.of(self.answered))
 
     @cached_property
     def form(self) -> Form:
@@ -119,9 +170,16 @@ class Standing:
         return "handed back" if self.handed_back else "upstream"
 
     @property
+    def has_new_corrections(self) -> bool:
+        """Whether any was made, changed or undone since the last round."""
+        return self.corrected.digest != (
+            self.last.details.get("corrections") if self.last else None
+        )
+
+    @property
     def has_grown(self) -> bool:
         """Whether enough is new since the last round to train again."""
-        if not self.last:
+        if not self.last or self.has_new_corrections:
             return True
         return self._new_calls >= GROWTH * float(self.last.details["trajectories"])
 
@@ -141,7 +199,7 @@ class Standing:
 
     def obstacles(self, *, judges_text: bool) -> Iterator[str]:
         """The reasons why no round is due."""
-        if self.terms and self.terms.threshold.share >= ENOUGH:
+        if self.terms and self.terms.threshold.share >= ENOUGH and not self.has_new_corrections:
             yield ""
         if self.form.sort == "free text" and not judges_text:
             yield "Free text stays upstream, unless `serve` and `watch` are given --agreement."

@@ -18,6 +18,7 @@ from ratoon.formats.chat_completions import Choice, read_choices
 from ratoon.formats.chat_requests import ChatRequest, Json, read_request
 from ratoon.serve.calls import Note
 from ratoon.store.captures import StoredCall
+from ratoon.store.corrections import Correction
 from ratoon.store.history import BASE, Change
 from ratoon.store.records import KIND_INFIX
 from ratoon.store.store import Store
@@ -53,6 +54,10 @@ class Terms(BaseModel, frozen=True):
     tokens: float
     seconds: float
     """The upstream's means for a call."""
+    corrections: str | None = None
+    """The digest of those that the version was trained on."""
+    corrected: dict[str, bool] = {}
+    """By the hash of each view that was corrected, whether the version gives the right answer."""
 
     @classmethod
     def of_live(cls, history: Sequence[Change]) -> Self | None:
@@ -89,6 +94,9 @@ class Seen:
     prompt: str
     choice: Choice
     note: Note
+    id: str = ""
+    filed_under: str = ""
+    """The kind by which the dashboard finds it."""
 
     @property
     def tokens(self) -> int:
@@ -143,13 +151,15 @@ class Kind:
     """In the registry and the ledger."""
     pattern: Pattern
     calls: list[Seen] = field(default_factory=list)
+    corrections: list[tuple[Seen, Correction]] = field(default_factory=list)
+    """Oldest first, and of calls of any age."""
 
     def slots(self, call: Seen) -> list[str]:
         return self.pattern.template.slots(call.prompt) or []
 
     @cached_property
     def answered(self) -> list[tuple[str, Seen]]:
-        """The calls that the upstream answered, each with its view. No other is ever learned."""
+        """The calls that the upstream answered, with their views. Others need a correction."""
         return [(view(self.slots(call)), call) for call in self.calls if not call.note.is_local]
 
     @property
@@ -188,8 +198,18 @@ def survey(store: Store, name: str) -> Traffic:
             break
     largest = sorted(kinds.values(), key=lambda kind: -len(kind.calls))
     listed = [kind for at, kind in enumerate(largest) if at < MOST_KINDS or kind.name in trained]
+    _add_corrections(store, name, sorted(listed, key=lambda kind: kind.name not in trained))
     others = len(read) - sum(len(kind.calls) for kind in listed)
     return Traffic(listed, asked_level(store, name), others)
+
+
+def _add_corrections(store: Store, name: str, kinds: Sequence[Kind]) -> None:
+    for correction in store.corrections.current(name, with_kinds=True):
+        call = correction.call
+        if seen := _seen(StoredCall(call.trajectory_id, call.time, call.logged, call.kind)):
+            fitting = (k for k in kinds if k.pattern.slots(seen.signature, seen.prompt))
+            if kind := next(fitting, None):
+                kind.corrections.append((seen, correction))
 
 
 def asked_level(store: Store, name: str) -> float | None:
@@ -213,7 +233,8 @@ def _seen(stored: StoredCall) -> Seen | None:
         return None
     fields = {"model": call.get("model")} if note.asked is None else note.asked
     asked = read_asked(fields, call.get("messages"), call.get("tools"))
-    return asked and Seen(stored.trajectory, stored.time, *asked[1:], choice, note)
+    labels = str(call.get("callId")), stored.kind
+    return asked and Seen(stored.trajectory, stored.time, *asked[1:], choice, note, *labels)
 
 
 def _assign(calls: Sequence[Seen], kinds: Sequence[Kind]) -> list[Seen]:
