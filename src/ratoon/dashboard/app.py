@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from http import HTTPStatus
 from importlib.resources import files
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from fastapi import Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -13,6 +13,7 @@ from starlette.exceptions import HTTPException
 
 from ratoon.core.errors import RatoonError
 from ratoon.core.validation import first_fault
+from ratoon.dashboard.calls import CallPages
 from ratoon.dashboard.evidence import EvidencePages
 from ratoon.dashboard.kinds import KindPages
 from ratoon.dashboard.models import ModelPages
@@ -44,7 +45,7 @@ _MEDIA_TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg
 
 
 def dashboard_app(views: Mapping[str, Callable[..., Page]]) -> FastAPI:
-    """An app that answers only GET, and may be mounted under any path.
+    """An app of pages, which may be mounted under any path.
 
     Args:
         views: By route, what finds a page's content. Its arguments come from the address.
@@ -70,6 +71,14 @@ def _showing(view: Callable[..., Page]) -> Callable[..., Response]:
     return show
 
 
+def _inert(view: Callable[..., Response]) -> Callable[..., Response]:
+    def send(file: Annotated[Any, Depends(view)]) -> Any:
+        file.headers.update(_HEADERS)
+        return file
+
+    return send
+
+
 def _sending(name: str) -> Callable[[], Response]:
     content = (_STATIC / name).read_bytes()
     media_type = _MEDIA_TYPES.get(Path(name).suffix, "text/plain")
@@ -87,7 +96,7 @@ def _explain(request: Request, error: Exception) -> Response:
             status, problem = HTTPStatus.BAD_REQUEST, f"{first_fault(error)}."
         case HTTPException():
             status, headers = HTTPStatus(error.status_code), {**(error.headers or {}), **headers}
-            problem = "The dashboard has no such page, and it only reads."
+            problem = "The dashboard has no such page."
         case _:
             problem = "This page failed. The server's log says why."
     page = Page("error", title=status.phrase, problem=problem)
@@ -107,4 +116,9 @@ def dashboard(store: Store, runs: Path, name: str, router: Router | None = None)
     views = training.routes() | ModelPages(store, training, name, router).routes()
     for pages in (WindowPages(store), KindPages(store, name), EvidencePages(store)):
         views |= pages.routes()
-    return dashboard_app(views)
+    calls = CallPages(store)
+    app = dashboard_app(views | calls.routes())
+    app.post("/call/correct")(calls.correct)
+    app.post("/call/undo")(calls.undo)
+    app.get("/corrections.jsonl")(_inert(calls.export))
+    return app

@@ -66,8 +66,10 @@ class Guard:
 
     def _check(self, request: HTTPConnection) -> None:
         path = request.scope["path"]
-        is_page = request.scope["method"] in ("GET", "HEAD") and self._is_page(path)
-        if _is_from_another_site(request, is_page):
+        is_read = request.scope["method"] in ("GET", "HEAD")
+        # A browser names the origin of every write, and the next check refuses all but our own.
+        is_page = self._is_page(path) and (is_read or "Origin" in request.headers)
+        if _is_from_another_site(request, is_page and is_read):
             raise HTTPException(403, "A page of another site may not use this server.")
         if not self._key:
             _check_host(request)
@@ -135,7 +137,7 @@ def _check_host(request: HTTPConnection) -> None:
 
 
 def _check_key(request: HTTPConnection, key: str, is_page: bool) -> None:
-    """Check the key. Basic auth is only for reading pages, as browsers resend it automatically."""
+    """Check the key. Basic auth is only for our own pages, as browsers resend it automatically."""
     scheme, _, text = request.headers.get("Authorization", "").partition(" ")
     offered = b""
     if scheme.lower() == "bearer":
