@@ -158,6 +158,8 @@ class Outcome:
     """How near the episode came to the best possible, from 0 to 1, for a curriculum."""
     probability: float | None = None
     """The probability that the model gave to its prediction."""
+    weights: Mapping[str, float] = field(default_factory=dict, compare=False)
+    """If the reward is a weighted sum of parts, the weight of each. It is only shown."""
 
 
 @dataclass(frozen=True)
@@ -172,6 +174,8 @@ class Episode:
     """Why the episode failed, if it did."""
     tools: tuple[Tool, ...] = ()
     """The tools that were available for the last reply."""
+    earlier: tuple[tuple[Message, ...], ...] = ()
+    """The episode's other conversations, which ``messages`` does not go on from."""
 
     @property
     def cut_off(self) -> bool:

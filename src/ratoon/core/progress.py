@@ -2,9 +2,16 @@
 
 import logging
 import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Protocol
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+PASSING = {"is_passing": True}
+"""The ``extra`` of a warning about the moment, which says nothing about a result."""
+
+_WARNING_LISTENERS: list[Callable[[str], None]] = []
 
 
 class Progress(Protocol):
@@ -30,11 +37,24 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
 
 
+@contextmanager
+def listening_to_warnings(listener: Callable[[str], None]) -> Iterator[None]:
+    """Also give a listener each warning that is logged in the block, but for `PASSING` ones."""
+    _WARNING_LISTENERS.append(listener)
+    try:
+        yield
+    finally:
+        _WARNING_LISTENERS.remove(listener)
+
+
 class PrintableLog(logging.Handler):
     """Escapes control characters for later handlers. A filter would not see child loggers."""
 
     def emit(self, record: logging.LogRecord) -> None:
         record.msg, record.args = printable(record.getMessage()), None
+        if record.levelno >= logging.WARNING and not vars(record).keys() & PASSING:
+            for listener in _WARNING_LISTENERS:
+                listener(record.msg)
         is_alone = logging.getLogger("ratoon").handlers == [self] and not logging.root.handlers
         if is_alone and logging.lastResort and record.levelno >= logging.lastResort.level:
             logging.lastResort.handle(record)  # as Python would, had it found no handler

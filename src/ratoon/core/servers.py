@@ -1,11 +1,12 @@
 """The addresses and keys of outside servers, handled so that no message holds a secret."""
 
 import os
+import re
 import textwrap
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from ratoon.core.errors import ConfigError
+from ratoon.core.errors import ConfigError, hide_passwords
 
 OPENAI_URL = "https://api.openai.com/v1"
 
@@ -16,6 +17,10 @@ _KEY_SERVERS = {
 }
 """For each API key's environment variable: the variable of its server's URL, and the default
 URL."""
+
+_SECRET_VARIABLE = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD)(_[AB])?$", re.IGNORECASE)
+_SHORTEST_SECRET = 8
+"""A shorter value, such as "EMPTY", stands in for a key, and may be an ordinary word."""
 
 
 class Address(NamedTuple):
@@ -83,6 +88,14 @@ def token_advice(variable: str, url: str) -> str:
 def redact(text: str, token: str) -> str:
     """Mask the token in a server's response, which may echo it."""
     return text.replace(token, "***") if token else text
+
+
+def hide_secrets(text: str) -> str:
+    """Mask passwords and the environment's keys, which an error from a user's code may quote."""
+    for name, value in os.environ.items():
+        if _SECRET_VARIABLE.search(name) and len(value.strip()) >= _SHORTEST_SECRET:
+            text = redact(text, value.strip())
+    return hide_passwords(text)
 
 
 def quote(said: object, token: str, width: int = 300) -> str:

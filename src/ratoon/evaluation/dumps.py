@@ -103,7 +103,8 @@ def _chat(episode: Episode) -> Row:
 def _rollout(episode: Episode, trial: Trial) -> Row:
     names = ("parts", "label", "prediction", "valid", "cut_off", "error")
     verdict = {name: getattr(trial, name) for name in names}
-    return _chat(episode) | {"score": trial.value, "reward": episode.reward} | verdict
+    said = _chat(episode) | ({"earlier": episode.earlier} if episode.earlier else {})
+    return said | {"score": trial.value, "reward": episode.reward} | verdict
 
 
 def _sample(rows: Sequence[Row], share: float) -> list[Row]:

@@ -105,7 +105,13 @@ def score_answer(reply: str, archetype: Archetype | None = None) -> Outcome:
     share = weights["format"] / both if both else 0.5
     wording = share * parts["format"] + (1 - share) * parts["reasoning"]
     style = (1 - _LENGTH_WEIGHT) * wording + _LENGTH_WEIGHT * parts["length"]
-    return Outcome((parts["action"] + style) / 2, parts, valid=parsed.fault is None)
+    shown = {
+        "action": 1 / 2,
+        "format": (1 - _LENGTH_WEIGHT) * share / 2,
+        "reasoning": (1 - _LENGTH_WEIGHT) * (1 - share) / 2,
+        "length": _LENGTH_WEIGHT / 2,
+    }
+    return Outcome((parts["action"] + style) / 2, parts, valid=parsed.fault is None, weights=shown)
 
 
 def action_reward(messages: list[Message], reply: str, row: dict[str, Any]) -> float:

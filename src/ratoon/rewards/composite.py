@@ -32,13 +32,16 @@ def score_trajectories(trajectories: Sequence[Trajectory], archetype: Archetype)
     means = _weighted_means(weighted, len(trajectories))
     risks = _filled(columns["risk"]) or [0.0] * len(trajectories)
     needs_pnl = archetype.weights["pnl"] and _filled(columns["pnl"])
+    counted = {name: w for name, w in archetype.weights.items() if w and _filled(columns[name])}
+    weights = {name: weight / sum(counted.values()) for name, weight in counted.items()}
+    weights["risk"] = -archetype.risk_penalty
     outcomes = []
     for i, (mean, risk) in enumerate(zip(means, risks, strict=True)):
         parts = {name: value for name in columns if (value := columns[name][i]) is not None}
         if mean is None or (needs_pnl and "pnl" not in parts):
             outcomes.append(Outcome(None, parts))
         else:
-            outcomes.append(Outcome(mean - archetype.risk_penalty * risk, parts))
+            outcomes.append(Outcome(mean - archetype.risk_penalty * risk, parts, weights=weights))
     return outcomes
 
 

@@ -53,7 +53,8 @@ async def score_reply(
                 value = await value
             if value is not None:
                 parts[reward.name] = as_reward(value)
-    return Outcome(_total(rewards, parts) if len(parts) == len(rewards) else None, parts)
+    total = _total(rewards, parts) if len(parts) == len(rewards) else None
+    return Outcome(total, parts, weights=_weights(rewards))
 
 
 def wants_reasoning(function: RewardFunction) -> bool:
@@ -93,9 +94,14 @@ class Rewards:
             Outcome(
                 _total(self.all, part) if all(own.name in part for own in self.own) else None,
                 logged | part,
+                weights=_weights(self.all),
             )
             for part in parts
         ]
+
+
+def _weights(rewards: Sequence[Reward]) -> dict[str, float]:
+    return {reward.name: reward.weight for reward in rewards}
 
 
 def _total(rewards: Sequence[Reward], parts: Mapping[str, float]) -> float | None:

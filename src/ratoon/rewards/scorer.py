@@ -127,4 +127,6 @@ class Scorer:
             self._last_problem = str(error)
             return [Outcome(None) for _ in range(size)]
         self._counts.update(judged=1, cached=int(verdict.cached))
-        return [Outcome(score, {"judge": score}) for score in verdict.scores]
+        return [
+            Outcome(score, {"judge": score}, weights={"judge": 1.0}) for score in verdict.scores
+        ]

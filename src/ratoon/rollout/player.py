@@ -13,6 +13,7 @@ from ratoon.core.backend import Completion, Request, Sampler, Sampling
 from ratoon.core.episodes import Episode, Group, Outcome, Problem, as_reward
 from ratoon.core.errors import ModelError, ServiceError, TaskError, describe
 from ratoon.core.seeds import derive_seed
+from ratoon.core.servers import hide_secrets
 from ratoon.core.task import EventLoop, Score, Task
 from ratoon.rollout.policy import EpisodePolicy, RecordingPolicy
 from ratoon.tokens import Renderer
@@ -144,8 +145,8 @@ class BasePlayer(ABC):
         except ServiceError:
             raise
         except Exception as error:
-            return Episode(tuple(policy.turns), policy.messages, error=describe(error))
-        return Episode(tuple(policy.turns), policy.messages, outcome, tools=policy.tools)
+            return _failed(_played(policy, Outcome(None)), error)
+        return _played(policy, outcome)
 
     async def _judge(self, problem: Problem, episodes: list[Episode]) -> Group:
         failed = [episode for episode in episodes if episode.error]
@@ -161,7 +162,7 @@ class BasePlayer(ABC):
         except (ModelError, ServiceError):
             raise  # a judge that cannot work at all would fail every other group too
         except Exception as error:
-            finished = [Episode(e.turns, e.messages, error=describe(error)) for e in finished]
+            finished = [_failed(episode, error) for episode in finished]
         return Group(problem, (*finished, *failed))
 
 
@@ -204,6 +205,15 @@ class Player(BasePlayer):
         return await batcher.run(episodes)
 
 
+def _played(policy: EpisodePolicy, outcome: Outcome) -> Episode:
+    turns = tuple(policy.turns)
+    return Episode(turns, policy.messages, outcome, tools=policy.tools, earlier=policy.earlier)
+
+
+def _failed(episode: Episode, error: Exception) -> Episode:
+    return replace(episode, outcome=Outcome(None), error=hide_secrets(describe(error)))
+
+
 def seeded(problems: Sequence[Problem], seed: int) -> list[Problem]:
     """A batch's problems, each with a seed of its own."""
     return [replace(problem, seed=derive_seed(seed, i)) for i, problem in enumerate(problems)]
@@ -222,5 +232,6 @@ def as_outcome(score: Score, turns: int) -> Outcome:
             raise TaskError(f"a prediction must be text, not {score.prediction!r}")
         reward = None if score.reward is None else as_reward(score.reward)
         valid = None if score.valid is None else bool(score.valid)
-        return replace(score, reward=reward, parts=parts, valid=valid)
+        weights = {name: as_reward(weight) for name, weight in score.weights.items()}
+        return replace(score, reward=reward, parts=parts, valid=valid, weights=weights)
     return Outcome(None if score is None else as_reward(score))

@@ -35,6 +35,8 @@ class EpisodePolicy(Policy, Protocol):
     """The conversation as of the last reply."""
     tools: tuple[Tool, ...]
     """The tools that were available for the last reply."""
+    earlier: tuple[tuple[Message, ...], ...]
+    """The other conversations, each as of its last reply."""
 
 
 class RecordingPolicy:
@@ -52,6 +54,7 @@ class RecordingPolicy:
         self.turns: list[Turn] = []
         self.messages: tuple[Message, ...] = ()
         self.tools: tuple[Tool, ...] = ()
+        self.earlier: tuple[tuple[Message, ...], ...] = ()
         self._complete = complete
         self._renderer = renderer
         self._stop = stop
@@ -99,6 +102,7 @@ class RecordingPolicy:
                 written=reply.written,
             )
         )
+        self.earlier = set_aside(self, messages)
         self.messages, self.tools = (*messages, reply.message), tuple(tools)
         self._exchanges.append((_transcript(self.messages), Exchange(prompt, completion, reply)))
         return reply
@@ -130,6 +134,13 @@ def _transcript(messages: Sequence[Message]) -> _Transcript:
         (m.get("role"), m.get("content"), [c.get("function") for c in m.get("tool_calls") or ()])
         for m in messages
     ]
+
+
+def set_aside(policy: EpisodePolicy, asked: Sequence[Message]) -> tuple[tuple[Message, ...], ...]:
+    """The policy's conversations so far, less any that a call with these messages goes on from."""
+    said = _transcript(asked)
+    held = (*policy.earlier, policy.messages)
+    return tuple(chat for chat in held if said[: len(chat)] != _transcript(chat))
 
 
 def told(labels: Sequence[str], messages: Sequence[Message]) -> list[Message]:

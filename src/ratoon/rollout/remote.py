@@ -26,7 +26,7 @@ from ratoon.formats.chat_completions import Choice, read_choices
 from ratoon.formats.chat_requests import wire_messages
 from ratoon.formats.json_text import to_json
 from ratoon.rollout.player import BasePlayer
-from ratoon.rollout.policy import ForcedCall, check_call, told
+from ratoon.rollout.policy import ForcedCall, check_call, set_aside, told
 from ratoon.services.openai_server import OpenAiServer, status_of
 from ratoon.tokens.reader import Framing, Reader
 
@@ -175,6 +175,7 @@ class RemotePolicy:
         self.turns: list[Turn] = []
         self.messages: tuple[Message, ...] = ()
         self.tools: tuple[Tool, ...] = ()
+        self.earlier: tuple[tuple[Message, ...], ...] = ()
         self._ask = ask
         self._sampling = sampling
         self._seeds = (derive_seed(seed, call) % _SEEDS for call in count())
@@ -220,6 +221,7 @@ class RemotePolicy:
                 written=reply.written,
             )
         )
+        self.earlier = set_aside(self, messages)
         self.messages, self.tools = (*messages, reply.message), tuple(tools)
         return reply
 

@@ -36,6 +36,7 @@ class Journal:
             | asdict(episode.outcome)
             | {"cut_off": any(turn.cut_off for turn in episode.turns), "error": episode.error}
             | {"messages": episode.messages}
+            | ({"earlier": episode.earlier} if episode.earlier else {})
             for index, group in enumerate(groups)
             for episode in group.episodes
             if all(turn.logprobs is not None for turn in episode.turns)

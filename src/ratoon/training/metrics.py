@@ -42,17 +42,23 @@ MUCH_CLIPPED = 0.25
 
 
 def rollout_metrics(groups: Sequence[Credited]) -> Metrics:
-    """Metrics of sampled groups. ``reward/<part>`` is the part before its weight is applied."""
+    """Metrics of sampled groups.
+
+    ``reward/<part>`` is the part before its weight is applied, which is ``weight/<part>`` or 1.
+    """
     episodes = [episode for credited in groups for episode in credited.group.episodes]
     turns = [turn for episode in episodes for turn in episode.turns]
     parts = [episode.outcome.parts for episode in episodes]
     names = sorted({name for part in parts for name in part})
+    weights = [episode.outcome.weights for episode in episodes]
+    weighted = sorted({name for own in weights for name, weight in own.items() if weight != 1})
     ages = [each.group.staleness for each in groups if each.group.staleness is not None]
     malformed = sum(episode.malformed_calls for episode in episodes)
     return {
         **({"staleness": max(ages)} if ages else {}),
         "avg_score": _mean(episode.reward for episode in episodes),
         **{f"reward/{name}": _mean(part.get(name) for part in parts) for name in names},
+        **{f"weight/{name}": _mean(own.get(name) for own in weights) for name in weighted},
         # The mean surprise of sampled tokens estimates entropy on any backend.
         "entropy": _mean(-value for turn in turns for value in _unforced(turn, turn.logprobs)),
         "tied_share": _mean(not each.has_signal for each in groups if _is_comparable(each.group)),

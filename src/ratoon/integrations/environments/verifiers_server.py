@@ -99,4 +99,5 @@ def _outcome(traces: Sequence[Any]) -> Outcome:
             if value is not None:
                 parts[name].append(value)
     means = {name: fmean(values) for name, values in parts.items()}
-    return Outcome(fmean(trace.reward for trace in traces), means)
+    weights = {name: reward.weight for trace in traces for name, reward in trace.rewards.items()}
+    return Outcome(fmean(trace.reward for trace in traces), means, weights=weights)

@@ -95,7 +95,9 @@ def score_in_role(group: Sequence[Performance], role: Archetype) -> list[Outcome
         reward = weight * pnl + (1 - weight) * (manner.reward or 0.0)
         parts = {**played.parts, **manner.parts, "pnl": pnl}
         by_turn = (*[0.0] * (len(played.turn_rewards) - 1), reward)
-        outcomes.append(Outcome(reward, parts, by_turn, valid=played.valid, profit=played.profit))
+        weights = {name: (1 - weight) * own for name, own in manner.weights.items()}
+        outcome = Outcome(reward, parts, by_turn, valid=played.valid, profit=played.profit)
+        outcomes.append(replace(outcome, weights={"pnl": weight, **weights}))
     return outcomes
 
 
