@@ -60,7 +60,7 @@ def test_the_report_has_accuracy_beside_the_commonest_label_and_the_wrong_cases(
 
     assert (trained.summary()["metric"], trained.after) == ("accuracy", 0.75)
     assert "would score 50.0%" in page
-    assert "Wrong cases: 1" in page
+    assert "Wrong cases: 1 of 4" in page
     assert "&lt;i&gt; 999" in page
     assert "<b>high" not in page
     assert "Leaving out the least confident" in page

@@ -7,7 +7,7 @@ import pytest
 
 import ratoon
 from ratoon.dashboard.pages import MAX_TEXT_CHARS, PAGE_SIZE
-from ratoon.dashboard.runs import IDLE_SECONDS
+from ratoon.dashboard.run_folders import IDLE_SECONDS
 from ratoon.evaluation.verdicts import CanaryTest
 from ratoon.serve.routing import Contender, Lineup
 from ratoon.store.history import with_versions

@@ -6,10 +6,6 @@ from types import SimpleNamespace
 import pytest
 from playwright.sync_api import expect
 
-from ratoon.core.files import write_atomically
-from ratoon.evaluation.evidence import START, Evidence
-from ratoon.evaluation.report import render_report
-from ratoon.evaluation.results import Evaluation, Trial
 from ratoon.store.store import Store
 from tests.dashboard.browsers import launched
 from tests.dashboard.dashboards import (
@@ -78,7 +74,7 @@ def test_curves_grow_without_a_reload_and_what_the_reader_opened_stays_open(page
     make_step(journal, 0.25)
     page.goto(site.url)
     follow(page, "growing")
-    page.get_by_text("Settings").click()
+    page.get_by_text("Left at their defaults").click()
     page.evaluate("window.isSamePage = true")
     reward = page.locator("figure", has_text="Mean reward")
     expect(reward.locator("b")).to_have_text("0.25")
@@ -91,9 +87,9 @@ def test_curves_grow_without_a_reload_and_what_the_reader_opened_stays_open(page
         file.write('ore": 0.5}\n')
 
     expect(reward.locator("b")).to_have_text("0.5")
-    expect(reward.locator(".u-value")).to_have_text(["3", "0.5"])
+    expect(reward.locator(".u-value")).to_have_text(["last", "0.5"])
     expect(page.get_by_text("step 3 of 4")).to_be_visible()
-    expect(page.get_by_text("grpo_steps")).to_be_visible()
+    expect(page.get_by_text("lr_scheduler")).to_be_visible()
     assert page.evaluate("window.isSamePage")
 
 
@@ -152,27 +148,6 @@ def test_what_a_model_or_a_user_wrote_stays_text_on_every_page(page, site, tmp_p
     add_suite(store, text, [0.5], policy=f"{text} again")
     expect(page.locator("main")).to_contain_text(f"{text} again")
     assert page.locator("main :is(img, script, meta), [onerror]").count() == 0
-
-
-def test_what_a_model_or_a_user_wrote_stays_text_in_a_runs_report(browser, tmp_path):
-    text, path = MARKUP, tmp_path / "report.html"
-    messages = episode(f"said {text}\ud83d", 1.0, text).messages
-    trials = [
-        Trial(text, 1.0, label=text, prediction=f"{text}!", messages=messages, level=f"{text}{n}")
-        for n in range(2)
-    ]
-    result = Evaluation("balanced accuracy", (*trials, Trial(f"{text}?", None, error=text)))
-    metrics = [{"stage": "grpo", "step": 1, f"reward/{text}": 0}]
-    evidence = Evidence({START: result, "grpo": result})
-    write_atomically(path, render_report(text, evidence, metrics, [text], text))
-
-    with browser.new_context() as context:
-        page = context.new_page()
-        page.goto(path.as_uri())
-
-        assert page.title() == text
-        assert page.locator(".sample pre").last.text_content() == rf"said {text}\ud83d"
-        assert page.locator("body :is(img, script, meta), [onerror]").count() == 1  # the charts
 
 
 def test_the_browser_itself_refuses_a_script_that_is_not_the_dashboards(browser, site):

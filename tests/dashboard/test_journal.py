@@ -86,7 +86,7 @@ def test_damaged_lines_are_counted_and_values_that_are_no_numbers_are_not_drawn(
 
     assert damaged == len(DAMAGE) + 2
     assert drawn["sft"][0].points == [(1, 4.0), (7, 1.0)]
-    assert drawn["sft"][0].title == "Loss (4 not finite)"
+    assert drawn["sft"][0].note == "Values that are not finite, and are left out: 4."
 
 
 def test_a_resume_that_makes_steps_again_replaces_them_in_the_curve(tmp_path):

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ratoon.evaluation.charts import charts
 from ratoon.evaluation.evidence import START, Evidence
-from ratoon.evaluation.report import render_report
+from ratoon.evaluation.report import Setting, render_report
 from ratoon.evaluation.results import Evaluation, Trial
 
 MARKUP = "</pre><script>alert(1)</script>"
@@ -19,7 +19,11 @@ def report(text):
     kinds = [replace(trial, archetype=f"{text} {n}", level=text) for n in range(3)]
     result = Evaluation("balanced accuracy", tuple(kinds))
     metrics = [{"stage": "grpo", "step": n, "avg_score": n, f"reward/{text}": 0} for n in (1, 2)]
-    return render_report(text, Evidence({START: result, "grpo": result}), metrics, [text], text)
+    evidence, settings = (
+        Evidence({START: result, "grpo": result}),
+        [Setting(text, text, True, text)],
+    )
+    return render_report(text, evidence, metrics, [text], settings)
 
 
 def test_markup_from_a_model_or_a_user_is_shown_as_text():
@@ -51,7 +55,7 @@ def test_curves_skip_missing_values():
 def test_the_failure_rate_stands_beside_the_score():
     result = Evaluation("mean reward", (*(Trial(n, 2.0) for n in "abc"), Trial("d", None)))
 
-    page = render_report("run", Evidence({START: result, "grpo": result}), [], [], "")
+    page = render_report("run", Evidence({START: result, "grpo": result}), [], [], [])
 
     assert "25.0% got no score" in page
-    assert page.count("<td>1 (25.0%)</td>") == 2
+    assert page.count(">1 (25.0%)</td>") == 2

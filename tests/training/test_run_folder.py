@@ -38,6 +38,7 @@ def test_the_folder_holds_the_settings_the_record_the_weights_and_the_report(fin
         "report.html",
         "rollouts.jsonl",
         "run.json",
+        "status.json",
     }
     assert names(finished / "adapter") >= {"adapter_config.json", "adapter_model.safetensors"}
     assert names(finished / "evaluations") == {"start.json", "sft.json", "grpo.json"}

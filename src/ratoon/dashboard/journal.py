@@ -17,6 +17,7 @@ from typing import Any, BinaryIO, NamedTuple
 from pydantic import FiniteFloat, TypeAdapter, ValidationError
 
 from ratoon.core.episodes import Message, is_tie
+from ratoon.evaluation.cases import shared_start
 from ratoon.evaluation.charts import Chart, Plots
 
 Line = dict[str, Any]
@@ -138,6 +139,23 @@ class Rollout:
     profit: float | None = None
     cut_off: bool = False
     error: str | None = None
+    weights: dict[str, float] = field(default_factory=dict)
+    earlier: list[list[Message]] = field(default_factory=list)
+
+    @property
+    def terms(self) -> dict[str, float]:
+        """What each weighted part adds to the reward."""
+        return {
+            name: w * self.parts[name] for name, w in self.weights.items() if name in self.parts
+        }
+
+    @property
+    def rest(self) -> float:
+        """What a weighted reward has besides its terms, as when the group's mean fills a gap."""
+        if self.reward is None or not self.weights:
+            return 0.0
+        total = sum(self.terms.values())
+        return 0.0 if is_tie([total, self.reward]) else self.reward - total
 
 
 _ROLLOUT = TypeAdapter(Rollout)
@@ -163,14 +181,8 @@ class Group:
 
     @property
     def prompt(self) -> list[Message]:
-        """The messages that all rollouts begin with, excluding any rollout's last message."""
-        said = [rollout.messages[:-1] for rollout in self.rollouts if rollout.messages]
-        shared = []
-        for first, *others in zip(*said, strict=False):
-            if any(message != first for message in others):
-                break
-            shared.append(first)
-        return shared
+        """The messages that all rollouts begin with."""
+        return shared_start([(*each.earlier, each.messages)[0] for each in self.rollouts])
 
     @property
     def distinct(self) -> list[tuple[Rollout, int]]:
@@ -185,7 +197,8 @@ class Group:
     def parts(self) -> dict[str, bool]:
         """The name of each part of the rewards, and whether the scored rollouts differ in it."""
         parts = [rollout.parts for rollout in self.rollouts if rollout.parts]
-        names = dict.fromkeys(name for own in parts for name in own)
+        weighted = [rollout.terms for rollout in self.rollouts]
+        names = dict.fromkeys(name for own in weighted + parts for name in own)
         return {name: len({own.get(name) for own in parts}) > 1 for name in names}
 
 

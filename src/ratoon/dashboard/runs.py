@@ -1,59 +1,37 @@
 """The dashboard's pages on runs."""
 
-import os
-import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from datetime import UTC, datetime
-from functools import lru_cache
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import lru_cache, partial
 from pathlib import Path
-from typing import Literal
+from typing import Annotated
 
-from ratoon.core.errors import RatoonError, describe
+from fastapi import Query
+
 from ratoon.core.seeds import fingerprint
 from ratoon.dashboard.journal import END, Curves, Place, SortedLines, surroundings
 from ratoon.dashboard.pages import Page, Paged, PageNumber
-from ratoon.evaluation.comparison import Comparison
-from ratoon.evaluation.evidence import START, Evidence
-from ratoon.evaluation.results import Evaluation
+from ratoon.dashboard.run_folders import Run, read_run, run_folders, written
+from ratoon.evaluation.charts import Chart
+from ratoon.evaluation.markup import TEMPLATES
+from ratoon.evaluation.report import listed
 from ratoon.store.database import NotFoundError
-from ratoon.store.runs import RunFolder
-from ratoon.training.settings import TrainConfig
 
-MAX_DEPTH = 3
+MAX_OVERLAID = 8
+"""As many as the charts have colours."""
 
-IDLE_SECONDS = 600
-"""A run with no writes for this long is idle. Probing its lock instead could block a resume."""
-
-Status = Literal["training", "idle", "finished", "damaged"]
-
-_DAMAGE = (RatoonError, OSError, ValueError, LookupError, TypeError)
+_page = partial(Page, shared=TEMPLATES.get_template("findings.html"))
 
 
-@dataclass(frozen=True)
-class Finding:
-    """What a run's tests have shown so far. It holds no trials, so that many can be cached."""
+class _Report(Page):
+    """A run's own ``report.html``, to be saved. The dashboard's policy runs nothing in it."""
 
-    metric: str
-    gain: str
-    overall: Comparison
-    sentences: list[str]
-    table: list[list[str]]
+    def __init__(self, path: Path) -> None:
+        self._path = path
 
-
-@dataclass
-class Run:
-    """A run as its folder shows it now, as far as that can be read."""
-
-    key: str
-    name: str
-    written: datetime
-    status: Status = "damaged"
-    config: TrainConfig | None = None
-    step: int = 0
-    steps: int = 0
-    finding: Finding | None = None
-    problem: str | None = None
+    def render(self, root: str) -> bytes:
+        return self._path.read_bytes()
 
 
 class RunPages:
@@ -61,37 +39,74 @@ class RunPages:
 
     def __init__(self, root: Path) -> None:
         self._root = root
-        self._curves = lru_cache(8)(Curves)
+        self._curves = lru_cache(2 * MAX_OVERLAID)(Curves)
 
     def routes(self) -> dict[str, Callable[..., Page]]:
-        return {"/": self.runs, "/runs/{key}": self.run, "/runs/{key}/rollouts": self.rollouts}
+        return {
+            "/": self.runs,
+            "/overlay": self.overlay,
+            "/runs/{key}": self.run,
+            "/runs/{key}/rollouts": self.rollouts,
+            "/runs/{key}/report.html": self.report,
+        }
 
     def runs(self, page: PageNumber = 1) -> Page:
-        paged = Paged(sorted(_folders(self._root), key=_written, reverse=True), page)
-        return Page("runs", paged=paged, runs=list(map(self._read, paged.rows)), root=self._root)
+        paged = Paged(sorted(run_folders(self._root), key=written, reverse=True), page)
+        runs = [read_run(path, self._name(path)) for path in paged.rows]
+        return Page("runs", paged=paged, runs=runs, root=self._root)
 
-    def run(self, key: str) -> Page:
-        folder = self._find(key)
-        run = self._read(folder)
-        curves, damaged = self._curves(folder / "metrics.jsonl").read()
-        last = SortedLines(folder / "rollouts.jsonl").before(END)
-        return Page(
+    def run(
+        self, key: str, label: str | None = None, before: bool = False, page: PageNumber = 1
+    ) -> Page:
+        """``label``, ``before`` and ``page`` choose among the test cases."""
+        run = self._read(key)
+        curves, damaged = self._curves(run.folder.path / "metrics.jsonl").read()
+        last = SortedLines(run.folder.path / "rollouts.jsonl").before(END)
+        cases = run.cases
+        return _page(
             "run",
             run=run,
+            cases=cases,
+            label=label,
+            before=before,
+            paged=Paged(cases.worst(label, before=before) if cases else [], page),
             curves=curves,
             damaged=damaged,
             last_played=last and last["step"],
-            settings=run.config.saved() if run.config else {},
+            has_report=run.state == "finished" and run.folder.report.is_file(),
+            settings=listed(run.config) if run.config else [],
         )
+
+    def report(self, key: str) -> Page:
+        if not (path := self._find(key) / "report.html").is_file():
+            raise NotFoundError("This run has no report. It writes one when it finishes.")
+        return _Report(path)
 
     def rollouts(self, key: str, step: int = 0, group: int = 0) -> Page:
         folder = self._find(key)
         found = surroundings(folder / "rollouts.jsonl", Place(step, group))
-        return Page("rollouts", key=key, name=self._name(folder), found=found)
+        return _page("rollouts", key=key, name=self._name(folder), found=found)
+
+    def overlay(self, run: Annotated[list[str] | None, Query()] = None) -> Page:
+        """``run`` is given once for each."""
+        keys = list(dict.fromkeys(run or ()))
+        runs = [self._read(key) for key in keys[:MAX_OVERLAID]]
+        names = sorted(map(self._name, run_folders(self._root)))
+        curves = {r.name: self._curves(r.folder.path / "metrics.jsonl").read()[0] for r in runs}
+        return _page(
+            "run_overlay",
+            runs=runs,
+            left_out=len(keys) - len(runs),
+            others={key: name for name in names if (key := fingerprint(name)) not in keys},
+            most=MAX_OVERLAID,
+            tests={each.result.test for each in runs if each.result},
+            differences=_differences(runs),
+            curves=_overlaid(curves),
+        )
 
     def locator(self) -> Callable[[str], tuple[str, str] | None]:
         """Gives the key and the name of the run that an absolute path lies in, if one is found."""
-        names = {path.resolve(): self._name(path) for path in _folders(self._root)}
+        names = {path.resolve(): self._name(path) for path in run_folders(self._root)}
 
         def locate(path: str) -> tuple[str, str] | None:
             found = (names[each] for each in (Path(path), *Path(path).parents) if each in names)
@@ -103,64 +118,32 @@ class RunPages:
         return "/".join(folder.relative_to(self._root).parts) or folder.resolve().name
 
     def _find(self, key: str) -> Path:
-        for folder in _folders(self._root):
+        for folder in run_folders(self._root):
             if fingerprint(self._name(folder)) == key:
                 return folder
         raise NotFoundError("There is no such run. Its folder may have been moved or removed.")
 
-    def _read(self, path: Path) -> Run:
-        name, folder, written = self._name(path), RunFolder(path), _written(path)
-        run = Run(fingerprint(name), name, datetime.fromtimestamp(written, UTC))
-        try:
-            folder.manifest()
-            run.config = config = TrainConfig.load(folder.config)
-            stages = config.stages
-            run.steps = sum(config.of_stage(stage, "steps") for stage in stages)
-            last = SortedLines(path / "metrics.jsonl").before(END) or {}
-            run.step = last.get("step", 0)
-            patience = max(IDLE_SECONDS, 3 * last.get("seconds/step", 0))
-            status: Status = "training" if time.time() - written < patience else "idle"
-            is_extended = run.step < run.steps and _time(folder.config) > _time(folder.report)
-            tested = [(s, _time(path / "evaluations" / f"{s}.json")) for s in (START, *stages)]
-            run.finding = _finding(folder, tuple(pair for pair in tested if pair[1]))
-            run.status = "finished" if folder.finished and not is_extended else status
-        except _DAMAGE as error:
-            run.problem = describe(error)
-        return run
+    def _read(self, key: str) -> Run:
+        folder = self._find(key)
+        return read_run(folder, self._name(folder))
 
 
-def _folders(root: Path, depth: int = MAX_DEPTH) -> Iterator[Path]:
-    """The runs in a folder, in a sweep there, and so on. What cannot be listed holds none."""
-    _, folders, files = next(os.walk(root), (root, [], []))
-    if "run.json" in files and "config.toml" in files:
-        yield root
-    elif depth:
-        for name in folders:
-            yield from () if name.startswith(".") else _folders(root / name, depth - 1)
+def _differences(runs: Sequence[Run]) -> dict[str, dict[str, str | None]]:
+    """For each setting in which the runs differ, in order of name, its value by run."""
+    own = {r.name: {s.name: s.value for s in listed(r.config)} for r in runs if r.config}
+    names = sorted({name for settings in own.values() for name in settings})
+    values = {name: {run: settings.get(name) for run, settings in own.items()} for name in names}
+    return {name: by_run for name, by_run in values.items() if len({*by_run.values()}) > 1}
 
 
-def _time(path: Path) -> float:
-    """When a file was last written, or 0 if it is not there."""
-    try:
-        return path.stat().st_mtime
-    except OSError:
-        return 0
-
-
-def _written(folder: Path) -> float:
-    return max(_time(folder / name) for name in ("config.toml", "metrics.jsonl", "evaluations"))
-
-
-@lru_cache(256)
-def _finding(folder: RunFolder, tested: tuple[tuple[str, float], ...]) -> Finding | None:
-    """Summarise the tested stages. The files' times are in ``tested`` to invalidate the cache."""
-    if len(tested) < 2:
-        return None
-    results: dict[str, Evaluation] = {
-        stage: Evaluation.read(folder.evaluation(stage)) for stage, _ in tested
-    }
-    evidence = Evidence(results)
-    overall, last = evidence.overall, evidence.last
-    sentences = [evidence.conclusion, *evidence.baselines]
-    gain = last.describe(overall.gain, "+")
-    return Finding(last.metric, gain, overall, sentences, evidence.table())
+def _overlaid(curves: Mapping[str, Mapping[str, Sequence[Chart]]]) -> dict[str, list[Chart]]:
+    """Join the runs' charts of one stage and title. A run has the same colour in each."""
+    stages: dict[str, dict[str, Chart]] = defaultdict(dict)
+    for run, own in curves.items():
+        for stage, chart in ((stage, chart) for stage, charts in own.items() for chart in charts):
+            blank = replace(chart, lines=dict.fromkeys(curves, ()), note="")
+            joined = stages[stage].get(chart.title, blank)
+            note = f"{joined.note} {run}: {chart.note}".lstrip() if chart.note else joined.note
+            lines = {**joined.lines, run: chart.points}
+            stages[stage][chart.title] = replace(joined, lines=lines, note=note)
+    return {stage: list(charts.values()) for stage, charts in stages.items()}

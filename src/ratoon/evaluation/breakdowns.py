@@ -203,15 +203,50 @@ def standing(evaluation: Evaluation) -> Standing | None:
     return Standing(baselines, estimate(over(IDLE)), over_last_news, ratio(over(IDLE), possible))
 
 
-def baselines_in_words(evaluation: Evaluation) -> list[str]:
-    """A sentence on the policy's standing and one on the scripted agents, if there are any."""
-    if evaluation.metric == "accuracy":
-        labels = Counter(trial.label for trial in evaluation.trials if trial.value is not None)
-        ((label, count),) = labels.most_common(1)
-        share = evaluation.format(count / evaluation.n)
-        return [f"Always answering the commonest label, {label!r}, would score {share}."]
-    if not (found := standing(evaluation)):
+def simplest_rule(evaluation: Evaluation) -> tuple[str, Evaluation] | None:
+    """A rule that reads no prompt, in words, with its result. None if it cannot be scored."""
+    scored = [trial for trial in evaluation.trials if trial.value is not None]
+    if evaluation.metric in ("accuracy", "balanced accuracy"):
+        ((label, _),) = Counter(trial.label for trial in scored).most_common(1)
+        rule = f"Always answering the commonest label, {label!r},"
+        if evaluation.metric == "balanced accuracy":
+            rule = "Guessing, or always giving one answer,"
+        values = [float(trial.label == label) for trial in scored]
+    elif evaluation.metric == "preference":
+        rule, values = "Choosing at random", [0.5] * len(scored)
+    elif all(IDLE in trial.baselines for trial in scored):
+        rule, values = "Always waiting", [trial.baselines[IDLE] for trial in scored]
+    else:
+        return None
+    trials = (replace(trial, value=value) for trial, value in zip(scored, values, strict=True))
+    return rule, replace(evaluation, trials=tuple(trials))
+
+
+def trails_simplest_rule(evaluation: Evaluation) -> bool:
+    """Whether there is such a rule, and the score is not measurably above it."""
+    found = simplest_rule(evaluation)
+    return bool(found and compare(found[1], evaluation).verdict != "better")
+
+
+def _sameness(evaluation: Evaluation) -> list[str]:
+    """A sentence, if several problems were scored by their answers and all got the same."""
+    trials = [trial for trial in evaluation.trials if trial.value is not None]
+    if len({trial.problem for trial in trials}) < 2:
         return []
+    if len(predictions := {trial.prediction for trial in trials}) == 1 and all(predictions):
+        return [f"The model answers {predictions.pop()!r} every time."]
+    replies = {str(trial.messages[-1:]) for trial in trials}
+    is_same = len(replies) == 1 and all(t.messages and not t.recorded for t in trials)
+    return ["The model's last reply is the same on every problem."] * is_same
+
+
+def baselines_in_words(evaluation: Evaluation) -> list[str]:
+    """Sentences that hold a score against the scripted agents, or else the simplest rule."""
+    if not (found := standing(evaluation)):
+        if not (simplest := simplest_rule(evaluation)):
+            return _sameness(evaluation)
+        rule, result = simplest
+        return [f"{rule} would score {result.format(result.score)}.", *_sameness(evaluation)]
     agents = (f"{name} {evaluation.describe(score)}" for name, score in found.baselines.items())
     leads = {IDLE: found.over_wait, SCRIPT: found.over_last_news}
     over = (f"Profit over {n}: {evaluation.describe(e, '+')}." for n, e in leads.items() if e)

@@ -4,7 +4,7 @@ import json
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from operator import itemgetter
 from typing import Any
@@ -20,15 +20,18 @@ Point = tuple[int, float]
 _PART = "reward/"
 _TITLES = {
     "avg_score": "Mean reward",
+    "unscored_share": "Episodes without a score",
+    "cut_off_share": "Answers cut off",
     "validation/score": "Validation score",
     "train/loss": "Loss",
     "margin": "Margin of the better answers",
     "kl": "KL from the stage's start",
     "entropy": "Entropy",
-    "tied_share": "Share of tied groups",
+    "tied_share": "Tied groups",
     "train/grad_norm": "Gradient norm",
     "train/learning_rate": "Learning rate",
 }
+_DRAWN_UNLESS_ZERO = ("unscored_share", "cut_off_share")
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,8 @@ class Chart:
     """What x counts. With "time", it is seconds since 1970, and is shown in UTC."""
     percent: bool = False
     """Whether the values are shares."""
+    note: str = ""
+    """What a reader must know of the last value."""
 
     @property
     def is_single(self) -> bool:
@@ -84,6 +89,7 @@ class Plots:
     def __init__(self) -> None:
         self._stages: dict[str, dict[str, list[Point]]] = defaultdict(lambda: defaultdict(list))
         self._not_finite: Counter[tuple[str, str]] = Counter()
+        self._latest: dict[tuple[str, str], Mapping[str, Any]] = {}
 
     def add(self, line: Mapping[str, Any]) -> None:
         """Take the next line of ``metrics.jsonl``."""
@@ -95,23 +101,34 @@ class Plots:
                 self._not_finite[line["stage"], key] += 1
                 continue
             curves[key].append((line["step"], value))
+            self._latest[line["stage"], key] = line
             if len(curves[key]) % (5 * MAX_POINTS) == 0:
                 curves[key] = _thinned(curves[key])
 
     def charts(self) -> dict[str, list[Chart]]:
         return {
             stage: [
-                chart(self._title(stage, key), curves[key])
+                self._chart(stage, key)
                 for key in (*_TITLES, *sorted(curves.keys() - _TITLES))
                 if key in curves
+                and (key not in _DRAWN_UNLESS_ZERO or any(value for _, value in curves[key]))
             ]
             for stage, curves in self._stages.items()
         }
 
-    def _title(self, stage: str, key: str) -> str:
-        title = _TITLES.get(key, f"Reward: {key.removeprefix(_PART)}")
-        count = self._not_finite[stage, key]
-        return f"{title} ({count} not finite)" if count else title
+    def _chart(self, stage: str, key: str) -> Chart:
+        part, line, notes = key.removeprefix(_PART), self._latest[stage, key], []
+        unscored, weight = line.get("unscored_share"), line.get(f"weight/{part}")
+        if key == "avg_score" and isinstance(unscored, float) and unscored:
+            notes.append(f"The last is from only the {1 - unscored:.0%} of episodes with a score.")
+        if isinstance(weight, float):
+            notes.append(f"Before its weight of {weight:.3g}.")
+        if count := self._not_finite[stage, key]:
+            notes.append(f"Values that are not finite, and are left out: {count}.")
+        title = _TITLES.get(key, f"Reward: {part}")
+        is_share = key in _TITLES and key.endswith("_share")
+        drawn = chart(title, self._stages[stage][key], percent=is_share)
+        return replace(drawn, note=" ".join(notes))
 
 
 def charts(metrics: Sequence[Mapping[str, Any]]) -> dict[str, list[Chart]]:

@@ -12,7 +12,7 @@ from typing import Protocol, runtime_checkable
 from scipy.special import softmax
 
 from ratoon.core.backend import Logprobs, Tokens
-from ratoon.core.episodes import Episode, Group, Outcome, Problem, Turn, as_reward
+from ratoon.core.episodes import Episode, Group, Outcome, Problem, Turn, as_reward, unmarked
 from ratoon.core.errors import TaskError
 from ratoon.core.progress import Progress, no_progress
 from ratoon.core.seeds import derive_seed
@@ -29,7 +29,7 @@ Choice = list[tuple[float, float]]
 """Candidate answers, each as (log-probability, share of the other episodes that it beat)."""
 
 BATCH = 100
-SAMPLE_ANSWERS = 4
+SAMPLE_ANSWERS = 8
 
 RECORDED_METRICS = {"loss per token": demonstrate, "preference": replay}
 """The metrics that score recorded answers, each with the function that tokenizes them."""
@@ -141,9 +141,8 @@ class Evaluator:
             cause = f"{first.problem}: {first.error or 'the reward was None'}"
             if not evaluation.n:
                 raise TaskError(f"None of {total} problems got a score. The first, {cause}")
-            logger.warning(
-                "%d of %d got no score. The first, %s", evaluation.failed, len(trials), cause
-            )
+            notice = "%s: %d of %d got no score. The first, %s"
+            logger.warning(notice, activity, evaluation.failed, len(trials), cause)
         if count := evaluation.malformed_calls:
             logger.warning("Tool calls that were malformed or cut off, and stayed text: %d.", count)
         played_here = isinstance(self.player, BasePlayer) and not self._recorded
@@ -151,14 +150,29 @@ class Evaluator:
             logger.warning("The task never asked the model. Is an await missing before policy()?")
         return evaluation
 
-    def with_sample_answers(self, evaluation: Evaluation) -> Evaluation:
-        """Add a few answers for people to read, where scoring drew none."""
+    def evaluate_for_reading(self, progress: Progress, activity: str) -> Evaluation:
+        """Like `evaluate`, with all the text that people need to judge each case.
+
+        Where scoring draws no answers, the worst few cases get one.
+        """
         if not self._recorded:
-            return evaluation
-        problems = [group.problem for group in self._recorded[:SAMPLE_ANSWERS]]
-        trials = list(evaluation.trials)
-        for index, group in enumerate(self.player.play(problems, 1, self.seed)):
-            trials[index] = replace(trials[index], messages=group.episodes[0].messages)
+            groups: list[Group] = []
+            evaluation = replace(self, on_group=groups.append).evaluate(progress, activity)
+            played = zip(evaluation.trials, (e for g in groups for e in g.episodes), strict=True)
+            trials = [replace(trial, earlier=episode.earlier) for trial, episode in played]
+            return replace(evaluation, trials=tuple(trials))
+        evaluation = self.evaluate(progress, activity)
+        trials = [
+            replace(
+                trial, recorded=unmarked(max(group.episodes, key=lambda e: e.reward or 0).messages)
+            )
+            for trial, group in zip(evaluation.trials, self._recorded, strict=True)
+        ]
+        worst = evaluation.worst_first[:SAMPLE_ANSWERS]
+        answered = self.player.play([self._recorded[at].problem for at in worst], 1, self.seed)
+        for at, (episode,) in zip(worst, (group.episodes for group in answered), strict=True):
+            trial = replace(trials[at], messages=episode.messages, earlier=episode.earlier)
+            trials[at] = replace(trial, cut_off=episode.cut_off)
         return replace(evaluation, trials=tuple(trials))
 
     @cached_property

@@ -1,6 +1,7 @@
 """A run's test results before and after each stage, with their tables and summaries."""
 
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
@@ -11,6 +12,7 @@ from ratoon.evaluation.breakdowns import (
     slice_figures,
     slice_table,
     standing,
+    trails_simplest_rule,
 )
 from ratoon.evaluation.comparison import Comparison, compare
 from ratoon.evaluation.results import Evaluation
@@ -33,7 +35,7 @@ class Evidence:
     def last(self) -> Evaluation:
         return list(self.evaluations.values())[-1]
 
-    @property
+    @cached_property
     def overall(self) -> Comparison:
         """The gain of the whole run."""
         return compare(self.first, self.last)
@@ -45,11 +47,26 @@ class Evidence:
         return {name: compare(before, after) for (_, before), (name, after) in stages}
 
     @property
+    def is_hollow(self) -> bool:
+        """Whether the model is better than it was, and yet not than a rule that reads nothing."""
+        return self.overall.verdict == "better" and trails_simplest_rule(self.last)
+
+    @property
+    def in_words(self) -> str:
+        hollow = ", but not measurably above the simplest rule" if self.is_hollow else ""
+        return self.overall.in_words + hollow
+
+    def tone(self, *, is_warned: bool) -> str:
+        """The verdict, or "warning" for a ``better`` that should not be taken as it stands."""
+        verdict = self.overall.verdict
+        return "warning" if verdict == "better" and (is_warned or self.is_hollow) else verdict
+
+    @property
     def conclusion(self) -> str:
         """The result in words, with what it would take to settle an inconclusive one."""
         overall, last = self.overall, self.last
         result = (
-            f"{overall.in_words.capitalize()}: {last.metric} went from "
+            f"{self.in_words.capitalize()}: {last.metric} went from "
             f"{last.format(self.first.score)} to {last.format(last.score)} on {overall.n} test "
             f"problems, a gain of {last.describe(overall.gain, '+')}."
         )

@@ -2,20 +2,42 @@
 
 import base64
 import hashlib
+import json
 from collections.abc import Mapping, Sequence
 from importlib.resources import files
-from typing import Any
+from typing import Any, NamedTuple
 
 from markupsafe import Markup
 
+from ratoon.config.settings import Settings
 from ratoon.evaluation import charts
-from ratoon.evaluation.breakdowns import label_tables, mistakes
+from ratoon.evaluation.breakdowns import label_tables
+from ratoon.evaluation.cases import Cases
 from ratoon.evaluation.evidence import Evidence
 from ratoon.evaluation.markup import TEMPLATES
-from ratoon.evaluation.results import Trial, direction
 
-BEST_SAMPLES, WORST_SAMPLES = 4, 4
-MAX_MISTAKES = 1000
+MAX_WRONG_CASES = 1000
+WORST_CASES, BEST_CASES = 20, 4
+
+
+class Setting(NamedTuple):
+    """One of a run's settings, as text."""
+
+    name: str
+    value: str
+    is_changed: bool
+    default: str | None
+    """None if Ratoon has none, or chooses one for each run."""
+
+
+def listed(config: Settings) -> list[Setting]:
+    """The settings that a run saves, in order of name."""
+    changed, defaults = config.changed(), type(config).model_construct().saved()
+    return [
+        Setting(name, _text(value), name in changed, _text(defaults.get(name, "")) or None)
+        for name, value in sorted(config.saved().items())
+        if name != "output"
+    ]
 
 
 def render_report(
@@ -23,39 +45,35 @@ def render_report(
     evidence: Evidence,
     metrics: Sequence[Mapping[str, Any]],
     warnings: Sequence[str],
-    config: str,
+    settings: Sequence[Setting],
 ) -> str:
     """The page. Whatever a model or a user wrote is shown as text."""
+    cases = Cases(evidence)
+    worst = cases.worst()[: MAX_WRONG_CASES if cases.have_answers else WORST_CASES]
+    shown = {case.number for case in worst}
+    best = [case for case in cases.all[::-1] if case.number not in shown and case.after.messages]
     script = Markup(f"/*\n{_assets('uplot.LICENSE.txt')}*/\n{_assets('uplot.min.js', 'charts.js')}")
     return TEMPLATES.get_template("report.html").render(
-        styles=_assets("uplot.min.css", "charts.css"),
-        script=script,
-        script_hash=f"sha256-{base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()}",
         title=title,
         evidence=evidence,
-        curves=charts.charts(metrics),
-        label_tables=label_tables(evidence.last),
-        mistakes=mistakes(evidence.last),
-        max_mistakes=MAX_MISTAKES,
-        samples=_samples(evidence),
         warnings=warnings,
-        config=config,
+        cases=cases,
+        worst=worst,
+        best=[case for case in best if not cases.is_wrong(case.after)][:BEST_CASES],
+        label_tables=label_tables(evidence.last),
+        curves=charts.charts(metrics),
+        settings=settings,
+        styles=_assets("style.css", "runs.css", "uplot.min.css", "charts.css"),
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
+
+
+def _text(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _assets(*names: str) -> Markup:
     """Files that the dashboard serves, and that a report holds."""
     folder = files("ratoon") / "dashboard" / "static"
     return Markup("\n".join((folder / name).read_text("utf-8") for name in names))
-
-
-def _samples(evidence: Evidence) -> list[tuple[Trial, Trial]]:
-    """Before and after, for the problems that the trained model did best and worst on."""
-    sign = direction(evidence.last.metric)
-    pairs = [
-        (before, after)
-        for before, after in zip(evidence.first.trials, evidence.last.trials, strict=True)
-        if before.messages and after.messages and after.value is not None
-    ]
-    pairs.sort(key=lambda pair: -sign * (pair[1].value or 0))
-    return pairs[:BEST_SAMPLES] + pairs[BEST_SAMPLES:][-WORST_SAMPLES:]

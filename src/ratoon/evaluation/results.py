@@ -1,5 +1,6 @@
 """How a policy did on held-out problems."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -44,6 +45,10 @@ class Trial:
     unrelated: bool = False
     """The value compares answers to different prompts, so verdicts ignore it."""
     malformed_calls: int = 0
+    earlier: tuple[tuple[Message, ...], ...] = ()
+    """In a run's test, the episode's conversations besides ``messages``."""
+    recorded: tuple[Message, ...] = ()
+    """In a run's test, the conversation whose likelihood was scored, or the best of several."""
 
 
 @dataclass(frozen=True)
@@ -105,6 +110,13 @@ class Evaluation:
             seen[trial.problem] += 1
             rollouts[trial.problem, seen[trial.problem]] = trial
         return rollouts
+
+    @property
+    def worst_first(self) -> list[int]:
+        """The places of the trials: those without a value, and then from the worst to the best."""
+        sign, values = direction(self.metric), [trial.value for trial in self.trials]
+        ranks = [-math.inf if value is None else sign * value for value in values]
+        return sorted(range(len(ranks)), key=ranks.__getitem__)
 
     @property
     def valid_format(self) -> float | None:

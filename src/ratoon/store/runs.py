@@ -3,9 +3,11 @@
 import json
 import os
 import re
+import shlex
+import sys
 import tomllib
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,6 +23,8 @@ from ratoon.store.store import open_store
 
 FORMAT_VERSION = 1
 
+_LOCK_PATIENCE_SECONDS = 1
+"""A dashboard holds a run's lock for a moment, to learn whether it is training."""
 
 _VERSION_PATTERN = re.compile(r".+@([0-9]{1,9}|live|canary)", re.DOTALL)
 
@@ -42,6 +46,14 @@ class RunFolder:
     @property
     def report(self) -> Path:
         return self.path / "report.html"
+
+    @property
+    def status(self) -> Path:
+        return self.path / "status.json"
+
+    @property
+    def resume_command(self) -> str:
+        return f"ratoon train --output {shlex.quote(str(self.path))} --resume"
 
     @property
     def holds_run(self) -> bool:
@@ -70,19 +82,40 @@ class RunFolder:
                 f"{self.path} already exists and holds a run, which is never overwritten. "
                 "Go on with it with --resume, or choose another --output."
             )
-        leftovers = {".lock", ".run.json.partial", "run.json", ".config.toml.partial"}
-        check_empty(self.path, but=leftovers)
+        written = {"run.json", "status.json"}
+        drafts = {f".{name}.partial" for name in (*written, "config.toml")}
+        check_empty(self.path, but={".lock", *written, *drafts})
 
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Create the folder, and keep other processes out of it."""
         self.path.mkdir(parents=True, exist_ok=True)
         try:
-            lock = FileLock(self.path / ".lock").acquire(blocking=False)
+            lock = FileLock(self.path / ".lock").acquire(_LOCK_PATIENCE_SECONDS)
         except Timeout:
             raise RunError(f"Another process is training in {self.path}.") from None
         with lock:
             yield
+
+    @contextmanager
+    def probing(self) -> Iterator[bool | None]:
+        """Whether a process holds the lock, or None if that cannot be told. It writes nothing.
+
+        If none does, none takes it until the block ends.
+        """
+        is_held = None
+        with ExitStack() as stack:
+            if sys.platform != "win32":
+                import fcntl
+
+                with suppress(OSError):  # there is no such file, or its drive has no locks
+                    file = stack.enter_context((self.path / ".lock").open("rb"))
+                    try:
+                        fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                        is_held = False
+                    except BlockingIOError:
+                        is_held = True
+            yield is_held
 
     def describe(
         self,

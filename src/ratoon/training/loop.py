@@ -14,7 +14,7 @@ from typing import Any, Literal
 from ratoon.core.backend import Backend, Update
 from ratoon.core.episodes import GroupSource
 from ratoon.core.errors import RunInterruptedError, ServiceError
-from ratoon.core.progress import Progress, in_time
+from ratoon.core.progress import PASSING, Progress, in_time
 from ratoon.evaluation.results import Evaluation, direction
 from ratoon.rewards import trl
 from ratoon.training.algorithms.base import Method, StepRecord
@@ -69,7 +69,8 @@ def deferred_signals() -> Iterator[threading.Event]:
     def defer(*_: object) -> None:
         restore()
         received.set()
-        logger.warning("Stopping after this step, with a checkpoint. Signal again to stop now.")
+        notice = "Stopping after this step, with a checkpoint. Signal again to stop now."
+        logger.warning(notice, extra=PASSING)
 
     for number in numbers:
         signal.signal(number, defer)
@@ -258,6 +259,6 @@ class Trainer:
 
 
 def _summary(line: dict[str, Any]) -> str:
-    return "  ".join(
-        f"{name} {line[key]:.3g}" for key, name in _SHOWN.items() if line.get(key) is not None
-    )
+    shown = [f"{name} {line[key]:.3g}" for key, name in _SHOWN.items() if line.get(key) is not None]
+    unscored = [f"no score {share:.0%}"] if (share := line.get("unscored_share")) else []
+    return "  ".join(shown + unscored)

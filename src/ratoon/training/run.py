@@ -3,7 +3,6 @@
 import logging
 import re
 import secrets
-import shlex
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -18,12 +17,11 @@ from ratoon.config.settings import Mark, flag
 from ratoon.core.backend import Backend
 from ratoon.core.errors import ConfigError, RunError, RunInterruptedError, ServiceError, WriteError
 from ratoon.core.files import publishing, write_atomically
-from ratoon.evaluation.breakdowns import (
-    slice_figures,
-)
+from ratoon.core.progress import PASSING, listening_to_warnings
+from ratoon.evaluation.breakdowns import slice_figures
 from ratoon.evaluation.evaluator import Evaluator
 from ratoon.evaluation.evidence import START, Evidence, score_summary, standing_summary
-from ratoon.evaluation.report import render_report
+from ratoon.evaluation.report import listed, render_report
 from ratoon.evaluation.results import Evaluation
 from ratoon.evaluation.trained_on import write_trained_on
 from ratoon.store.runs import RunFolder
@@ -36,6 +34,7 @@ from ratoon.training.loop import RunState, Trainer
 from ratoon.training.plan import Plan
 from ratoon.training.session import Session
 from ratoon.training.settings import TrainConfig
+from ratoon.training.status import StatusFile
 
 logger = logging.getLogger(__name__)
 
@@ -57,6 +56,7 @@ class TrainResult:
     """The best on validation, if the run had any."""
     evidence: Evidence
     warnings: tuple[str, ...]
+    """All that were logged for the run."""
     refused: tuple[str, ...]
     """A message for each record of the data that could not be used."""
 
@@ -110,6 +110,11 @@ class Run:
     """A run that has passed every check that needs no weights."""
 
     def __init__(self, config: TrainConfig, context: BuildContext, *, resume: bool = False) -> None:
+        self._status = StatusFile()
+        with listening_to_warnings(partial(self._status.warn, step=0)):
+            self._prepare(config, context, resume)
+
+    def _prepare(self, config: TrainConfig, context: BuildContext, resume: bool) -> None:
         for extension in config.extensions:
             config = extension.prepare(config)
         folder = RunFolder(config.output.resolve()) if config.output else None
@@ -125,7 +130,8 @@ class Run:
             if folder:
                 folder.check_unused()
             if folder and resume:
-                logger.warning("%s holds no run to resume, so a new one begins.", folder.path)
+                notice = "%s holds no run to resume, so a new one begins."
+                logger.warning(notice, folder.path, extra=PASSING)
         # A problem is named after its file, which a resume will read by its absolute path.
         files = {name: path.resolve() for name, path in config.part(DataConfig).stated().items()}
         has_steps = bool(folder and self._resuming and folder.last_checkpoint)
@@ -147,8 +153,9 @@ class Run:
 
     def execute(self) -> TrainResult:
         """Load the model, and train and test it."""
-        plan, folder = self.plan, self._folder
+        plan, folder, state = self.plan, self._folder, self._state
         with ExitStack() as stack:
+            stack.enter_context(listening_to_warnings(self._note))
             for extension in plan.config.extensions:
                 extension.connect(plan, stack)
             if len(plan.recorded) == len(plan.stages):
@@ -156,10 +163,14 @@ class Run:
             backend = plan.model.load(plan.config)
             stack.enter_context(folder.locked())
             self._begin(backend)
+            for warning in state.warnings.values():
+                self._note(warning)
+            stack.enter_context(self._status.training(folder, state.step, self._behind))
+            folder.describe(state.run_id, plan.fingerprint, self._config_text, plan.trajectories)
             with self._advising_to_resume():
                 with ExitStack() as parts:
-                    session = Session(plan, backend, self._state, folder.path, self._loop, parts)
-                    journal = Journal(folder.path, self._state.step, session.listeners)
+                    session = Session(plan, backend, state, folder.path, self._loop, parts)
+                    journal = Journal(folder.path, state.step, session.listeners)
                     evidence = self._train(session, journal)
                 return self._publish(backend, evidence, journal)
 
@@ -177,11 +188,19 @@ class Run:
         if self._checkpoint:  # after the timing, whose cached weights would change the last bits
             logger.info("Resuming after step %d.", state.step)
             backend.load(self._checkpoint.folder)
-        folder.describe(state.run_id, plan.fingerprint, self._config_text, plan.trajectories)
+
+    def _note(self, warning: str) -> None:
+        self._status.warn(warning, self._state.step)
+
+    @property
+    def _behind(self) -> list[str]:
+        """The start and the stages that the run has left, whose tests are saved."""
+        names = [START, *self.plan.stages]
+        return names[: names.index(self._state.stage or START)]
 
     @contextmanager
     def _advising_to_resume(self) -> Iterator[None]:
-        again = f"ratoon train --output {shlex.quote(str(self._folder.path))} --resume"
+        again = self._folder.resume_command
         try:
             yield
         except RunInterruptedError as error:
@@ -211,8 +230,7 @@ class Run:
             progress=self._progress,
         )
 
-        names = [START, *plan.stages]
-        behind = names[: names.index(state.stage or START)]
+        behind = self._behind
         evaluations = {name: Evaluation.read(self._folder.evaluation(name)) for name in behind}
         if not behind:
             evaluations[START] = self._evaluate(test, START)
@@ -224,12 +242,13 @@ class Run:
 
     def _evaluate(self, evaluator: Evaluator, stage: str) -> Evaluation:
         activity = "Testing the starting model" if stage == START else f"Testing after {stage}"
-        evaluation = evaluator.with_sample_answers(evaluator.evaluate(self._progress, activity))
+        evaluation = evaluator.evaluate_for_reading(self._progress, activity)
         judge = judge_of(self.plan.task)
         first = judge if stage == START else self._folder.evaluation(START).get("judge")
         is_other = judge and first and judge != first
         evaluation = replace(evaluation, caveat=_OTHER_JUDGE if is_other else self.plan.caveat)
         self._folder.save_evaluation(stage, evaluation.record() | {"judge": judge})
+        self._status.tested(stage)
         return evaluation
 
     def _annotate(self, weights: Path) -> None:
@@ -245,8 +264,10 @@ class Run:
         for warning in self.plan.warnings:
             logger.warning("%s", warning)
         title = f"{folder.path.name}: {config.model}"
-        warnings = (*self.plan.leaks, *state.warnings.values(), *self.plan.warnings)
-        page = render_report(title, evidence, journal.lines, warnings, self._config_text)
+        for warning in (*self.plan.leaks, *state.warnings.values(), *self.plan.warnings):
+            self._note(warning)  # which a logger that is set to be silent has not passed on
+        warnings = tuple(self._status.status.warnings)
+        page = render_report(title, evidence, journal.lines, warnings, listed(config))
         write_atomically(folder.report, page)
         return TrainResult(
             output=folder.path,

@@ -25,9 +25,9 @@ function options(box, chart) {
   const rules = { stroke: "#8883", width: 1 };
   const axis = { stroke: getComputedStyle(box).color, font: FONT, ticks: { show: false }, gap: 4 };
   // Without a cursor, the legend gives each line's last value.
-  const reading = (show) => (plot, value, line, index) => {
+  const reading = (plot, value, line, index) => {
     const shown = index == null ? plot.data[line].findLast((each) => each != null) : value;
-    return shown == null ? "–" : show(shown);
+    return shown == null ? "–" : showY(shown);
   };
   const reach = isTime ? 43_200 : 1;
   return {
@@ -50,12 +50,12 @@ function options(box, chart) {
       { ...axis, grid: rules, size: 50, space: 28, values: (_, ticks) => ticks.map(showY) },
     ],
     series: [
-      { label: chart.unit, value: reading(showX) },
+      { label: chart.unit, value: (_, x) => (x == null ? "last" : showX(x)) },
       ...chart.lines.map(({ name, place, points }) => {
         const colour = (dark.matches ? DARK : LIGHT)[place % LIGHT.length];
         return {
           label: name || "value",
-          value: reading(showY),
+          value: reading,
           stroke: colour,
           dash: DASHES[place % DASHES.length],
           width: 1.7,
