@@ -1,4 +1,4 @@
-"""The dashboard of `serve`, in real Chromium."""
+"""The dashboard, in real Chromium."""
 
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -18,6 +18,7 @@ from tests.dashboard.dashboards import (
     episode,
     group,
     make_step,
+    showing,
 )
 from tests.serving import serving
 
@@ -41,8 +42,8 @@ def served(model, folder):
 
 
 @pytest.fixture(scope="module")
-def site(tiny_model, tmp_path_factory):
-    with served(tiny_model, tmp_path_factory.mktemp("site")) as site:
+def site(tmp_path_factory):
+    with showing(tmp_path_factory.mktemp("site")) as site:
         yield site
 
 

@@ -102,6 +102,7 @@ def test_a_kind_shows_why_it_stays_upstream_and_then_what_taking_it_over_did(
     [kind] = ratoon.kinds(database_url=f"sqlite:///{local.name}").kinds
     name = kind["name"]
     assert f"upstream {kind['reason']} 12" in reader.read("/kinds")
+    assert reader.get(reader.link("/kinds", "12")).text.count("/call?") == 12
 
     offered = {"kind": name, "version": 1}
     answered = offered | {"is_local": True, "tokens_saved": 100, "seconds_saved": 2}

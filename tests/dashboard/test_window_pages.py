@@ -28,13 +28,17 @@ def test_the_databases_counts_are_those_of_selection(database_url):
         )
         for reward, name in [(1, "a"), (0, "a"), (None, "a"), (1, "a:gate"), (1, "a:kind-1")]:
             add_call(store, reward, name=name, window="w")
+        for call, verdicts in {"overruled": ["good", "bad"], "upheld": ["bad", "good"]}.items():
+            add_call(store, 1, id=call, window="w")
+            for verdict in verdicts:
+                store.corrections.add(call, verdict)
 
         [counts], windows, size = list_windows(store.tables, 0, 5)
         count_states(store.tables, [counts], ())
         chosen = select(store.entries(), LogsConfig(), None)
 
-    assert (windows, size, counts.start) == (1, 11, NOON)
-    assert (counts.ready, counts.evaluation) == (sum(len(w.ready) for w in chosen), 1) == (4, 1)
+    assert (windows, size, counts.start) == (1, 13, NOON)
+    assert (counts.ready, counts.evaluation) == (sum(len(w.ready) for w in chosen), 1) == (5, 1)
     assert counts.left_out == left_out(chosen)
 
 

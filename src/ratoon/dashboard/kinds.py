@@ -1,5 +1,6 @@
 """The pages on the recurring kinds of call, and on what taking them over has done."""
 
+import logging
 import threading
 import time
 from collections.abc import Callable
@@ -9,11 +10,13 @@ from typing import Any
 
 from ratoon.continual.takeover.overview import RECENT_AUDITS, described, periods
 from ratoon.continual.takeover.standing import Standing
-from ratoon.continual.takeover.traffic import survey
+from ratoon.continual.takeover.traffic import Kind, survey
 from ratoon.dashboard.pages import Page, Paged, PageNumber
 from ratoon.evaluation.charts import Chart, chart
-from ratoon.store.database import NotFoundError
+from ratoon.store.database import NotFoundError, StoreError
 from ratoon.store.store import Store
+
+logger = logging.getLogger(__name__)
 
 REST = 20
 """A survey is kept for this many times as long as it took, since a server has calls to answer."""
@@ -72,12 +75,22 @@ class KindPages:
 
     def _survey(self) -> Surveyed:
         now, traffic = datetime.now(UTC), survey(self._store, self._name)
+        self._file(traffic.kinds)
         standings = (Standing(kind, traffic.level, self._store) for kind in traffic.kinds)
         kinds = {
             each.kind.name: Shown(described(each), bool(each.rounds or each.live), _charts(each))
             for each in standings
         }
         return Surveyed(kinds, traffic.others, now)
+
+    def _file(self, kinds: list[Kind]) -> None:
+        """Index calls by kind as `watch` does, so that the links to them work without it."""
+        try:
+            for kind in kinds:
+                if misfiled := [call.id for call in kind.calls if call.filed_under != kind.name]:
+                    self._store.calls.set_kind(misfiled, kind.name)
+        except StoreError as error:  # a store that may only be read still has its figures
+            logger.warning("The calls cannot be listed by kind. %s", error)
 
 
 def _charts(standing: Standing) -> list[Chart]:
