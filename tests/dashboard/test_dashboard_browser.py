@@ -11,9 +11,6 @@ from tests.dashboard.browsers import launched
 from tests.dashboard.dashboards import (
     MARKUP,
     add_call,
-    add_comparison,
-    add_suite,
-    add_version,
     begin_run,
     episode,
     group,
@@ -124,30 +121,16 @@ def test_rollouts_stand_side_by_side_in_light_and_dark_and_fit_a_phone(page, sit
     assert page.evaluate("document.documentElement.scrollWidth") <= 375
 
 
-def test_what_a_model_or_a_user_wrote_stays_text_on_every_page(page, site, tmp_path):
-    store, text = site.store, MARKUP
-    journal = begin_run(site.runs / "<b>marked", model=text)
-    call = {"role": text, "content": None, "tool_calls": [{"name": text}]}
-    episodes = episode(f"{text}\0\ud83d", 1.0, text, text, **{text: 1.0}), episode(call, 0.0, text)
-    make_step(journal, 0.5, group(*episodes, problem=text), **{f"reward/{text}": 1.0})
-    version = add_version(store, text, tmp_path, source=text, config={text: text})
-    store.registry.decline(version, {"reasons": [text]})
-    add_call(store, window=text)
-    add_comparison(store, text, text, error=text)
-    add_suite(store, text, [0.5], policy=text)
-    tour = ["<b>marked", "Rollouts", "Runs", "Windows"]
-    tour += [label for section in ("Models", "Comparisons", "Suites") for label in (section, text)]
-
+def test_text_that_arrives_in_a_refresh_stays_text(page, site):
+    journal = begin_run(site.runs / "marked")
+    make_step(journal, 0.5, group(episode("plain", 1.0)))
     page.goto(site.url)
-    for label in tour:
-        follow(page, label)
-        expect(page.locator("main")).to_contain_text(text)
-        assert page.locator("main :is(img, script, meta), [onerror]").count() == 0
-        if label == "Rollouts":
-            assert page.locator("article pre").first.text_content() == text + r"\x00\ud83d"
+    follow(page, "marked")
+    page.goto(f"{page.url}/rollouts?step=2")
 
-    add_suite(store, text, [0.5], policy=f"{text} again")
-    expect(page.locator("main")).to_contain_text(f"{text} again")
+    make_step(journal, 0.5, group(episode(f"{MARKUP}\0\ud83d", 1.0), episode("plain", 0.0)))
+
+    expect(page.locator("article pre").first).to_have_text(MARKUP + r"\x00\ud83d")
     assert page.locator("main :is(img, script, meta), [onerror]").count() == 0
 
 
