@@ -211,5 +211,11 @@ def imported_ids(tables: Tables, key: CohortKey) -> list[str]:
 
 
 def _rows(tables: Tables, query: Any) -> Sequence[Any]:
-    """`Tables.rows`, for a query whose columns are unpacked by position."""
-    return tables.rows(query)
+    """Like `Tables.rows`. PostgreSQL would take longer to compile these than to run them."""
+
+    def read(connection: sql.Connection) -> Sequence[Any]:
+        if connection.dialect.name == "postgresql":
+            connection.exec_driver_sql("SET LOCAL jit = off")
+        return connection.execute(query).all()
+
+    return tables.database.transact(read) if tables.exist() else ()
