@@ -12,7 +12,7 @@ import pytest
 
 import ratoon
 from tests import promises
-from tests.dashboard.dashboards import every_page, showing
+from tests.dashboard.dashboards import add_call, every_page, showing
 from tests.promises.stored import empty_home
 
 KEY = "a-long-enough-secret"
@@ -60,3 +60,12 @@ def test_it_has_the_guards_of_serve(tmp_path, monkeypatch):
     with showing(tmp_path) as site, httpx.Client(base_url=site.url, trust_env=False) as http:
         for auth, status in [(None, 401), (("", "wrong"), 401), (("", KEY), 200)]:
             assert http.get("/dashboard/models", auth=auth).status_code == status
+
+        add_call(site.store, id="c")
+        for origin, auth, status in [
+            ("http://other.example", ("", KEY), 403),
+            (site.url, None, 401),
+            (site.url, ("", KEY), 200),
+        ]:
+            sent = {"json": {"call": "c", "verdict": "bad"}, "headers": {"Origin": origin}}
+            assert http.post("/dashboard/call/correct", auth=auth, **sent).status_code == status
