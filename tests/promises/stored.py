@@ -14,6 +14,7 @@ from unittest.mock import patch
 from filelock import FileLock
 
 import ratoon
+from ratoon.store.calls import CallFilter
 from tests import judges
 from tests.continual.watching import capture
 from tests.formats.samples import episode
@@ -57,6 +58,8 @@ def write_all():
     capture({"database_url": None}, hour=0, count=24, paired=True)
     with patch("socket.gethostname", return_value="somewhere"):
         ratoon.watch(**SMALL_RUN, once=True, min_trajectories=20, steps=1, max_tokens=2)
+    with ratoon.store.Store() as store:
+        store.corrections.add("call-0-1", "corrected", "y")
     with judges.endpoint() as (url, _):
         ratoon.score(judge_model="judge", judge_url=url)
     Path("expected.json").write_text(json.dumps(readings(), indent=1, default=str))
@@ -68,6 +71,8 @@ def readings():
         return {
             "trajectories": {logged.id: logged.text for logged in store.read()},
             "rounds": [[done.number, done.state] for done in store.ledger.rounds()],
+            "corrections": [one.row() for one in store.corrections.current()],
+            "found": store.calls.find(CallFilter(words="Q0.7"), 9),
             "comparisons": len(store.evidence.comparisons()),
             "models": ratoon.models().summary(),
             "suites": ratoon.suites("nightly").summary(),

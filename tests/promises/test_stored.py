@@ -33,6 +33,7 @@ def assert_holds(found, expected):
         assert found == (pytest.approx(expected) if isinstance(expected, float) else expected)
 
 
+@pytest.mark.parametrize("stored", ["stored-1.tar.xz", "stored-2.tar.xz"], indirect=True)
 def test_the_store_reads_as_it_did(stored):
     expected = json.loads((stored / "expected.json").read_text())
 
