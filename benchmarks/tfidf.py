@@ -22,6 +22,13 @@ from ratoon.training.settings import TrainConfig
 STRENGTHS = 1, 10, 100
 
 
+def features():
+    return make_union(
+        TfidfVectorizer(ngram_range=(1, 2), sublinear_tf=True),
+        TfidfVectorizer(analyzer="char_wb", ngram_range=(2, 5), sublinear_tf=True),
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("run", type=Path)
@@ -32,11 +39,8 @@ def main() -> None:
     texts = {split: [p.row["messages"][0]["content"] for p in ps] for split, ps in problems.items()}
     labels = {split: [p.label for p in ps] for split, ps in problems.items()}
 
-    features = make_union(
-        TfidfVectorizer(ngram_range=(1, 2), sublinear_tf=True),
-        TfidfVectorizer(analyzer="char_wb", ngram_range=(2, 5), sublinear_tf=True),
-    ).fit(texts["train"])
-    rows = {split: features.transform(found) for split, found in texts.items()}
+    vectorizer = features().fit(texts["train"])
+    rows = {split: vectorizer.transform(found) for split, found in texts.items()}
     fitted = (
         LogisticRegression(C=c, max_iter=1000).fit(rows["train"], labels["train"])
         for c in STRENGTHS
