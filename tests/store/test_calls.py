@@ -47,6 +47,25 @@ def test_calls_are_found_by_all_their_words_in_any_script(store):
     assert {words: found(store, words) for words in expected} == expected
 
 
+def test_vowel_signs_count_and_unspaced_scripts_are_found_by_pairs(store):
+    texts = "यह किताब है", "कुतुब", "東京です", "京都の東にある", "서울에서", "Ёлка ΆΛΦΑ Việt", "กินข้าว"
+    for hour, (key, text) in enumerate(zip("abcdefg", texts, strict=True)):
+        add(store, key, text, hour=hour)
+    expected = {"किताब": "a", "क": "", "東京": "c", "東": "dc", "서울": "e", "울서": "", "ข้าว": "g"}
+    expected |= {"елка αλφα viet": "f", "て": "", "ขาว": ""}
+
+    assert {words: found(store, words) for words in expected} == expected
+
+
+def test_a_call_is_found_by_the_words_of_the_correction_that_counts(store):
+    add(store, "a", user="ada")
+    for text in ("sage", "thyme"):
+        store.corrections.add("a", "corrected", text)
+    assert (found(store, "sage"), found(store, "hello hi thyme", user="ada")) == ("", "a")
+    store.corrections.undo("a")
+    assert (found(store, "sage"), found(store, "thyme")) == ("a", "")
+
+
 def test_filters_combine_and_pages_follow_each_other(store, monkeypatch):
     monkeypatch.setattr(calls_module, "_RECENT", 2)
     add(store, "a", hour=1, user="ada", episode="e")

@@ -11,8 +11,8 @@ import unicodedata
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
-from functools import lru_cache
-from itertools import islice
+from functools import cache, lru_cache
+from itertools import islice, pairwise
 from typing import Any
 
 import sqlalchemy as sql
@@ -28,10 +28,13 @@ MOST_WORDS = 20_000
 DISPUTED = 2.0
 """The doubt about a call on which an audit disagreed. Any other's is 1 less its confidence."""
 
-_UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"
-"""Thai, Lao, Japanese and Chinese have no spaces, so each character counts as a word."""
-_WORD = re.compile(f"[{_UNSPACED}]|[^\\W_{_UNSPACED}]+")
-_ACCENT = re.compile("[\u0300-\u036f]")
+_UNSPACED = (
+    "\u0e00-\u0eff\u1000-\u109f\u1780-\u17d3\u3005\u3040-\u30fa\u30fc-\u30ff\u3400-\u9fff"
+    "\uac00-\ud7a3\U00020000-\U0003ffff"
+)
+"""Thai, Lao, Burmese, Khmer, Japanese, Chinese and Korean, where spaces do not part all words."""
+_ACCENT = re.compile("[\u0300-\u036f](?<=[a-z\u00df-\u02af\u0370-\u052f].)[\u0300-\u036f]*")
+"""On a Latin, Greek or Cyrillic letter. In other scripts, a mark makes another word."""
 _NOT_SAID = {"role", "type", "id", "tool_call_id", "image_url", "input_audio", "file"}
 _EPOCH, _MICROSECOND = datetime(1970, 1, 1, tzinfo=UTC), timedelta(microseconds=1)
 _BATCH = 1000
@@ -47,9 +50,27 @@ def time_of(number: int) -> datetime:
 
 
 def terms_of(text: str) -> list[str]:
-    """The hashes of a text's different words, whatever their case and accents."""
+    """The hashes of a text's different words, whatever their case and accents.
+
+    In an unspaced script, each character and each pair of neighbours counts as a word.
+    """
     plain = _ACCENT.sub("", unicodedata.normalize("NFKD", text).casefold())
-    return [*map(_hashed, islice(dict.fromkeys(_WORD.findall(plain)), MOST_WORDS))]
+    words: dict[str, None] = {}
+    for run, word in _word_pattern().findall(unicodedata.normalize("NFC", plain)):
+        if word:
+            words[word] = None
+        else:
+            words |= dict.fromkeys([*run, *map("".join, pairwise(run))])
+    return [*map(_hashed, islice(words, MOST_WORDS))]
+
+
+@cache
+def _word_pattern() -> re.Pattern[str]:
+    """Matches an unspaced run or a word. Python's own words would end at a vowel sign."""
+    signs = map(chr, [*range(0x300, 0xFE00), *range(0x11000, 0x12000)])
+    marks = "".join(sign for sign in signs if unicodedata.category(sign) in ("Mn", "Mc"))
+    letters = f"[^\\W_{_UNSPACED}]"
+    return re.compile(f"([{_UNSPACED}]+)|({letters}+(?:(?![ -~])[{marks}]+{letters}*)*)")
 
 
 def user_term(user: str) -> str:
@@ -74,8 +95,6 @@ def entry_of(
 ) -> dict[str, Any]:
     """What the index holds of a logged call, which was captured under ``name``."""
     note = call.get("ratoon") or {}
-    said = [call.get(part) for part in ("response", "toolCalls", "reasoning")]
-    terms = terms_of(" ".join(_texts([*said, *reversed(call.get("messages") or ())])))
     return {
         "number": number_at(time),
         "id": key,
@@ -84,8 +103,26 @@ def entry_of(
         "reward": None,
         "doubt": DISPUTED if note.get("agrees") is False else 1 - note.get("confidence", 1.0),
         "is_tested": False,
-        "words": " ".join([*terms, user_term(user)] if user else terms),
+        "words": _words(call, user),
     }
+
+
+def reword(
+    connection: sql.Connection,
+    number: int,
+    call: Mapping[str, Any],
+    user: str | None,
+    right: Mapping[str, Any] | None,
+) -> None:
+    """Index a call's words again, with those of its right answer if it has one."""
+    update = call_words.update().where(call_words.c.rowid == number)
+    connection.execute(update, {"words": _words(call, user, right)})
+
+
+def _words(call: Mapping[str, Any], user: str | None, right: object = None) -> str:
+    said = [call.get(part) for part in ("response", "toolCalls", "reasoning")]
+    terms = terms_of(" ".join(_texts([right, *said, *reversed(call.get("messages") or ())])))
+    return " ".join([*terms, user_term(user)] if user else terms)
 
 
 def _texts(value: object) -> Iterator[str]:

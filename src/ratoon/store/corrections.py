@@ -12,6 +12,7 @@ from ratoon.core.episodes import Chat, Message
 from ratoon.core.errors import DataError
 from ratoon.core.seeds import fingerprint
 from ratoon.formats.log_episodes import logged_prompt, logged_tool_call, logged_tools
+from ratoon.store.call_index import reword
 from ratoon.store.calls import Calls, Captured
 from ratoon.store.database import NotFoundError
 from ratoon.store.records import KIND_INFIX
@@ -32,6 +33,11 @@ class Correction:
     """It is kept to test versions on, and is never trained on."""
     answer: Message
     """The answer that the verdict is about: the call's own, or the one that was written."""
+
+    @property
+    def key(self) -> str:
+        """By which a round records, as ``follows``, whether its version follows it."""
+        return fingerprint([self.call.id, self.time.isoformat()])
 
     @cached_property
     def chat(self) -> Chat:
@@ -139,20 +145,27 @@ class Corrections:
             row = {"call_id": call, "number": (last or 0) + 1, "time": datetime.now(UTC)}
             said = {"verdict": verdict, "is_test": is_test or is_tested, "answer": answer}
             connection.execute(corrections.insert(), row | said)
+            _index(connection, found)
 
         self._tables.write(call, write)
 
     def undo(self, call: str) -> None:
         """Delete a call's latest correction, or raise `NotFoundError` if it has none."""
-        c = corrections.c
+        c, found = corrections.c, self._calls.get(call)
 
         def write(connection: sql.Connection) -> None:
             last = connection.scalar(sql.select(sql.func.max(c.number)).where(c.call_id == call))
             if last is None:
                 raise NotFoundError("The call has no correction to undo.")
             connection.execute(corrections.delete().where(c.call_id == call, c.number == last))
+            _index(connection, found)
 
         self._tables.write(call, write)
+
+    def stamp(self) -> tuple[object, ...]:
+        """Changes when any is made or undone. It reads no call, so a server can ask each time."""
+        figures: list[Any] = [sql.func.count(), sql.func.max(corrections.c.time)]
+        return tuple(self._tables.rows(sql.select(*figures)))
 
     def of_calls(self, ids: Collection[str]) -> dict[str, Correction]:
         """By the id of each of these calls that has one."""
@@ -178,6 +191,13 @@ class Corrections:
             for row in [latest[call.id]]
         ]
         return sorted(found, key=lambda one: one.time)
+
+
+def _index(connection: sql.Connection, call: Captured) -> None:
+    """Let a search find the call by the words of the correction that counts."""
+    c = corrections.c
+    latest = sql.select(c.answer).where(c.call_id == call.id).order_by(c.number.desc()).limit(1)
+    reword(connection, call.number, call.logged, call.user_id, connection.scalar(latest))
 
 
 def _check(call: Captured, verdict: Verdict, answer: Message) -> None:
