@@ -199,7 +199,8 @@ def _show_model(model: "Model") -> None:
     for version in model.versions:
         judged = [found for found in model.evidence(version.number) if found["role"] != "guard"]
         against = judged and version_label(model.name, judged[-1]["against"])
-        latest = f"{_gain(judged[-1])} against {against}" if judged else "none"
+        latest = f"{_gain(judged[-1])} against {against}" if judged else ""
+        latest = latest or model.round_result(version.number) or "none"
         rows.append([str(version.number), model.status(version.number), _data(version), latest])
     show_table([["Version", "Status", "Trained on", "Latest evidence"], *rows])
     for change in model.history:
@@ -219,8 +220,7 @@ def _earned(side: Mapping[str, Any]) -> str:
 def _data(version: "Version") -> str:
     if not (data := version.details.get("data")):
         return "unknown"
-    logs = data["trajectories"] and f"{data['trajectories']} trajectories"
-    return ", ".join(filter(None, [data["task"], logs or data["path"]]))
+    return ", ".join(filter(None, [data["task"], version.data_size or data["path"]]))
 
 
 def _gain(found: Mapping[str, Any]) -> str:

@@ -97,7 +97,7 @@ async def _serve(
             embed = LocalEmbeddings(locate_model(config.embedding_model), config.max_queue)
             service = replace(service, embed=embed)
         if config.gate:
-            gate = open_gate(config, config.gate, GateKind())
+            gate = open_gate(config, config.gate, GateKind(), store.corrections)
             responders.insert(0, await stack.enter_async_context(gate))
             service = replace(service, aliases=None)  # A stock agent asks for OpenAI's models.
         pages = dashboard(store, config.runs, config.name, service.router)

@@ -48,11 +48,21 @@ def measure(backend: Backend, targets: Sequence[Target]) -> Standing:
     scored = backend.logprobs(turns) if turns else []
     for target, logprobs in zip(targets, scored, strict=True):
         chance = math.exp(sum(logprobs))
-        follows = _is_likeliest(backend, target.turn, logprobs) != target.is_bad
+        follows = _follows(backend, target, logprobs)
         followed += follows
         if not follows or (1 - chance if target.is_bad else chance) < AIM:
             short.append(target)
     return Standing(followed, short)
+
+
+def following(backend: Backend, targets: Sequence[Target]) -> list[bool]:
+    """For each target, whether the model follows it."""
+    scored = backend.logprobs([target.turn for target in targets]) if targets else []
+    return [_follows(backend, *pair) for pair in zip(targets, scored, strict=True)]
+
+
+def _follows(backend: Backend, target: Target, logprobs: Logprobs) -> bool:
+    return _is_likeliest(backend, target.turn, logprobs) != target.is_bad
 
 
 def _is_likeliest(backend: Backend, turn: Turn, logprobs: Logprobs) -> bool:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from ratoon.backends.model import ModelSetup
 from ratoon.backends.torch.hardware import release_memory
 from ratoon.continual import correcting
-from ratoon.continual.correcting import Target, measure
+from ratoon.continual.correcting import Target, following, measure
 from ratoon.continual.rounds import BaseRounds, Decision, Rounds, is_of_corrections
 from ratoon.continual.settings import WatchConfig
 from ratoon.continual.watched import heartbeat, locked, round_config
@@ -20,7 +20,7 @@ from ratoon.core.backend import Tokens
 from ratoon.core.episodes import Chat, Problem, Turn
 from ratoon.core.errors import DataError
 from ratoon.core.files import publishing
-from ratoon.core.progress import Progress
+from ratoon.core.progress import Progress, counted
 from ratoon.core.task import EventLoop
 from ratoon.evaluation.eval_sets import load_suite
 from ratoon.evaluation.sides import Weights, compare_on
@@ -91,10 +91,15 @@ class CorrectionRounds(BaseRounds):
         return " ".join(filter(None, reasons))
 
     def _begin(self, last: Round | None, loop: EventLoop) -> Round | str:
-        state, made = self._store.registry.state(self.name), digest(self._corrections()[0])
-        now = state.live, made
-        if not made or state.canary or now == self._settled:
+        state, taught = self._store.registry.state(self.name), self._corrections()[0]
+        now = state.live, (made := digest(taught))
+        if not made or now == self._settled:
             return ""
+        if state.canary:
+            history = self._store.registry.history(self.name)
+            used = {key for change in history for key in change.details.get("follows", ())}
+            new = sum(one.key not in used for one in taught)
+            return f"Waiting for the canary to end: {counted(new, 'correction')}." if new else ""
         rounds = self._store.ledger.rounds(self.name)
         earlier = [done.details for done in rounds if not done.details.get("freed")]
         if any(  # What was declined or rolled back is not trained again.
@@ -132,7 +137,7 @@ class CorrectionRounds(BaseRounds):
         if not (material := self._material(setup, loop)).taught:
             return Decision("failed", {"reasons": ["Its corrections are gone."]})
         weights = Path(current.details["output"]) / "adapter"
-        result, reasons = self._train(setup, material, weights)
+        shown, reasons = self._train(setup, material, weights)
         release_memory()
         data = {"task": "corrections", "path": None, "trajectories": len(material.taught)}
         version = registry.register(self.name, weights, str(setup.config.model), {"data": data})
@@ -142,7 +147,7 @@ class CorrectionRounds(BaseRounds):
             for found in evidence
             if found["verdict"] == "worse" or not found["interval"]
         ]
-        kept = {"reasons": reasons, "evidence": evidence, "round": current.number, "result": result}
+        kept = {"reasons": reasons, "evidence": evidence, "round": current.number} | shown
         if reasons:
             registry.decline(version, kept)
         else:
@@ -153,7 +158,7 @@ class CorrectionRounds(BaseRounds):
 
     def _train(
         self, setup: ModelSetup[TrainConfig], material: _Material, weights: Path
-    ) -> tuple[str, list[str]]:
+    ) -> tuple[dict[str, Any], list[str]]:
         """Write the new weights. Returns what they do, and the reasons to decline them."""
         config, backend = setup.config, setup.load(setup.config)
         marks = read_trained_on(config.model, config.adapter)
@@ -163,16 +168,14 @@ class CorrectionRounds(BaseRounds):
             [_target(setup, one) for one in part] for part in (material.taught, unseen)
         )
 
-        def counts() -> tuple[int, int]:
-            return measure(backend, targets).followed, measure(backend, tests).followed
-
         brief = replace(setup.sampling(0), max_tokens=_ANCHOR_TOKENS)
         anchors = correcting.anchors_for(backend, [*material.others.values()], brief)
         held_out, anchors = anchors[: len(anchors) // 4], anchors[len(anchors) // 4 :]
-        followed, passed = counts()
+        followed, passed = (sum(following(backend, part)) for part in (targets, tests))
         lr = config.lr or fitting.learning_rate(config.optimizer, setup.capacity) / 4
         correcting.teach(backend, targets, anchors, lr, self._progress)
-        (follows, passes), drift = counts(), correcting.drift(backend, held_out)
+        learned, tried = following(backend, targets), following(backend, tests)
+        follows, passes, drift = sum(learned), sum(tried), correcting.drift(backend, held_out)
 
         marks |= material.marks | {*map(_mark, material.taught)}
         marks |= trained_questions(one.chat.messages for one in material.taught)
@@ -183,14 +186,17 @@ class CorrectionRounds(BaseRounds):
 
         result = f"It follows {follows} of {len(targets)} corrections, against {followed} before."
         tested = f"It passes {passes} of {len(tests)} kept for tests, against {passed} before."
-        moved = f"Its answers to {len(held_out)} other prompts moved by {drift:z.2f} nats a token."
+        others = counted(len(held_out), "other prompt")
+        moved = f"Its answers to {others} moved by {drift:z.2f} nats a token."
         faults = {
             result: follows < min(followed + 1, len(targets)),
             tested: passes < passed,
             moved: drift > MOST_DRIFT,
         }
         told = [result, *[tested] * bool(tests), *[moved] * bool(held_out)]
-        return " ".join(told), [fault for fault, holds in faults.items() if holds]
+        each = zip([*material.taught, *unseen], learned + tried, strict=True)
+        shown = {"result": " ".join(told), "follows": {one.key: does for one, does in each}}
+        return shown, [fault for fault, holds in faults.items() if holds]
 
     def _guards(self, version: Version, parent: int, loop: EventLoop) -> Iterator[dict[str, Any]]:
         """A few corrections cannot be measurably better, so ``--suite`` too is only a guard."""

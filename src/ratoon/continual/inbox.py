@@ -38,7 +38,8 @@ class Batch:
 
     def shortfall(self, needed: int) -> str:
         others = f"; {describe_reasons(self.left_out)}" if self.left_out else ""
-        return f"{self.ready} new trajectories are ready, of {needed} needed{others}."
+        are = "trajectory is" if self.ready == 1 else "trajectories are"
+        return f"{self.ready} new {are} ready, of {needed} needed{others}."
 
 
 class Inbox:

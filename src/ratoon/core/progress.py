@@ -32,6 +32,11 @@ def in_time(seconds: float) -> str:
     return f"about {minutes} minutes" if minutes < 100 else f"about {seconds / 3600:.1f} hours"
 
 
+def counted(size: int, one: str, many: str | None = None) -> str:
+    """A number with its noun, as in "1 call" and "2,000 calls"."""
+    return f"{size:,} {one if size == 1 else many or one + 's'}"
+
+
 def printable(text: str) -> str:
     """The text with control characters escaped, except tabs and line feeds."""
     return _CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", text)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Literal, Self
 
+from ratoon.core.progress import counted
 from ratoon.store.records import KIND_INFIX
 
 BASE = 0
@@ -46,6 +47,14 @@ class Version:
     """Where it came from: ``source``, and for a run its ``run_id``, ``data``, ``config`` and
     ``result``."""
 
+    @property
+    def data_size(self) -> str:
+        """How much of the store it was trained on, in words, if that is known."""
+        data = self.details.get("data") or {}
+        units = {"corrections": ["correction"], "upstream": ["different call"]}
+        unit = units.get(data.get("task", ""), ["trajectory", "trajectories"])
+        return counted(data["trajectories"], *unit) if data.get("trajectories") else ""
+
 
 @dataclass(frozen=True)
 class Change:
@@ -63,7 +72,10 @@ class Change:
     share: float
     forced: bool
     details: dict[str, Any]
-    """The ``evidence``, and the ``reasons`` that spoke against the version."""
+    """The ``evidence``, and the ``reasons`` that spoke against the version.
+
+    A round of corrections or of a kind adds its ``result`` in words, and which it ``follows``.
+    """
 
     @property
     def evidence(self) -> list[dict[str, Any]]:
@@ -142,6 +154,11 @@ class Model:
         """Every comparison that a version was judged by, oldest first."""
         own = (change for change in self.history if change.version == number)
         return [found for change in own for found in change.evidence]
+
+    def round_result(self, number: int) -> str:
+        """What a round of corrections or of a kind last showed of a version, if one did."""
+        own = (change for change in self.history[::-1] if change.version == number)
+        return next((c.details["result"] for c in own if c.details.get("result")), "")
 
     def summary(self) -> dict[str, Any]:
         versions = [

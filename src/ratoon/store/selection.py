@@ -340,7 +340,8 @@ def _require_enough(windows: list[Window], config: LogsConfig, origin: str) -> N
     if ready < config.min_trajectories:
         others = left_out(windows)
         others += Counter({"marked for evaluation": sum(len(w.evaluation) for w in windows)})
-        problem = f"{ready} trajectories are ready, of at least {config.min_trajectories} needed"
+        are = "trajectory is" if ready == 1 else "trajectories are"
+        problem = f"{ready} {are} ready, of at least {config.min_trajectories} needed"
         problem += f"; {describe_reasons(others)}" if others else ""
         raise DataError(
             f"{problem}. {advice}" if (advice := advice_on(others)) else problem, origin

@@ -191,6 +191,9 @@ class KindRounds(BaseRounds):
         tried, follows = loop.run(self._try(version, form, task.max_tokens, lesson, corrected))
         pilot, unseen, trials = tried
         details: dict[str, Any] = {"version": version.number, "n": len(trials)}
+        judged = corrected.taught | corrected.tests
+        by_key = {one.key: follows[view] for view, one in judged.items()}
+        kept: dict[str, Any] = {"round": current.number, "follows": by_key}
         found = find_threshold(pilot, [trials, unseen], level, level_of(current.number))
         # New corrections are worth a smaller share.
         rival = (
@@ -200,7 +203,8 @@ class KindRounds(BaseRounds):
         )
         if not found or (rival and found.share <= rival.threshold.share):
             reason = _why_declined(found, trials, level)
-            self._store.registry.decline(version, {"reasons": [reason], "round": current.number})
+            result = " ".join([reason, *_followed(corrected, follows)])
+            self._store.registry.decline(version, kept | {"reasons": [reason], "result": result})
             return Decision("declined", details | {"reasons": [reason]})
         refrains, calls = Refrains(), [call for _, call in answered]
         runs = [refrains.add(self.kind.slots(call)) for call in calls]
@@ -219,10 +223,11 @@ class KindRounds(BaseRounds):
                 fingerprint(view): follows[view] and one.verdict != "bad"
                 for view, one in corrected.taught.items()
             },
+            learned=frozenset(key for key, does in by_key.items() if does),
         )
-        kept = {"terms": terms.model_dump(mode="json"), "round": current.number}
-        self._store.registry.promote(version, against=standing.live, details=kept)
         result = " ".join([f"It {promise(terms)}", *_followed(corrected, follows)])
+        kept |= {"terms": terms.model_dump(mode="json"), "result": result}
+        self._store.registry.promote(version, against=standing.live, details=kept)
         return Decision("promoted", details | {"reasons": [], "result": result})
 
     def _recorded(self, current: Round) -> Decision | None:
@@ -230,7 +235,8 @@ class KindRounds(BaseRounds):
             if change.details.get("round") == current.number:
                 details = {"version": change.version, "reasons": change.details.get("reasons", [])}
                 state = "promoted" if change.action == "promote" else "declined"
-                return Decision(state, details | {"result": "It answers the kind."})
+                result = change.details.get("result", "It answers the kind.")
+                return Decision(state, details | {"result": result})
         return None
 
     def _finish(self, current: Round, state: str, details: dict[str, Any]) -> Round:

@@ -17,15 +17,16 @@ from referencing import Registry
 from ratoon.continual.takeover.guarantee import Audit, Refrains
 from ratoon.continual.takeover.student import MAX_LENGTH, Attempt, Student, load_agreement
 from ratoon.continual.takeover.templates import view
-from ratoon.continual.takeover.traffic import Tally, Terms, read_asked, read_note
+from ratoon.continual.takeover.traffic import Tally, Terms, corrected_calls, read_asked, read_note
 from ratoon.core.errors import describe
 from ratoon.core.seeds import fingerprint
 from ratoon.formats.chat_completions import Choice
 from ratoon.formats.chat_requests import ChatRequest, Json
 from ratoon.formats.json_text import parse_json
 from ratoon.serve.calls import Call, Note
-from ratoon.serve.kinds import PATIENCE_SECONDS, Ready
+from ratoon.serve.kinds import PATIENCE_SECONDS, Overruled, Ready
 from ratoon.serve.settings import ServeConfig
+from ratoon.store.corrections import resolve
 from ratoon.store.database import ConflictError
 from ratoon.store.history import Change, State
 from ratoon.store.records import KIND_INFIX
@@ -53,6 +54,7 @@ class _Taken:
     terms: Terms
     student: Student
     audit: Audit
+    overruled: Overruled
     refrains: Refrains = field(default_factory=Refrains)
     probation: int = 0
     was_sure: dict[int, bool] = field(default_factory=dict)
@@ -114,6 +116,8 @@ class TakeOver:
         is_drawn = taken.must_audit(slots) or random.random() < self._config.audit_share
         # A correction outranks the upstream, so it is not audited against it.
         follows = terms.corrected.get(fingerprint(shown := view(slots)))
+        if await taken.overruled.holds(shown):
+            follows = False
         note.is_drawn = is_drawn and follows is None
         least = 0.0 if follows else terms.threshold.confidence
         attempt = (
@@ -185,6 +189,17 @@ class TakeOver:
         taken.count(note.agrees)
         self._tallies[taken.name].add(note)
 
+    def _overruled(self, terms: Terms) -> set[str]:
+        """The views with a bad mark or a right answer that the version has not learned."""
+        made = [
+            (view(slots), one)
+            for seen, one in corrected_calls(self._store, self._config.name)
+            if (slots := terms.pattern.slots(seen.signature, seen.prompt))
+        ]
+        taught, tests = resolve(made)
+        learned = {shown for shown, one in (taught | tests).items() if one.key in terms.learned}
+        return {shown for shown, one in made if one.verdict != "good"} - learned
+
     def _histories(self) -> dict[str, list[Change]]:
         registry, prefix = self._store.registry, self._config.name + KIND_INFIX
         found = {n: registry.history(n) for n in registry.names() if n.startswith(prefix)}
@@ -228,7 +243,8 @@ class TakeOver:
         model = await self._weights[base].local(f"{name}@{number}", adapter)
         student = Student(model, terms.form, terms.max_tokens, self._agreement)
         await student.attempt("Hello")  # The first answer is the slowest.
-        taken = _Taken(name, number, base, terms, student, Audit(self._level))
+        overruled = Overruled(self._store.corrections, partial(self._overruled, terms))
+        taken = _Taken(name, number, base, terms, student, Audit(self._level), overruled)
         audits = [n for n in self._earlier or () if (n.kind, n.version) == (name, number)]
         for note in audits:
             taken.count(bool(note.agrees))

@@ -14,6 +14,7 @@ from ratoon.continual.takeover.student import MAX_LENGTH
 from ratoon.continual.takeover.templates import view as view_of
 from ratoon.continual.takeover.traffic import Kind, Seen, Terms
 from ratoon.core.episodes import ToolCall
+from ratoon.core.progress import counted
 from ratoon.core.seeds import derive_seed
 from ratoon.core.task import Reply
 from ratoon.evaluation.verdicts import level_of
@@ -145,6 +146,7 @@ class Standing:
         terms = Terms.of_live(history)
         self.terms = terms if terms and level and terms.level >= level else None
         self.live = history[-1].live if history else BASE
+        self._used = {key for change in history for key in change.details.get("follows", ())}
         ends = (c for c in reversed(history) if c.action == "rollback" and c.live == BASE)
         self.handed_back = next(ends, None)
         self.since = self.handed_back.time if self.handed_back else None
@@ -195,7 +197,15 @@ class Standing:
         if self.last and not self.last.finished:
             return " ".join([*sentences, f"Round {self.last.number} is under way."])
         obstacle = next(self.obstacles(judges_text=judges_text), "`ratoon watch` can train it now.")
-        return " ".join([*sentences, obstacle]).strip()
+        return " ".join(filter(None, [*sentences, self._waiting(), obstacle]))
+
+    def _waiting(self) -> str:
+        taught = self.corrected.taught.values()
+        if not (new := sum(one.verdict != "good" and one.key not in self._used for one in taught)):
+            return ""
+        waiting = counted(new, "correction waits", "corrections wait")
+        meanwhile = ", and until then the upstream answers what was corrected" * bool(self.terms)
+        return f"{waiting} for its next round{meanwhile}."
 
     def obstacles(self, *, judges_text: bool) -> Iterator[str]:
         """The reasons why no round is due."""
@@ -216,13 +226,15 @@ class Standing:
             )
         if self.last and self.last.details["level"] == self.level and not self.has_grown:
             more = math.ceil(GROWTH * self.last.details["trajectories"]) - self._new_calls
-            yield f"It is trained again after {more:,} more different calls to the upstream."
+            calls = counted(more, "more different call")
+            yield f"It is trained again after {calls} to the upstream."
         needed = math.ceil(1.15 * calls_needed(self.level, level_of(len(self.rounds) + 1)))
         if (lacking := needed - len(self.lesson.unseen)) > 0 or not self.lesson.pilot:
             more = math.ceil(max(lacking, 1) / HELD_OUT)
+            purpose = "test another version on" if self.terms else "learn from"
             yield (
-                f"It has too few calls to learn from: {len(self.lesson):,} different ones, and "
-                f"about {more:,} more are needed."
+                f"It has too few calls to {purpose}: {counted(len(self.lesson), 'different one')}, "
+                f"and about {more:,} more are needed."
             )
 
     @cached_property

@@ -58,6 +58,8 @@ class Terms(BaseModel, frozen=True):
     """The digest of those that the version was trained on."""
     corrected: dict[str, bool] = {}
     """By the hash of each view that was corrected, whether the version gives the right answer."""
+    learned: frozenset[str] = frozenset()
+    """The keys of the corrections that it follows, tests among them."""
 
     @classmethod
     def of_live(cls, history: Sequence[Change]) -> Self | None:
@@ -204,12 +206,18 @@ def survey(store: Store, name: str) -> Traffic:
 
 
 def _add_corrections(store: Store, name: str, kinds: Sequence[Kind]) -> None:
+    for seen, correction in corrected_calls(store, name):
+        fitting = (k for k in kinds if k.pattern.slots(seen.signature, seen.prompt))
+        if kind := next(fitting, None):
+            kind.corrections.append((seen, correction))
+
+
+def corrected_calls(store: Store, name: str) -> Iterator[tuple[Seen, Correction]]:
+    """A server's calls that have a correction, in the order of those."""
     for correction in store.corrections.current(name, with_kinds=True):
         call = correction.call
         if seen := _seen(StoredCall(call.trajectory_id, call.time, call.logged, call.kind)):
-            fitting = (k for k in kinds if k.pattern.slots(seen.signature, seen.prompt))
-            if kind := next(fitting, None):
-                kind.corrections.append((seen, correction))
+            yield seen, correction
 
 
 def asked_level(store: Store, name: str) -> float | None:
