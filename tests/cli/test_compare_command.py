@@ -15,8 +15,8 @@ def test_it_names_both_sides_in_its_table_and_its_verdict(compare, sft_run):
     finished = compare("base", sft_run.output)
 
     assert finished.code == 0
-    assert "A: base" in finished.out
-    assert f"B ({sft_run.output}) is better than A (base): B's gain in loss" in finished.out
+    assert "A: base model" in finished.out
+    assert f"B ({sft_run.output}) is better than A (base model): B's gain" in finished.out
 
 
 def test_its_json_is_about_b_and_a_worse_b_is_no_failure(compare, sft_run):
@@ -24,6 +24,7 @@ def test_its_json_is_about_b_and_a_worse_b_is_no_failure(compare, sft_run):
 
     result = json.loads(finished.out)
     assert (finished.code, result["verdict"], result["winner"]) == (0, "worse", "a")
+    assert result["conclusion"].startswith("B (base) is worse")
     assert result["interval"][0] < result["difference"] < result["interval"][1] < 0
 
 

@@ -1,5 +1,6 @@
 """The commands that score and compare models."""
 
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -74,8 +75,12 @@ def compare(a: str, b: str, /, *, as_json: Json = False, **settings: Any) -> int
 
 
 def _show_compare(result: "CompareResult") -> None:
-    show_table(result.table())
-    print(result.in_words)
+    from ratoon.store.history import model_label
+
+    a, b = (replace(side, name=model_label(side.name)) for side in (result.a, result.b))
+    labelled = replace(result, a=a, b=b)
+    show_table(labelled.table())
+    print(labelled.in_words)
 
 
 @takes("ratoon.evaluation.settings:EvalSetConfig")
