@@ -14,6 +14,7 @@ from tests.continual.watching import (  # noqa: F401
     used_by,
     why_waiting,
 )
+from tests.dashboard.dashboards import Reader, add_version
 from tests.runs import write_jsonl
 from tests.serving import serving
 
@@ -37,13 +38,16 @@ def answers(settings, *prompts):
         return [reply.choices[0].message.content for reply in replies]
 
 
-def test_a_spent_call_is_learned_again_and_a_rollback_stands(settings, store):
+def test_a_spent_call_is_learned_again_and_a_rollback_stands(settings, store, cli, tmp_path):
     ids = capture(settings, hour=0, count=4, user="ada")
     store.ledger.advance(store.ledger.begin("default", ids, "training"), "declined", finish=True)
     store.corrections.add(ids[0], "corrected", "ok")
     store.corrections.add(ids[1], "bad")
     store.corrections.add(ids[2], "corrected", "zz", is_test=True)
     store.corrections.add(ids[3], "corrected", "long " * 9000)
+
+    reader = Reader(store, tmp_path)
+    assert "has used it yet" in reader.read(f"/call?id={ids[0]}")
 
     result = ratoon.watch(once=True, **settings)
 
@@ -55,6 +59,13 @@ def test_a_spent_call_is_learned_again_and_a_rollback_stands(settings, store):
     assert answers(settings, "Q0.0") == ["ok"]
     assert store.calls.get(ids[2]).is_tested
     assert not Path(done.details["output"]).exists()
+    page = reader.read("/models", "default")
+    assert f"live {done.details['result']} Round 2 corrections 2 corrections" in page
+    assert "is gone" not in page
+    assert "It follows 2 of 2" in cli("models", "--database-url", settings["database_url"]).out
+    fates = [reader.read(f"/call?id={key}") for key in ids]
+    assert "default@1 was trained on it, and follows it. That version is live." in fates[0]
+    assert "default@1 was tested on it, and does not follow it." in fates[2]
     traces = ratoon.forget(user="ada", dry_run=True, database_url=settings["database_url"]).traces
     assert [version.version for version in traces.versions] == [1]
     for _ in range(2):
@@ -94,3 +105,14 @@ def test_a_correction_of_a_guards_question_is_a_test(settings, store, tmp_path):
     assert done.details["reasons"] == [
         "On the suite kept, it is not shown to be as good as version 0."
     ]
+    assert "was declined. On the suite kept" in Reader(store, tmp_path).read(f"/call?id={ids[0]}")
+
+
+def test_corrections_say_that_they_wait_for_a_canary(settings, store, tmp_path):
+    [key] = capture(settings, hour=0, count=1)
+    store.corrections.add(key, "bad")
+    add_version(store, "default", tmp_path / "adapter")
+    version = store.registry.register("default", tmp_path / "adapter", str(settings["model"]))
+    store.registry.promote(version, against=0, share=0.5)
+
+    assert "Waiting for the canary to end: 1 correction." in why_waiting(settings)

@@ -134,6 +134,29 @@ def test_the_queue_is_judged_from_the_keyboard_and_text_stays_text(served, store
     expect(page.get_by_role("button", name="Undo")).to_be_disabled()
     assert verdicts(store) == {MARKUP: "bad"}
 
+    for key in ("unsure", "sure"):  # the last call leads to the list
+        go(page, "b")
+        expect(page.locator("#judged")).to_contain_text("The last call is saved as bad.")
+        assert is_inert_and_narrow()
+        go(page, "u")
+        assert f"id={key}&" in page.url
+        assert key not in verdicts(store)
+        go(page, "g")
+
+
+def test_an_answer_that_is_only_a_tool_call_is_corrected_as_one(served, store, page):
+    sown = [{"id": "c", "function": {"name": "sow", "arguments": '{"crop": "oats"}'}}]
+    add(store, "a", "", tools=TOOLS, tool_calls=sown)
+    page.goto(f"{served.url}/dashboard/call?id=a")
+    page.keyboard.press("e")
+    page.keyboard.insert_text('[{"name": "sow", "arguments": {"crop": "rye"}}]')
+    page.keyboard.press("Control+Enter")
+    expect(page.locator("#right")).to_contain_text("rye")
+
+    assert store.corrections.current()[0].answer["content"] == ""
+    page.goto(f"{served.url}/dashboard/calls?show=corrected&words=rye")
+    expect(page.locator(".calls .right")).to_contain_text("rye")
+
 
 def test_only_our_own_page_or_the_key_can_write(served, store, page):
     add(store, "a")

@@ -1,14 +1,28 @@
 """Charts, a run's pages and its report, in real Chromium."""
 
+import re
+
 import pytest
 from playwright.sync_api import expect
 
 from ratoon.core.seeds import fingerprint
 from tests.dashboard.browsers import launched
-from tests.dashboard.dashboards import MARKUP, begin_run, make_step, showing
+from tests.dashboard.dashboards import MARKUP, add_kind, begin_run, make_step, showing
 from tests.dashboard.run_samples import always_responding, finish_run
 
 expect.set_options(timeout=30_000)
+
+RECORD_LABELS = """
+window.labels = [];
+CanvasRenderingContext2D.prototype.fillText = function (text, x) {
+    labels.push([text, x + this.measureText(text).width / 2 <= this.canvas.width]);
+};"""
+ONE_POINT = """(figure, time) => {
+    const chart = JSON.parse(figure.dataset.chart);
+    chart.lines[0].points = [[time, 1]];
+    figure.dataset.chart = JSON.stringify(chart);
+    document.dispatchEvent(new Event("ratoon:refreshed"));
+}"""
 
 
 @pytest.fixture(scope="module")
@@ -67,6 +81,22 @@ def test_overlaid_curves_give_their_values_and_keep_the_readers_place_as_they_gr
 
     page.emulate_media(color_scheme="dark")
     expect(chart.locator(".u-marker").nth(1)).to_have_css("border-color", "rgb(94, 203, 150)")
+
+
+def test_a_time_axis_has_iso_dates_that_fit_even_for_one_point(page, site):
+    add_kind(site.store, "Say whether the code is hot or cold.", [{"level": None}] * 12)
+    page.add_init_script(RECORD_LABELS)
+    page.goto(f"{site.url}/dashboard/kinds")
+    expect(page.locator("td code")).to_have_text("serve")
+    page.get_by_role("link", name="default:kind-").click()
+    chart = page.locator("[data-chart]")
+    expect(chart.locator("canvas")).to_be_visible()
+    chart.evaluate(ONE_POINT, 1_798_870_980)
+    page.wait_for_function("() => labels.some(([text]) => text === '2027-01-02')")
+
+    labels = page.evaluate("labels")
+    assert all(re.fullmatch(r"[\d.]+|\d\d:\d\d|\d{4}-\d\d-\d\d", text) for text, _ in labels)
+    assert all(fits for _, fits in labels)
 
 
 def test_a_run_and_its_report_fit_a_phone_and_keep_text_as_text(page, site, tmp_path):

@@ -61,6 +61,7 @@ def test_every_warning_is_on_the_pages_and_in_the_report(grpo, runs, pages, capl
     for page in (pages.run("a"), as_text(result.report.read_text())):
         assert all(warning in page for warning in logged)
     assert "ended early, at step 2 of 8" in pages.run("a")
+    assert "ended early 2 of 8" in pages.read("/")
     assert f"Warnings: {len(logged)}" in pages.read("/")
     assert KEY.encode() not in b"".join(contents(runs).values())
     assert pages.http.get(f"/runs/{fingerprint('a')}/report.html").text == result.report.read_text()
@@ -185,7 +186,7 @@ def test_settings_are_sorted_and_runs_are_overlaid_with_those_that_differ(runs, 
         make_step(begin_run(runs / f"r{number}", steps=4 + number), number / 10)
     keys = [fingerprint(f"r{number}") for number in range(MAX_OVERLAID + 1)]
 
-    changed, others = pages.run("r0").partition("for this task")[2].split("Left at their defaults")
+    changed, others = pages.run("r0").partition("and machine")[2].split("Left at their defaults")
     two = pages.http.get("/overlay", params={"run": keys[:2]}).text
     drawn = json.loads(html.unescape(re.search('data-chart="(.*?)"', two)[1]))
 

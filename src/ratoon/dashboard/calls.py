@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from fastapi import Query, Request, Response
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, field_validator, model_validator
@@ -20,7 +20,8 @@ from ratoon.formats.json_text import parse_json, to_json
 from ratoon.store.call_index import DISPUTED
 from ratoon.store.calls import CallFilter, Captured
 from ratoon.store.corrections import Correction, Verdict, answer_of, chat_of, exported
-from ratoon.store.records import GATE_SUFFIX
+from ratoon.store.history import Change, Model
+from ratoon.store.records import GATE_SUFFIX, KIND_INFIX
 from ratoon.store.store import Store
 from ratoon.web.responses import error_response, json_response
 from ratoon.web.server import read_json
@@ -46,6 +47,8 @@ class Search(BaseModel):
     show: Literal["queue", "corrected", "unrewarded"] | None = None
     after: Label | None = None
     """The call that the list goes on from, or that was open before this one."""
+    judged: Label | None = None
+    """The call whose verdict led here from the queue."""
 
     @model_validator(mode="before")
     @classmethod
@@ -62,7 +65,7 @@ class Search(BaseModel):
     @property
     def filter(self) -> CallFilter:
         return CallFilter(
-            **self.model_dump(exclude={"show", "after", "id"}),
+            **self.model_dump(exclude={"show", "after", "judged", "id"}),
             is_rewarded=False if self.show == "unrewarded" else None,
             is_corrected={"queue": False, "corrected": True}.get(self.show or ""),
             by_doubt=self.show == "queue",
@@ -71,7 +74,8 @@ class Search(BaseModel):
     @property
     def query(self) -> dict[str, Any]:
         """What a link carries to keep the search, and what the form's fields show."""
-        given = {name: getattr(self, name) for name in Search.model_fields if name != "after"}
+        kept = (name for name in Search.model_fields if name not in ("after", "judged"))
+        given = {name: getattr(self, name) for name in kept}
         return {
             name: value.replace(tzinfo=None).isoformat() if isinstance(value, datetime) else value
             for name, value in given.items()
@@ -145,12 +149,13 @@ class Shown:
         """The end of the prompt, which is where prompts differ, and the start of the answer."""
         *prompt, said = chat_of(self.call, self.answer).messages
         asked = " ".join(prompt[-1]["content"][-5 * _PREVIEW_CHARS :].split()) if prompt else ""
-        used = (to_json(call["function"]) for call in said.get("tool_calls", ()))
-        answer = " ".join(" ".join([said["content"], *used])[: 5 * _PREVIEW_CHARS].split())
-        return (
-            "…" * (len(asked) > _PREVIEW_CHARS) + asked[-_PREVIEW_CHARS:],
-            answer[:_PREVIEW_CHARS] + "…" * (len(answer) > _PREVIEW_CHARS),
-        )
+        return "…" * (len(asked) > _PREVIEW_CHARS) + asked[-_PREVIEW_CHARS:], _preview(said)
+
+    @property
+    def right_preview(self) -> str:
+        """The start of the answer that was written for it, if one was."""
+        one = self.correction
+        return _preview(one.answer) if one and one.verdict == "corrected" else ""
 
     @property
     def draft(self) -> tuple[str, str]:
@@ -159,6 +164,21 @@ class Shown:
         said = self.correction.answer if self.correction and is_written else self.answer
         used = [call["function"] for call in said.get("tool_calls", ())]
         return said["content"], json.dumps(used, ensure_ascii=False, indent=2) if used else ""
+
+
+def _preview(said: Message) -> str:
+    used = (to_json(call["function"]) for call in said.get("tool_calls", ()))
+    answer = " ".join(" ".join([said["content"], *used])[: 5 * _PREVIEW_CHARS].split())
+    return answer[:_PREVIEW_CHARS] + "…" * (len(answer) > _PREVIEW_CHARS)
+
+
+class Fate(NamedTuple):
+    """What the latest round that used a correction made of it."""
+
+    change: Change
+    follows: bool
+    status: str
+    """That of the round's version, now."""
 
 
 @dataclass(frozen=True)
@@ -175,16 +195,26 @@ class CallPages:
         corrections = self.store.corrections.of_calls(ids)
         rows = [Shown(call, corrections.get(call.id)) for call in calls.read(ids[:PAGE_SIZE])]
         has_more = bool(rows) and len(ids) > PAGE_SIZE
-        return Page("calls", search=search, rows=rows, has_more=has_more, kinds=calls.kinds())
+        return Page(
+            "calls",
+            search=search,
+            rows=rows,
+            has_more=has_more,
+            kinds=calls.kinds(),
+            judged=self._judged(search),
+        )
 
     def call(self, search: Annotated[Opened, Query()]) -> Page:
         calls = self.store.calls
         call = calls.get(search.id)
         episode = calls.of_trajectory(call.trajectory_id)
+        correction = self.store.corrections.of_calls([call.id]).get(call.id)
         return Page(
             "call",
             search=search,
-            shown=Shown(call, self.store.corrections.of_calls([call.id]).get(call.id)),
+            shown=Shown(call, correction),
+            fate=correction and self._fate(correction),
+            judged=None if correction else self._judged(search),
             following=next(iter(calls.find(search.filter, 1, call)), None),
             episode=episode,
         )
@@ -205,6 +235,22 @@ class CallPages:
             headers={"Content-Disposition": f'attachment; filename="{name}.jsonl"'},
             media_type="application/jsonl",
         )
+
+    def _judged(self, search: Search) -> Correction | None:
+        key = search.judged
+        return self.store.corrections.of_calls([key]).get(key) if key else None
+
+    def _fate(self, correction: Correction) -> Fate | None:
+        """With ``--served-by``, any model may learn it, but no kind besides the call's own."""
+        registry, key = self.store.registry, correction.key
+        names = (n for n in registry.names() if KIND_INFIX not in n or n == correction.call.kind)
+        fates = [
+            Fate(change, change.details["follows"][key], model.status(change.version))
+            for model in (Model(name, (), tuple(registry.history(name))) for name in names)
+            for change in model.history
+            if key in change.details.get("follows", ())
+        ]
+        return max(fates, key=lambda fate: fate.change.time, default=None)
 
     def _correct(self, body: Json) -> None:
         said = validate(_CORRECTING, body)

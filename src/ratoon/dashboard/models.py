@@ -12,6 +12,7 @@ from ratoon.dashboard.runs import RunPages
 from ratoon.serve.routing import Router
 from ratoon.store.database import NotFoundError
 from ratoon.store.history import Model, Version
+from ratoon.store.ledger import Round
 from ratoon.store.registry import REQUIRED, checksum, read_adapter
 from ratoon.store.runs import RunFolder
 from ratoon.store.store import Store
@@ -65,6 +66,7 @@ class ModelPages:
             history=Paged(model.history[::-1], history),
             rounds=Paged(self.store.ledger.rounds(name)[::-1], rounds),
             source_of=partial(_source, self.runs.locator()),
+            keeps_folder=_keeps_folder,
         )
 
     def _names(self) -> list[str]:
@@ -80,6 +82,11 @@ class ModelPages:
         history = self.store.registry.history(self.served)
         tests = (found for change in history[::-1] for found in change.evidence)
         return next((found for found in tests if "canary" in found), None)
+
+
+def _keeps_folder(done: Round) -> bool:
+    """One of corrections or of a kind removes its own, which holds users' words."""
+    return done.details.keys().isdisjoint({"corrections", "pattern"})
 
 
 def _source(

@@ -14,6 +14,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 from pydantic import Field
 
+from ratoon.core.progress import counted
 from ratoon.core.seeds import fingerprint
 from ratoon.evaluation.results import Evaluation
 from ratoon.evaluation.statistics import Estimate
@@ -106,6 +107,11 @@ def _text(value: object) -> str:
     return text
 
 
+def _with_code(text: str) -> Markup:
+    """One of Ratoon's messages, with what it puts between backticks set as code."""
+    return Markup(re.sub("`([^`]+)`", r"<code>\1</code>", str(escape(text))))
+
+
 def _number(value: float | None, sign: str = "") -> str:
     if value is None:
         return "\N{EN DASH}"
@@ -141,6 +147,7 @@ def _labelled(rows: Markup, headings: Sequence[str]) -> Markup:
 
 _ENVIRONMENT.filters |= {
     "text": _text,
+    "with_code": _with_code,
     "number": _number,
     "time": _time,
     "listed": _listed,
@@ -150,6 +157,7 @@ _ENVIRONMENT.filters |= {
 _ENVIRONMENT.globals |= {
     "Estimate": Estimate,
     "Scale": Scale,
+    "counted": counted,
     "version_label": version_label,
     "as_read": partial(Evaluation, trials=()),  # for a metric's `format` and `describe`
 }

@@ -72,6 +72,10 @@ class Run:
         return fingerprint(self.name)
 
     @property
+    def ended_early(self) -> bool:
+        return self.state == "finished" and self.step < self.steps
+
+    @property
     def result(self) -> Finding | None:
         """The finding of the whole run."""
         return self.finding if self.state == "finished" else None

@@ -10,6 +10,7 @@ import pytest
 
 import ratoon
 from ratoon.continual.takeover import serving as serving_module
+from ratoon.continual.takeover import standing
 from ratoon.continual.takeover.learning import KindRounds
 from ratoon.continual.takeover.standing import Lesson
 from ratoon.continual.takeover.traffic import Seen
@@ -19,6 +20,7 @@ from ratoon.store.calls import CallFilter
 from ratoon.store.captures import Capture
 from ratoon.store.registry import Registry
 from ratoon.store.store import Store
+from tests.dashboard.dashboards import Reader
 from tests.judges import endpoint
 from tests.serving import eventually, serving
 
@@ -285,6 +287,28 @@ def test_forgetting_names_the_kinds_versions_and_leaves_them_serving(url, watchi
         assert {ask(served, "labels", n).model for n in range(901, 920)} & {v.name for v in named}
 
 
+def test_an_overruled_answer_is_not_given_again_while_its_correction_waits(
+    url, watching, monkeypatch
+):
+    monkeypatch.setattr(standing, "calls_needed", lambda *_: 1000)
+    name = kinds(url)["labels"]["name"]
+    with proxy(url) as served, Store(url) as store:
+        answers = ((n, ask(served, "labels", n)) for n in range(900, 920))
+        local = ((n, answer.id) for n, answer in answers if answer.model == name)
+        (corrected, one), (bad, other), (good, third) = next(local), next(local), next(local)
+        store.corrections.add(one, "corrected", "warm")
+        store.corrections.add(other, "bad", is_test=True)
+        store.corrections.add(third, "good")
+        models = [ask(served, "labels", n).model for n in (corrected, bad, good)]
+        assert models == ["big", "big", name]
+        store.corrections.undo(other)
+        assert ask(served, "labels", bad).model == name
+
+    waiting = ratoon.watch(database_url=url, **watching).waiting[name]
+    assert "1 correction waits for its next round, and until then the upstream" in waiting
+    assert "too few calls to test another version on" in waiting
+
+
 def test_corrections_outrank_the_upstream_whoever_answered(url, watching):
     name = kinds(url)["labels"]["name"]
     with proxy(url) as served:
@@ -306,6 +330,10 @@ def test_corrections_outrank_the_upstream_whoever_answered(url, watching):
     assert all(answers[n].choices[0].message.content == right[n] for n in (7, local))
     assert not ratoon.watch(database_url=url, **watching).rounds
     with Store(url) as store:
+        reader = Reader(store, watching["output"])
+        page = reader.read("/models", name)
+        assert done.details["result"] in page.partition("History")[0]
+        assert "is gone" not in page
         audited = store.calls.get(answers[10].id)
         assert audited.note["proposed"]["content"] in ("hot", "cold")
         assert len(store.calls.find(CallFilter(kind=name), 999)) > 300

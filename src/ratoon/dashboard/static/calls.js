@@ -37,11 +37,14 @@ document.addEventListener("keydown", (event) => {
   }
 });
 
-// Returns why it failed, or "".
-async function send(form, verdict) {
+function said(form, verdict) {
   const { answer, tool_calls, test } = form.elements;
   const written = { answer: answer.value, tool_calls: tool_calls?.value ?? "" };
-  const said = { verdict, test: test.checked, ...(verdict === "corrected" && written) };
+  return { verdict, test: test.checked, ...(verdict === "corrected" && written) };
+}
+
+// Returns why it failed, or "".
+async function send(form, verdict) {
   // A page that was opened with the key in its address may not fetch a path relative to that.
   const url = location.origin + (verdict === "undo" ? form.dataset.undo : form.dataset.save);
   try {
@@ -49,7 +52,7 @@ async function send(form, verdict) {
       method: "POST",
       headers: { "Content-Type": "application/json" },
       referrerPolicy: "same-origin", // or the browser may withhold the Origin that the guard needs
-      body: JSON.stringify({ call: form.dataset.call, ...(verdict !== "undo" && said) }),
+      body: JSON.stringify({ call: form.dataset.call, ...(verdict !== "undo" && said(form, verdict)) }),
     });
     return response.ok ? "" : (await response.json()).error.message;
   } catch {
@@ -59,15 +62,16 @@ async function send(form, verdict) {
 
 document.addEventListener("submit", async (event) => {
   const form = event.target;
-  if (form.id !== "correct") return;
+  if (!form.dataset.call) return;
   event.preventDefault();
   if (isSending) return;
   isSending = true;
   const verdict = event.submitter.value;
   const problem = await send(form, verdict);
   isSending = false;
-  document.querySelector("#problem").textContent = problem && `Not saved. ${problem}`;
+  form.querySelector(".problem").textContent = problem && `Not saved. ${problem}`;
   if (problem) return;
+  if (form.dataset.back) return location.assign(form.dataset.back);
   if (form.dataset.then && verdict !== "undo") return location.assign(form.dataset.then);
   if (document.activeElement.matches(TYPING)) document.activeElement.blur();
   form.reset();

@@ -19,6 +19,22 @@ function number(value) {
 const percent = (value) => `${number(100 * value)}%`;
 const time = (seconds) => `${new Date(1000 * seconds).toISOString().slice(0, 16).replace("T", " ")} UTC`;
 
+// Days, or times with the date under each day's first.
+function timeLabels(_plot, ticks, _axis, _space, step) {
+  const parts = ticks.map((tick) => time(tick).split(" "));
+  return parts.map(([day, clock], at) => {
+    if (step >= 86_400) return day;
+    return day === parts[at - 1]?.[0] ? clock : `${clock}\n${day}`;
+  });
+}
+
+// From the data, as uPlot gives a single time a range of a thousand days.
+function span({ data: [xs] }, isTime) {
+  const [low, high] = [xs[0], xs.at(-1)];
+  const reach = isTime ? 600 : 1; // so that no two ticks are in one minute
+  return high - low < reach ? [low - reach, high + reach] : [low, high];
+}
+
 function options(box, chart) {
   const isTime = chart.unit === "time";
   const [showX, showY] = [isTime ? time : String, chart.percent ? percent : number];
@@ -29,15 +45,14 @@ function options(box, chart) {
     const shown = index == null ? plot.data[line].findLast((each) => each != null) : value;
     return shown == null ? "–" : showY(shown);
   };
-  const reach = isTime ? 43_200 : 1;
   return {
     width: box.clientWidth,
     height: HEIGHT,
-    padding: [8, 12, 0, 0],
+    padding: [8, isTime ? 36 : 22, 0, 0], // half of the last label may lie beyond the plot
     tzDate: (seconds) => uPlot.tzDate(new Date(1000 * seconds), "Etc/UTC"),
     cursor: { y: false, drag: { x: false, y: false } },
     scales: {
-      x: { time: isTime, range: (_, low, high) => (low < high ? [low, high] : [low - reach, low + reach]) },
+      x: { time: isTime, range: (plot) => span(plot, isTime) },
       y: {
         range(_, least, most) {
           const [low, high] = uPlot.rangeNum(least, most, 0.1, true);
@@ -46,7 +61,7 @@ function options(box, chart) {
       },
     },
     axes: [
-      { ...axis, grid: { show: false }, ...(isTime ? { size: 36 } : { size: 22, incrs: WHOLE }) },
+      { ...axis, grid: { show: false }, ...(isTime ? { size: 36, space: Math.max(80, box.clientWidth / 10), values: timeLabels } : { size: 22, incrs: WHOLE }) },
       { ...axis, grid: rules, size: 50, space: 28, values: (_, ticks) => ticks.map(showY) },
     ],
     series: [
