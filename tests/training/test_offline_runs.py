@@ -130,7 +130,8 @@ def test_a_dry_run_asks_no_judge_and_needs_no_recorded_outcome(logs, tmp_path):
     judge = {"judge_model": "absent", "judge_url": "http://127.0.0.1:1/v1"}
     store = {"database_url": f"sqlite:///{tmp_path / 'store.db'}"}
     settings = logs | judge | store | {"data": write_jsonl(tmp_path / "logs.jsonl", rows)}
-    assert ratoon.dry_run(**settings).problems["train"] == 15
+    problems = ratoon.dry_run(**settings | {"eval_size": 1}).problems
+    assert (problems["train"], problems["test"]) == (15, 1)
 
 
 def test_a_resume_keeps_the_rewards_that_it_began_with(logs, run):

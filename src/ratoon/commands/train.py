@@ -14,6 +14,7 @@ from ratoon.core.errors import ConfigError, RunInterruptedError, describe
 from ratoon.core.files import write_atomically
 from ratoon.core.progress import Progress, no_progress
 from ratoon.core.task import EventLoop, Split
+from ratoon.evaluation.eval_sets import draw_problems
 from ratoon.store.runs import RunFolder
 from ratoon.tasks.builder import BuildContext
 from ratoon.training.estimates import TokenEstimate, estimate_tokens, most_judge_calls
@@ -32,6 +33,7 @@ class DryRun:
     config: TrainConfig
     """Resolved, as its ``config.toml`` would be."""
     problems: dict[Split, int]
+    """How many it would train on, and score."""
     refused: tuple[str, ...]
     tokens: TokenEstimate | None = None
     """On a hosted backend, about how many the run will be billed for."""
@@ -91,7 +93,12 @@ def dry_run(
         context = BuildContext(loop, progress, ask_judge=False)
         plan = Run(_read(config, settings, resume), context, resume=resume).plan
         tokens = estimate_tokens(plan, loop) if plan.model.is_hosted else None
-    sizes = {split: len(problems) for split, problems in plan.problems.items()}
+    sizes = {
+        split: len(
+            pool if split == "train" else draw_problems(plan.problems, split, plan.config)[0]
+        )
+        for split, pool in plan.problems.items()
+    }
     calls, more = (plan.taught.calls, plan.taught.may_call_more) if plan.taught else (None, False)
     return DryRun(plan.config, sizes, plan.refused, tokens, calls, more, most_judge_calls(plan))
 
