@@ -12,10 +12,13 @@ The test plays whole episodes for the payouts, in the same worlds as that of `--
 """
 
 import json
+import random
+from dataclasses import replace
 
 from ratoon import Outcome
 from ratoon.core.actions import Decision
 from ratoon.market import World
+from ratoon.market.agents import last_news
 from ratoon.tasks.trading.builder import MarketConfig, pool
 from ratoon.tasks.trading.task import DEFAULTS, TradingTask
 
@@ -60,6 +63,14 @@ class NewsTrader(TradingTask):
             while not world.finished:
                 await bet(world, policy)
         return Outcome(world.profit(ME) / world.scenario.max_stake, profit=world.profit(ME))
+
+    def baselines(self, problem):
+        """Also `last-news` blind to perps, as this trader is, which makes it a harder rival."""
+        world = World(self.scenario(problem), problem.seed, [ME])
+        while not world.finished:
+            world.act(ME, last_news(replace(world.observe(ME), perps=()), random.Random()))
+            world.tick()
+        return super().baselines(problem) | {"last-news on questions": world.profit(ME)}
 
     def _with_demonstration(self, problem):
         return problem
