@@ -77,3 +77,4 @@ class NewsTrader(TradingTask):
 
 
 medium = NewsTrader(MarketConfig(difficulty="medium"))
+shuffled = NewsTrader(MarketConfig(difficulty="medium", shuffle_news=True))
