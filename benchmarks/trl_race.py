@@ -25,6 +25,7 @@ from statistics import fmean
 from typing import Any
 
 from datasets import Dataset
+from environments import NEEDLE
 from measure import print_header, print_row
 from reasoning_gym import create_dataset
 from transformers import TrainerCallback, set_seed
@@ -47,9 +48,8 @@ WORDS = {
     "max_tokens": 12,
     "eval_size": 1,
 }
-SHAPE = replace(
-    WORKLOADS["gate"], prompts=4, answers=8, answer_tokens=WORDS["max_tokens"], kl_weight=0
-)
+TASKS = {"word_sorting": WORDS, "needle_haystack": NEEDLE | {"eval_size": 1}}
+SHAPE = replace(WORKLOADS["gate"], prompts=4, answers=8, kl_weight=0)
 WINDOW = 4
 """A reward is reached when the mean of this many steps, over all seeds, is as high."""
 
@@ -59,7 +59,7 @@ Curve = list[tuple[float, float]]
 
 def ratoon_curve(args: argparse.Namespace, seed: int, folder: Path) -> Curve:
     result = ratoon.train(
-        **WORDS,
+        **TASKS[args.task],
         model=args.model,
         backend="cpu",
         precision=args.precision,
@@ -92,10 +92,12 @@ class Stopwatch(TrainerCallback):
 
 
 def trl_curve(args: argparse.Namespace, seed: int, folder: Path) -> Curve:
+    posed = TASKS[args.task]
+    shape = replace(SHAPE, answer_tokens=posed["max_tokens"])
     with closing(EventLoop()) as loop:
-        task = TaskConfig.read(WORDS).build_task(BuildContext(loop, no_progress))
-    arguments = read_arguments(WORDS["env_arg"])
-    dataset = create_dataset("word_sorting", seed=0, size=GENERATED_PROBLEMS, **arguments)
+        task = TaskConfig.read(posed).build_task(BuildContext(loop, no_progress))
+    arguments = read_arguments(posed["env_arg"])
+    dataset = create_dataset(args.task, seed=0, size=GENERATED_PROBLEMS, **arguments)
     entries = {entry["question"]: entry for entry in dataset}
     questions = [problem.row["question"] for problem in task.problems("train")]
     rows = [{"prompt": [{"role": "user", "content": question}]} for question in questions]
@@ -114,7 +116,7 @@ def trl_curve(args: argparse.Namespace, seed: int, folder: Path) -> Curve:
         "bf16": args.precision == "bfloat16",
     }
     settings = GRPOConfig(
-        **grpo_settings(SHAPE, args.micro_batch, args.steps) | precision,
+        **grpo_settings(shape, args.micro_batch, args.steps) | precision,
         learning_rate=args.lr,
         lr_scheduler_type="constant",
         adam_beta2=ADAM_BETAS[1],
@@ -140,6 +142,7 @@ def smoothed(curves: list[Curve]) -> list[tuple[int, float, float]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Time Ratoon and TRL to the same reward.")
+    parser.add_argument("--task", choices=TASKS, default="word_sorting")
     parser.add_argument("--seeds", type=int, default=2)
     parser.add_argument("--steps", type=int, default=16, help="TRL's")
     parser.add_argument("--ratoon-steps", type=int, default=48)
@@ -154,7 +157,7 @@ def main() -> None:
     curves: dict[Any, list[Curve]] = {ratoon_curve: [], trl_curve: []}
     for seed in range(args.seeds):
         for train, found in curves.items():
-            kept = args.output / f"{train.__name__}-{seed}.json"
+            kept = args.output / f"{args.task}-{train.__name__}-{seed}.json"
             if not kept.exists():
                 with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
                     kept.write_text(json.dumps(train(args, seed, Path(folder))))
