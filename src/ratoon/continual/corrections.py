@@ -32,7 +32,7 @@ from ratoon.evaluation.trained_on import (
 )
 from ratoon.store.calls import CallFilter
 from ratoon.store.corrections import Correction, answer_of, chat_of, digest, resolve
-from ratoon.store.history import Version
+from ratoon.store.history import Version, used_corrections
 from ratoon.store.ledger import Round
 from ratoon.store.provenance import trajectory_marks
 from ratoon.store.store import Store
@@ -96,8 +96,7 @@ class CorrectionRounds(BaseRounds):
         if not made or now == self._settled:
             return ""
         if state.canary:
-            history = self._store.registry.history(self.name)
-            used = {key for change in history for key in change.details.get("follows", ())}
+            used = used_corrections(self._store.registry.history(self.name))
             new = sum(one.key not in used for one in taught)
             return f"Waiting for the canary to end: {counted(new, 'correction')}." if new else ""
         rounds = self._store.ledger.rounds(self.name)

@@ -10,7 +10,7 @@ from typing import Any
 
 from ratoon.continual.takeover.overview import RECENT_AUDITS, described, periods
 from ratoon.continual.takeover.standing import Standing
-from ratoon.continual.takeover.traffic import Kind, survey
+from ratoon.continual.takeover.traffic import file_calls, survey
 from ratoon.dashboard.pages import Page, Paged, PageNumber
 from ratoon.evaluation.charts import Chart, chart
 from ratoon.store.database import NotFoundError, StoreError
@@ -75,22 +75,16 @@ class KindPages:
 
     def _survey(self) -> Surveyed:
         now, traffic = datetime.now(UTC), survey(self._store, self._name)
-        self._file(traffic.kinds)
+        try:
+            file_calls(self._store, traffic.kinds)  # so that links to them work without `watch`
+        except StoreError as error:  # a store that may only be read still has its figures
+            logger.warning("The calls cannot be listed by kind. %s", error)
         standings = (Standing(kind, traffic.level, self._store) for kind in traffic.kinds)
         kinds = {
             each.kind.name: Shown(described(each), bool(each.rounds or each.live), _charts(each))
             for each in standings
         }
         return Surveyed(kinds, traffic.others, now)
-
-    def _file(self, kinds: list[Kind]) -> None:
-        """Index calls by kind as `watch` does, so that the links to them work without it."""
-        try:
-            for kind in kinds:
-                if misfiled := [call.id for call in kind.calls if call.filed_under != kind.name]:
-                    self._store.calls.set_kind(misfiled, kind.name)
-        except StoreError as error:  # a store that may only be read still has its figures
-            logger.warning("The calls cannot be listed by kind. %s", error)
 
 
 def _charts(standing: Standing) -> list[Chart]:

@@ -10,12 +10,12 @@ from functools import partial
 from typing import Annotated, Any, Generic, TypeVar
 from urllib.parse import quote, urlencode
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 from pydantic import Field
 
 from ratoon.core.progress import counted
 from ratoon.core.seeds import fingerprint
+from ratoon.evaluation.markup import templates_of
 from ratoon.evaluation.results import Evaluation
 from ratoon.evaluation.statistics import Estimate
 from ratoon.store.history import version_label
@@ -29,13 +29,7 @@ MAX_TEXT_CHARS = 20_000
 
 PageNumber = Annotated[int, Field(ge=1)]
 
-_ENVIRONMENT = Environment(
-    loader=PackageLoader(__package__),
-    autoescape=True,
-    undefined=StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-)
+_ENVIRONMENT = templates_of(__package__)
 
 
 class Scale:

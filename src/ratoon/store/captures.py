@@ -99,17 +99,16 @@ def trajectory_text(episode: Mapping[str, Any], steps: Iterable[str]) -> str:
     return f'{to_json(outline)[:-1]},"steps":[{",".join(steps)}]}}'
 
 
-def overruled(tables: Tables) -> set[str]:
-    """The trajectories with a call that is marked bad, corrected or kept for a test."""
-    c = corrections.c
-    query = sql.select(calls.c.trajectory_id, c.call_id, c.verdict, c.is_test).order_by(c.number)
-    rows = tables.rows(query.join_from(corrections, calls, calls.c.id == c.call_id))
-    latest = {row.call_id: row for row in rows}.values()
-    return {row.trajectory_id for row in latest if row.is_test or row.verdict != "good"}
+def overruled() -> sql.Select[Any]:
+    """The ids of the trajectories with a call that is marked bad, corrected or kept for a test."""
+    c, later = corrections.c, corrections.alias().c
+    is_latest = ~sql.exists().where(later.call_id == c.call_id, later.number > c.number)
+    judged = sql.select(c.call_id).where(is_latest, c.is_test | (c.verdict != "good"))
+    return sql.select(calls.c.trajectory_id).where(calls.c.id.in_(judged))
 
 
 def captured_entries(tables: Tables) -> Iterator[Entry]:
-    corrected = overruled(tables)
+    corrected = {row.trajectory_id for row in tables.rows(overruled())}
     for row in tables.rows(episodes.select()):
         yield Entry(
             *(row.id, row.window_id, row.scenario_id, row.archetype, row.start, row.step_count),

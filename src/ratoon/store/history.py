@@ -1,6 +1,6 @@
 """A model's versions and the changes made to it, from which its present state follows."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Literal, Self
@@ -84,6 +84,11 @@ class Change:
             with_versions(found, found.get("against", BASE), self.version)
             for found in self.details.get("evidence", ())
         ]
+
+
+def used_corrections(history: Iterable[Change]) -> set[str]:
+    """The keys of the corrections that any round has trained or tested a version on."""
+    return {key for change in history for key in change.details.get("follows", ())}
 
 
 def with_versions(test: dict[str, Any], baseline: int | str, judged: int | str) -> dict[str, Any]:

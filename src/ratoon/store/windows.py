@@ -9,11 +9,12 @@ from typing import Any, Literal, NamedTuple
 
 import sqlalchemy as sql
 
+from ratoon.store.captures import overruled
 from ratoon.store.records import KIND_INFIX, Entry
 from ratoon.store.schema import Tables
 from ratoon.store.selection import Window, select
 from ratoon.store.settings import LogsConfig
-from ratoon.store.tables import calls, claims, corrections, episodes, trajectories
+from ratoon.store.tables import claims, episodes, trajectories
 
 Origin = Literal["captured", "imported", "evaluation"]
 """Served calls, imported logs, or the imported logs that are marked for evaluation."""
@@ -121,20 +122,12 @@ def _imported(tables: Tables, ids: Collection[str], names: Collection[str]) -> I
 
 def _captured(tables: Tables, ids: Collection[str], names: Collection[str]) -> Iterator[_Alike]:
     c = episodes.c
-    traits = (c.name, c.reward.is_(None), c.id.in_(_overruled()))
+    traits = (c.name, c.reward.is_(None), c.id.in_(overruled()))
     for window, name, awaits, is_corrected, is_used, size in _grouped(
         tables, episodes, traits, ids, names
     ):
         entry = Entry("", window, None, None, None, 1, True, False, name, awaits_reward=awaits)
         yield _Alike(entry._replace(is_corrected=is_corrected), is_used, size)
-
-
-def _overruled() -> sql.Select[Any]:
-    """What `captures.overruled` gives, as a subquery."""
-    c, later = corrections.c, corrections.alias().c
-    is_latest = ~sql.exists().where(later.call_id == c.call_id, later.number > c.number)
-    judged = sql.select(c.call_id).where(is_latest, c.is_test | (c.verdict != "good"))
-    return sql.select(calls.c.trajectory_id).where(calls.c.id.in_(judged))
 
 
 def _grouped(

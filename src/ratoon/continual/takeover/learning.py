@@ -21,7 +21,15 @@ from ratoon.continual.takeover.answers import PASS, Form, agree
 from ratoon.continual.takeover.guarantee import Refrains, Threshold, Trial, find_threshold
 from ratoon.continual.takeover.standing import Corrected, Lesson, Standing, promise
 from ratoon.continual.takeover.student import MAX_LENGTH, Student, load_agreement
-from ratoon.continual.takeover.traffic import Kind, Seen, Terms, Traffic, asked_level, survey
+from ratoon.continual.takeover.traffic import (
+    Kind,
+    Seen,
+    Terms,
+    Traffic,
+    asked_level,
+    file_calls,
+    survey,
+)
 from ratoon.continual.watched import heartbeat, locked
 from ratoon.core.episodes import Chat, Outcome, Problem
 from ratoon.core.errors import ConfigError, DataError
@@ -115,9 +123,7 @@ class Kinds:
             self.surveyed = datetime.now(UTC)
             is_asked = asked_level(self.store, name)
             self._traffic = survey(self.store, name) if is_asked else Traffic([], None, 0)
-            for kind in self._traffic.kinds:
-                misfiled = [call.id for call in kind.calls if call.filed_under != kind.name]
-                self.store.calls.set_kind(misfiled, kind.name)
+            file_calls(self.store, self._traffic.kinds)
             self._fresh_until = started + 20 * (time.monotonic() - started)
         known, level = self._rounds, self._traffic.level
         self._rounds = {}

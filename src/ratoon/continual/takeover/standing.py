@@ -20,7 +20,7 @@ from ratoon.core.task import Reply
 from ratoon.evaluation.verdicts import level_of
 from ratoon.formats.chat_completions import Choice
 from ratoon.store.corrections import Correction, digest, resolve
-from ratoon.store.history import BASE
+from ratoon.store.history import BASE, used_corrections
 from ratoon.store.store import Store
 
 PILOT, HELD_OUT = 0.04, 0.16
@@ -146,7 +146,7 @@ class Standing:
         terms = Terms.of_live(history)
         self.terms = terms if terms and level and terms.level >= level else None
         self.live = history[-1].live if history else BASE
-        self._used = {key for change in history for key in change.details.get("follows", ())}
+        self._used = used_corrections(history)
         ends = (c for c in reversed(history) if c.action == "rollback" and c.live == BASE)
         self.handed_back = next(ends, None)
         self.since = self.handed_back.time if self.handed_back else None

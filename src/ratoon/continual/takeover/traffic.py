@@ -205,6 +205,13 @@ def survey(store: Store, name: str) -> Traffic:
     return Traffic(listed, asked_level(store, name), others)
 
 
+def file_calls(store: Store, kinds: Sequence[Kind]) -> None:
+    """Index each kind's calls under its name, by which the dashboard finds them."""
+    for kind in kinds:
+        misfiled = [call.id for call in kind.calls if call.filed_under != kind.name]
+        store.calls.set_kind(misfiled, kind.name)
+
+
 def _add_corrections(store: Store, name: str, kinds: Sequence[Kind]) -> None:
     for seen, correction in corrected_calls(store, name):
         fitting = (k for k in kinds if k.pattern.slots(seen.signature, seen.prompt))
