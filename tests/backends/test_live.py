@@ -138,7 +138,7 @@ def test_the_cache_drops_what_has_gone_unused_for_longest(make_sampler):
         finish(sampler, begin(sampler, (*SYSTEM, *range(own, own + 20)), Sampling(1)))
 
     assert passes == [60, *[20] * 5, 1, 20]
-    assert {kv.shape[2] for kv in sampler._cache._layers.values()} == {100}
+    assert {len(kv) for kv in sampler._cache._layers.values()} == {100}
 
 
 @pytest.mark.parametrize("prefix_tree", [True, False])

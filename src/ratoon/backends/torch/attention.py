@@ -15,8 +15,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, PreTrainedModel
 
+from ratoon.backends.torch.sight import Sight
 from ratoon.backends.torch.states import Scan
-from ratoon.backends.torch.tree import Nodes, PrefixTree
 
 IMPLEMENTATION = "ratoon_tree"
 BLOCK = {"cpu": 128, "cuda": 1024}
@@ -25,14 +25,14 @@ KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBacken
 """Every attention kernel but cuDNN's, which is recompiled for each shape."""
 
 KeysValues = Mapping[int, Tensor]
-"""For each layer, its keys and values stacked as (2, H, K, D)."""
+"""For each layer, its keys and values stacked as (K, 2, H, D)."""
 
 
 class Attention(Protocol):
     """Decides what the tokens of one forward pass can see."""
 
     def __call__(self, layer: int, query: Tensor, kv: Tensor, scale: float, window: int) -> Tensor:
-        """Map queries (H, G, Q, D) and their tokens' own kv (2, H, Q, D) to (H, G, Q, D).
+        """Map queries (Q, H * G, D) and their tokens' own kv (Q, 2, H, D) to (Q, H * G, D).
 
         A ``window`` other than 0 hides keys that many positions back, or further.
         """
@@ -70,10 +70,10 @@ def _attend(
             raise TypeError(f"they have {feature}")
     # Some models with a sliding window leave it to the mask, and do not pass it here.
     window = kwargs.get("sliding_window", getattr(module.config, "sliding_window", None))
-    grouped = query.squeeze(0).unflatten(0, (key.shape[1], -1)).to(value.dtype)
-    kv = torch.cat([key.to(value.dtype), value])
-    output = ratoon(module.layer_idx, grouped, kv, scaling or key.shape[-1] ** -0.5, window or 0)
-    return output.permute(2, 0, 1, 3).flatten(1, 2)[None].contiguous(), None
+    query, key, value = (x.squeeze(0).transpose(0, 1).to(value.dtype) for x in (query, key, value))
+    kv = torch.stack([key, value], dim=1)
+    output = ratoon(module.layer_idx, query, kv, scaling or key.shape[-1] ** -0.5, window or 0)
+    return output[None].contiguous(), None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attend)
@@ -81,59 +81,48 @@ AttentionInterface.register(IMPLEMENTATION, _attend)
 
 @dataclass
 class TreeAttention:
-    """Attention in which each of the given tree nodes sees only itself and its ancestors."""
+    """Attention in which each query sees what a `Sight` says."""
 
-    tree: PrefixTree
-    nodes: Nodes
-    """The nodes that this forward pass computes, in ascending order."""
+    sight: Sight
     join: Callable[[int, Tensor], Tensor]
-    """Takes a layer and the nodes' keys and values, and returns them with their ancestors'."""
-    places: Nodes
-    """For each node of the tree, its index in the tensor that ``join`` returns."""
+    """Takes a layer and the queries' own keys and values, and returns all that the slots index."""
     sizes: Sequence[int] = ()
-    """How many nodes each block has. By default all but the last are full."""
+    """How many queries each block has. By default all but the last are full."""
     _plans: dict[int, tuple[Tensor, list[Tensor]]] = field(default_factory=dict, init=False)
 
     def __call__(self, layer: int, query: Tensor, kv: Tensor, scale: float, window: int) -> Tensor:
+        grouped = query.unflatten(1, (kv.shape[2], -1)).permute(1, 2, 0, 3)
         if window not in self._plans:
-            self._plans[window] = self._plan(window, query)
+            self._plans[window] = self._plan(window, grouped)
         index, masks = self._plans[window]
 
         # One gather and one split for all blocks keep the backward pass linear too.
-        gathered = self.join(layer, kv).index_select(2, index)
+        gathered = self.join(layer, kv).index_select(0, index).movedim(0, 2)
         visible = gathered.split([mask.shape[1] for mask in masks], dim=2)
         outputs = []
-        by_block = query.split([len(mask) // query.shape[1] for mask in masks], dim=2)
+        by_block = grouped.split([len(mask) // grouped.shape[1] for mask in masks], dim=2)
         for queries, block, mask in zip(by_block, visible, masks, strict=True):
             keys, values = block.split(1)
             output = scaled_dot_product_attention(
                 queries.flatten(1, 2)[None], keys, values, attn_mask=mask, scale=scale
             )
-            outputs.append(output.squeeze(0).unflatten(1, queries.shape[1:3]))
-        return torch.cat(outputs, dim=2)
+            outputs.append(output.squeeze(0).unflatten(1, queries.shape[1:3]).movedim(2, 0))
+        return torch.cat(outputs).flatten(1, 2)
 
-    def _plan(self, window: int, query: Tensor) -> tuple[Tensor, list[Tensor]]:
+    def _plan(self, window: int, grouped: Tensor) -> tuple[Tensor, list[Tensor]]:
         """Where the keys of all blocks are, and each block's (G * Q, K) additive mask."""
-        tree = self.tree
+        sight, count = self.sight, len(self.sight.positions)
         # Each block has a copy of its keys, so blocks grow with the context to bound the copies.
-        size = max(BLOCK[query.device.type], tree.positions[self.nodes[0]] // 4)
+        size = max(BLOCK[grouped.device.type], sight.positions[0] // 4)
         needed, masks = [], []
-        starts = (
-            [*accumulate(self.sizes[:-1])] if self.sizes else range(size, len(self.nodes), size)
-        )
-        for block in np.split(self.nodes, starts):
-            keys = tree.lineage(block)
+        starts = [*accumulate(self.sizes[:-1])] if self.sizes else range(size, count, size)
+        for block in np.split(np.arange(count), starts):
+            keys = np.flatnonzero((sight.first <= block[-1]) & (block[0] < sight.stop))
+            sees = (sight.first[keys] <= block[:, None]) & (block[:, None] < sight.stop[keys])
             if window:
-                # A key is needed if the shallowest query of its subtree still reaches it.
-                last = np.searchsorted(block, tree.ends[keys]) - 1
-                shallowest = np.minimum.accumulate(tree.positions[block])[last]
-                keys = keys[shallowest - tree.positions[keys] < window]
-            needed.append(keys)
-            facts = np.stack([keys, tree.ends[keys], tree.positions[keys]])
-            nodes, ends, positions = torch.from_numpy(facts).to(query.device, non_blocking=True)
-            own = torch.from_numpy(np.searchsorted(keys, block)).to(query.device, non_blocking=True)
-            sees = (nodes <= nodes[own, None]) & (nodes[own, None] < ends)
-            if window:
-                sees &= positions[own, None] - positions < window
-            masks.append(torch.where(sees, 0.0, -torch.inf).to(query).repeat(query.shape[1], 1))
-        return torch.from_numpy(self.places[np.concatenate(needed)]).to(query.device), masks
+                sees &= sight.positions[block, None] - sight.key_positions[keys] < window
+                keys, sees = keys[sees.any(axis=0)], sees[:, sees.any(axis=0)]
+            needed.append(sight.slots[keys])
+            mask = torch.from_numpy(np.ascontiguousarray(sees)).to(grouped.device)
+            masks.append(torch.where(mask, 0.0, -torch.inf).to(grouped).repeat(grouped.shape[1], 1))
+        return torch.from_numpy(np.concatenate(needed)).to(grouped.device), masks

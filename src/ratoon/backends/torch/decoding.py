@@ -33,7 +33,7 @@ class PrefixStore:
     """A KV cache with one slot for each distinct prefix, for that prefix's last token.
 
     Attributes:
-        layers: For each layer, the keys and values of the slots, as (2, H, capacity, D).
+        layers: For each layer, the keys and values of the slots, as (capacity, 2, H, D).
         states: A hybrid model's recurrent states after some of the slots.
     """
 
@@ -63,7 +63,7 @@ class PrefixStore:
             slots = self._assign(tree)
             for layer, kv in self.layers.items():
                 self.layers[layer] = self._blank(kv)
-                self.layers[layer][:, :, slots[known]] = kv[:, :, before[known]]
+                self.layers[layer][slots[known]] = kv[before[known]]
             self.states.renumber(dict(np.stack([before, slots], axis=1)[known].tolist()))
         return slots, np.flatnonzero(~known)
 
@@ -83,12 +83,12 @@ class PrefixStore:
         return new
 
     def write(self, slots: Tensor, layer: int, kv: Tensor) -> Tensor:
-        """Fill these slots of a layer with (2, H, slots, D), and return all of the layer."""
-        held = self.layers.get(layer, kv[:, :, :0])
-        if held.shape[2] < len(self._slots):
+        """Fill these slots of a layer with (slots, 2, H, D), and return all of the layer."""
+        held = self.layers.get(layer, kv[:0])
+        if len(held) < len(self._slots):
             self.layers[layer] = self._blank(held)
-            self.layers[layer][:, :, : held.shape[2]] = held
-        return self.layers[layer].index_copy_(2, slots, kv.to(held.dtype))
+            self.layers[layer][: len(held)] = held
+        return self.layers[layer].index_copy_(0, slots, kv.to(held.dtype))
 
     def _assign(self, tree: PrefixTree) -> Nodes:
         slots, path = [], [ROOT]
@@ -102,7 +102,7 @@ class PrefixStore:
         """Room for all slots, and for as many again if the budget allows."""
         used = len(self._slots)
         capacity = max(used, min(2 * used, self._budget))
-        return like.new_empty(2, like.shape[1], capacity, like.shape[3])
+        return like.new_empty(capacity, *like.shape[1:])
 
 
 class Prefill(NamedTuple):
@@ -160,7 +160,7 @@ class DecodeCache:
                     2, kv.shape[1], len(paths) * members, max_tokens, kv.shape[3], device=device
                 ),
             )
-            for layer, kv in nodes.items()
+            for layer, kv in ((layer, kv.movedim(0, 2)) for layer, kv in nodes.items())
         }
         self._states = {
             name: torch.stack([state[name] for state in states for _ in range(members)])
@@ -198,8 +198,9 @@ class DecodeCache:
 
     def __call__(self, layer: int, query: Tensor, kv: Tensor, scale: float, window: int) -> Tensor:
         with torch.autocast(self._device.type, enabled=False):
-            output = self._attend(self._layers[layer], query.float() * scale, kv.float(), window)
-        return output.to(query.dtype)
+            grouped = (query.float() * scale).unflatten(1, (kv.shape[2], -1)).permute(1, 2, 0, 3)
+            output = self._attend(self._layers[layer], grouped, kv.float().movedim(0, 2), window)
+        return output.movedim(2, 0).flatten(1, 2).to(query.dtype)
 
     def _attend(self, held: _Layer, query: Tensor, kv: Tensor, window: int) -> Tensor:
         slots, rows = self._writes
@@ -253,7 +254,7 @@ class DecodeCache:
         wanted = [(self._slot(prompt, member), index) for prompt, member, index in places]
         slots, indices = torch.tensor(wanted, device=self._device).unbind(1)
         for layer, held in self._layers.items():
-            yield layer, held.answers[:, :, slots, indices]
+            yield layer, held.answers[:, :, slots, indices].movedim(2, 0)
 
     def release(self, finished: set[int]) -> None:
         """Drop these prompts and their answers."""

@@ -20,6 +20,7 @@ from ratoon.backends.torch.attention import BLOCK, TreeAttention, hidden_states
 from ratoon.backends.torch.engine import PlainEngine
 from ratoon.backends.torch.loading import TorchSettings, adapted
 from ratoon.backends.torch.sampling import MAX_ANSWERS, draw
+from ratoon.backends.torch.sight import Sight
 from ratoon.backends.torch.states import StateCache
 from ratoon.backends.torch.tree import Nodes, PrefixTree
 from ratoon.backends.torch.tree_engine import choose_engine
@@ -54,7 +55,7 @@ class PrefixCache:
         self.capacity = capacity
         self.states = StateCache(capacity, state_tokens)
         self._layers: dict[int, Tensor] = {}
-        """For each layer, the keys and values of the slots, as (2, H, capacity, D)."""
+        """For each layer, the keys and values of the slots, as (capacity, 2, H, D)."""
         self._slots: dict[tuple[int, int], int] = {}
         """Maps (the previous token's slot or the root, token) to a slot."""
         self._keys: dict[int, tuple[int, int]] = {}
@@ -108,10 +109,10 @@ class PrefixCache:
             raise
 
     def write(self, slots: Tensor, layer: int, kv: Tensor) -> Tensor:
-        """Fill these slots of a layer with (2, H, slots, D), and return all of the layer."""
+        """Fill these slots of a layer with (slots, 2, H, D), and return all of the layer."""
         if layer not in self._layers:
-            self._layers[layer] = kv.new_empty(2, kv.shape[1], self.capacity, kv.shape[3])
-        return self._layers[layer].index_copy_(2, slots, kv)
+            self._layers[layer] = kv.new_empty(self.capacity, *kv.shape[1:])
+        return self._layers[layer].index_copy_(0, slots, kv)
 
     def _walk(self, root: int, tree: PrefixTree, spare: Iterator[int]) -> Iterator[int]:
         """The slot of each node. Those that have none take the ``spare`` ones, while they last."""
@@ -152,10 +153,10 @@ class CachedEngine:
             own, unwritten = self._tensor(slots[new]), self._tensor(np.searchsorted(nodes, new))
 
             def join(layer: int, kv: Tensor) -> Tensor:
-                return self.cache.write(own, layer, kv.index_select(2, unwritten))
+                return self.cache.write(own, layer, kv.index_select(0, unwritten))
 
             sizes = list(block_sizes(tree, nodes, self.model.device.type))
-            attention = TreeAttention(tree, nodes, join, slots, sizes)
+            attention = TreeAttention(Sight.of(tree, nodes, slots), join, sizes)
             tokens, positions = map(self._tensor, (tree.tokens[nodes], tree.positions[nodes]))
             hidden = hidden_states(self.model, tokens, positions, attention, reading.scan(nodes))
             # A NaN passes through the mask into other sequences, so none of them may be cached.

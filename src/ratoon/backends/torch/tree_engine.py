@@ -23,6 +23,7 @@ from ratoon.backends.torch.engine import Choices, Engine, PlainEngine, Reader, m
 from ratoon.backends.torch.loading import TorchSettings
 from ratoon.backends.torch.loss import Scores
 from ratoon.backends.torch.mixers import replace_mixers, state_tokens, stock_mixers
+from ratoon.backends.torch.sight import Sight
 from ratoon.backends.torch.states import Scan, State, TreeScan
 from ratoon.backends.torch.tree import Nodes, Pack, PrefixTree
 from ratoon.core.backend import Continuation, Tokens
@@ -107,8 +108,8 @@ class TreeEngine:
         with self._store.states.reading(tree, slots, wanted) as reading:
             for nodes in tree.passes(reading.nodes, self._token_budget):
                 join = partial(self._store.write, self._tensor(slots[nodes]))
-                attention = TreeAttention(tree, nodes, join, slots)
-                hidden.append(self._forward(attention, reading.scan(nodes)))
+                attention = TreeAttention(Sight.of(tree, nodes, slots), join)
+                hidden.append(self._forward(tree, nodes, attention, reading.scan(nodes)))
         rows = self._tensor(np.searchsorted(reading.nodes, last))
         states = [reading.states[node] for node in last]
         return Prefill(torch.cat(hidden)[rows], [slots[path] for path in tree.paths], states)
@@ -148,7 +149,7 @@ class TreeEngine:
         def join(layer: int, kv: Tensor) -> Tensor:
             if pack.branches:
                 outputs[layer] = kv
-            return torch.cat([*(trunk[layer] for trunk in trunks), kv], dim=2) if trunks else kv
+            return torch.cat([*(trunk[layer] for trunk in trunks), kv]) if trunks else kv
 
         nodes = np.arange(pack.start, pack.stop)
         places = np.searchsorted(tree.lineage(nodes), np.arange(pack.stop))
@@ -156,12 +157,14 @@ class TreeEngine:
         state: State = {name: tensor for name, tensor in above.items() if isinstance(name, str)}
         states = {int(tree.parents[pack.start]): state}
         scan = TreeScan(tree, nodes, states, keep=nodes[-1:] if pack.branches else nodes[:0])
-        outputs[HIDDEN] = self._forward(TreeAttention(tree, nodes, join, places), scan)
+        attention = TreeAttention(Sight.of(tree, nodes, places), join)
+        outputs[HIDDEN] = self._forward(tree, nodes, attention, scan)
         outputs.update(states.get(pack.stop - 1, {}).items())
         return outputs
 
-    def _forward(self, attention: TreeAttention, scan: Scan) -> Tensor:
-        tree, nodes = attention.tree, attention.nodes
+    def _forward(
+        self, tree: PrefixTree, nodes: Nodes, attention: TreeAttention, scan: Scan
+    ) -> Tensor:
         tokens, positions = self._tensor(tree.tokens[nodes]), self._tensor(tree.positions[nodes])
         return hidden_states(self.model, tokens, positions, attention, scan)
 
