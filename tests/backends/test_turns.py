@@ -73,7 +73,7 @@ def test_what_is_kept_stays_within_the_budget(make_backend):
 
     converse(backend, [None, two_choices, None])
 
-    assert {kv.shape[2] for kv in backend.engine._store.layers.values()} == {100}
+    assert {len(kv) for kv in backend.engine._store.layers.values()} == {100}
 
 
 def update(backend, _):

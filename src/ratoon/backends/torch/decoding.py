@@ -15,8 +15,9 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from ratoon.backends.torch.attention import KeysValues, hidden_states
+from ratoon.backends.torch.attention import KeysValues, TreeAttention, hidden_states
 from ratoon.backends.torch.engine import Branch
+from ratoon.backends.torch.sight import Sight
 from ratoon.backends.torch.states import Recurrence, State, StateCache
 from ratoon.backends.torch.tree import ROOT, Nodes, PrefixTree
 from ratoon.core.backend import Tokens
@@ -110,8 +111,9 @@ class Prefill(NamedTuple):
 
     hidden: Tensor
     """The last hidden state of each."""
-    paths: list[Nodes]
-    """The slots of each one's tokens."""
+    tree: PrefixTree
+    slots: Nodes
+    """Where each node of the tree is in the store."""
     states: list[State]
     """The recurrent state after each, which is empty unless the model is a hybrid."""
 
@@ -256,23 +258,98 @@ class DecodeCache:
         for layer, held in self._layers.items():
             yield layer, held.answers[:, :, slots, indices].movedim(2, 0)
 
-    def release(self, finished: set[int]) -> None:
-        """Drop these prompts and their answers."""
-        staying = [prompt for prompt in self._held if prompt not in finished]
-        places = [self._held[prompt] for prompt in staying]
-        slots = [self._slot(prompt, m) for prompt in staying for m in range(self._members)]
-        self._held = {prompt: place for place, prompt in enumerate(staying)}
-        self._lengths = self._lengths[slots]
-        self._states = {name: held[slots] for name, held in self._states.items()}
-        for layer, (shared, prompts, answers) in self._layers.items():
-            self._layers[layer] = _Layer(shared, prompts[:, :, places], answers[:, :, slots])
-
     def _slot(self, prompt: int, member: int) -> int:
         return self._held[prompt] * self._members + member
 
 
 class TreeDecoder:
-    """Decodes one row for each distinct answer so far, and leaves the answers in the store."""
+    """Decodes one row for each distinct answer so far, and leaves the answers in the store.
+
+    Its keys and values are the prompts' tree, and then a lane of slots for each member.
+    """
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        store: PrefixStore,
+        prompts: Prefill,
+        members: int,
+        max_tokens: int,
+    ) -> None:
+        self._model, self._store, self._prompts = model, store, prompts
+        self._members, self._width = members, max_tokens - 1
+        tree = prompts.tree
+        self._last = last = np.array([path[-1] for path in tree.paths])
+        lanes = np.arange(len(last) * members)
+        self._starts = len(tree) + lanes * self._width
+        self._rows = lanes // members
+        """The row of each lane in the latest step that it had a part in."""
+        self._answers: dict[int, Tokens] = {}
+        """What each lane holds."""
+        self._sight = Sight.of(tree, last, np.arange(len(tree)))
+        self._layers: dict[int, Tensor] = {}
+        self._states: State = {}
+        if self._width:
+            slots, size = self._tensor(prompts.slots), len(tree) + len(lanes) * self._width
+            for layer, kv in store.layers.items():
+                self._layers[layer] = kv.new_empty(size, *kv.shape[1:])
+                torch.index_select(kv, 0, slots, out=self._layers[layer][: len(tree)])
+            for name in prompts.states[0]:
+                self._states[name] = torch.stack([prompts.states[p][name] for p in self._rows])
+
+    def logits(self, branches: Sequence[Branch]) -> Tensor:
+        hidden = self._step(branches) if branches[0].tokens else self._prompts.hidden
+        logits: Tensor = self._model.get_output_embeddings()(hidden)
+        return logits
+
+    def finish(self) -> None:
+        moves = {}
+        for lane, tokens in sorted(self._answers.items()):
+            state = {name: held[lane].clone() for name, held in self._states.items()}
+            end = int(self._prompts.slots[self._last[lane // self._members]])
+            new = self._store.append(end, tokens, state)
+            moves.update({slot: self._starts[lane] + index for index, slot in new.items()})
+        if moves:
+            slots, held = self._tensor(np.array([list(moves), list(moves.values())]))
+            while self._layers:
+                layer, kv = self._layers.popitem()
+                self._store.write(slots, layer, kv[held])
+
+    def _step(self, branches: Sequence[Branch]) -> Tensor:
+        pairs = [
+            (b.prompt * self._members + m, row) for row, b in enumerate(branches) for m in b.members
+        ]
+        self._answers.update({lane: branches[row].tokens for lane, row in pairs})
+        lanes, rows = np.array(pairs).T
+        leads = np.array([b.prompt * self._members + b.members[0] for b in branches])
+        newest = self._starts + len(branches[0].tokens) - 1
+        self._sight = self._sight.after(self._rows[leads], newest[leads])
+        self._rows[lanes] = rows
+        slots, reads, writes, sources = map(self._tensor, (newest[lanes], leads, lanes, rows))
+
+        def to_lanes(by_row: Tensor) -> Tensor:
+            return by_row if len(rows) == len(leads) else by_row[sources]
+
+        def join(layer: int, kv: Tensor) -> Tensor:
+            return self._layers[layer].index_copy_(0, slots, to_lanes(kv))
+
+        def scan(recurrence: Recurrence, inputs: Tensor) -> Tensor:
+            held = self._states[recurrence.name]
+            before = held.index_select(0, reads)
+            outputs, after = recurrence.advance(before, inputs[:, None], torch.ones_like(reads))
+            held.index_copy_(0, writes, to_lanes(after))
+            return outputs.squeeze(1)
+
+        tokens = self._tensor(np.array([branch.tokens[-1] for branch in branches]))
+        positions, attention = self._tensor(self._sight.positions), TreeAttention(self._sight, join)
+        return hidden_states(self._model, tokens, positions, attention, scan)
+
+    def _tensor(self, values: Nodes) -> Tensor:
+        return torch.as_tensor(values).to(self._model.device, non_blocking=True)
+
+
+class GraphedDecoder:
+    """Replays each step as a CUDA graph. Its shape is fixed, so finished answers keep a row."""
 
     def __init__(
         self,
@@ -285,7 +362,7 @@ class TreeDecoder:
         self._model = model
         self._store = store
         self._hidden = prompts.hidden
-        self._paths = paths = prompts.paths
+        self._paths = paths = [prompts.slots[path] for path in prompts.tree.paths]
         self._members = members
         self._max_tokens = max_tokens
         self._cache = DecodeCache(store.layers, paths, prompts.states, members, max_tokens)
@@ -304,16 +381,7 @@ class TreeDecoder:
 
     def finish(self) -> None:
         self._keep(set(self._answers))
-
-    def _step(self, branches: Sequence[Branch]) -> Tensor:
-        finished = self._answers.keys() - {branch.prompt for branch in branches}
-        if 2 * len(finished) >= len(self._answers):  # only then is the copy worth its cost
-            self._keep(finished)
-            self._cache.release(finished)
-        rows = [[(branch.prompt, member) for member in branch.members] for branch in branches]
-        self._cache.arrange(rows, width=len(branches[0].tokens))
-        tokens = torch.tensor([branch.tokens[-1] for branch in branches])
-        return self._forward(tokens.to(self._model.device, non_blocking=True))
+        vars(self).pop("_recording", None)  # it may refer to this decoder, and keep the cache alive
 
     def _forward(self, tokens: Tensor) -> Tensor:
         return hidden_states(
@@ -332,17 +400,6 @@ class TreeDecoder:
             slots = torch.tensor(list(places), device=self._model.device)
             for layer, kv in self._cache.answers(list(places.values())):
                 self._store.write(slots, layer, kv)
-
-
-class GraphedDecoder(TreeDecoder):
-    """Replays each step as a CUDA graph. Its shape is fixed, so finished answers keep a row.
-
-    It serves only unconstrained answers, and `TorchLiveSampler` does not use it.
-    """
-
-    def finish(self) -> None:
-        super().finish()
-        vars(self).pop("_recording", None)  # it may refer to this decoder, and keep the cache alive
 
     def _step(self, branches: Sequence[Branch]) -> Tensor:
         inputs, replay = self._recording

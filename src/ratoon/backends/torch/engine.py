@@ -95,7 +95,7 @@ class Engine(Protocol):
     def decoder(
         self, prompts: Sequence[Tokens], members: int, max_tokens: int, *, afresh: bool
     ) -> Decoder:
-        """Begin up to ``members`` unconstrained answers to each of these distinct prompts."""
+        """Begin up to ``members`` unconstrained answers to each of these ascending prompts."""
 
     def next_logits(self, sequences: Sequence[Tokens], columns: Tensor) -> Tensor:
         """The logits of the tokens ``columns`` after each of these distinct sequences."""

@@ -87,7 +87,7 @@ class TreeEngine:
 
     def decoder(
         self, prompts: Sequence[Tokens], members: int, max_tokens: int, *, afresh: bool
-    ) -> TreeDecoder:
+    ) -> TreeDecoder | GraphedDecoder:
         prefill = self._read(prompts, afresh=afresh)
         kind = GraphedDecoder if self._graphs and max_tokens >= LEAST_TOKENS else TreeDecoder
         return kind(self.model, self._store, prefill, members, max_tokens)
@@ -112,7 +112,7 @@ class TreeEngine:
                 hidden.append(self._forward(tree, nodes, attention, reading.scan(nodes)))
         rows = self._tensor(np.searchsorted(reading.nodes, last))
         states = [reading.states[node] for node in last]
-        return Prefill(torch.cat(hidden)[rows], [slots[path] for path in tree.paths], states)
+        return Prefill(torch.cat(hidden)[rows], tree, slots, states)
 
     def _walk(
         self, tree: PrefixTree, pack: Pack, trunks: list[Outputs], room: int, visit: Visitor
