@@ -62,8 +62,7 @@ def cpu_rate(size: int = 2048) -> float:
     matrix = torch.randn(size, size)
     ways: list[Callable[[], object]] = [lambda: matrix @ matrix]
     if torch.backends.mkldnn.is_available():
-        laid_out = products.lay_out(matrix)
-        ways.append(lambda: products.product(matrix, laid_out))
+        ways.append(lambda: products.product(matrix, matrix))
     return 2 * size**3 / min(median(_seconds(way) for _ in range(5)) for way in ways)
 
 

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from ratoon.backends.torch import kernels
 from ratoon.backends.torch.backend import TorchBackend
 from ratoon.backends.torch.live import TorchLiveSampler
 from ratoon.backends.torch.loading import TorchSettings
@@ -38,3 +39,9 @@ def make_sampler(request, tiny_models):
         return sampler
 
     return make
+
+
+@pytest.fixture
+def without_kernels(monkeypatch):
+    """Leaves everything to torch's own operators, as on a GPU, a Mac or Windows."""
+    monkeypatch.setattr(kernels, "library", lambda dtype: None)

@@ -117,6 +117,7 @@ def test_a_prompt_far_longer_than_the_budget_keeps_few_tokens_graphs_at_once(mak
     assert most_saved(50) < most_saved(1024) / 4
 
 
+@pytest.mark.usefixtures("without_kernels")
 @pytest.mark.parametrize("block", [7, 1024])
 def test_the_size_of_an_attention_block_does_not_change_the_gradients(
     make_backend, monkeypatch, block

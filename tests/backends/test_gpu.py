@@ -2,11 +2,10 @@
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, MambaConfig, Qwen3Config
+from transformers import MambaConfig, Qwen3Config
 
 import ratoon
 from ratoon.backends.torch.hardware import Footprint, Hardware, detect
-from ratoon.backends.torch.layers import fuse_norms
 from ratoon.backends.torch.loading import skeleton
 from ratoon.core.errors import ModelError
 from tests.runs import code, write_jsonl
@@ -82,21 +81,6 @@ def test_a_model_without_attention_gets_budgets_too():
 
 def test_the_budgets_of_a_cpu_do_not_depend_on_the_model():
     assert detect("cpu").fitted(held("float32")) == detect("cpu")
-
-
-@pytest.mark.parametrize("architecture", ["llama", "qwen3", "sliding"])
-@torch.no_grad()
-def test_fused_norms_keep_a_models_outputs_and_the_names_of_its_weights(tiny_models, architecture):
-    model = AutoModelForCausalLM.from_pretrained(tiny_models(architecture))
-    model.model.norm.weight.copy_(torch.linspace(0.5, 2, 32))
-    tokens = torch.tensor([[1, 2, 3]])
-    logits, names = model(tokens).logits, list(model.state_dict())
-
-    fuse_norms(model)
-
-    assert isinstance(model.model.norm, torch.nn.RMSNorm)
-    assert list(model.state_dict()) == names
-    torch.testing.assert_close(model(tokens).logits, logits)
 
 
 @needs_cuda

@@ -11,6 +11,7 @@ from tests.backends.test_engines import batch
 from tests.backends.test_turns import next_turn
 
 
+@pytest.mark.usefixtures("without_kernels")
 @pytest.mark.parametrize("architecture", ["llama", "partly_sliding", "gpt2", "linear_attention"])
 def test_a_recorded_step_draws_the_answers_of_an_ordinary_one(
     make_backend, monkeypatch, architecture

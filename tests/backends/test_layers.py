@@ -1,73 +1,160 @@
-import copy
+"""The quicker layers compute what the stock ones do, in each build of the kernels and without."""
 
+import copy
+import ctypes
+import os
+from importlib import resources
+
+import numpy as np
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from torch.nn.functional import rms_norm, silu
+from transformers import AutoModelForCausalLM
+from transformers.models.llama.modeling_llama import rotate_half
 
-from ratoon.backends.torch.layers import FusedLora, PackedLinear, fuse_adapter, pack
+from ratoon.backends.torch import kernels
+from ratoon.backends.torch.fused import Norm, fuse_layers
+from ratoon.backends.torch.layers import FrozenLinear, freeze_linears, fuse_adapter, prepare_adapter
+from ratoon.backends.torch.sight import Sight
+from ratoon.backends.torch.tree import PrefixTree
+
+NEEDS = {"avx2": "avx2", "avx512": "avx512_bw", "bfloat16": "avx512_bf16"}
+
+
+@pytest.fixture(params=NEEDS)
+def dtype(request, monkeypatch):
+    """Switches to one build of the kernels, and gives its precision."""
+    if not (kernels.build_for(torch.float32) or os.environ.get("RATOON_TEST_EVERYTHING")):
+        pytest.skip("the kernels are built for Linux on x86-64")
+    if not torch.cpu.get_capabilities().get(NEEDS[request.param]):
+        pytest.skip(f"needs {NEEDS[request.param]}")
+    library = ctypes.CDLL(str(resources.files(kernels.PACKAGE) / f"{request.param}.so"))
+    dtype = torch.bfloat16 if request.param == "bfloat16" else torch.float32
+    monkeypatch.setattr(kernels, "library", {dtype: library}.get)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(3)
+    torch.manual_seed(0)
+    yield dtype
+    torch.set_num_threads(threads)
+
+
+def assert_near(ours, exact, dtype):
+    """Within the precision's rounding, as a share of each tensor's largest value."""
+    share = 0.02 if dtype == torch.bfloat16 else 1e-5
+    for got, wanted in zip(ours, exact, strict=True):
+        tolerance = share * max(wanted.abs().max().item(), 0.1)
+        torch.testing.assert_close(got.double(), wanted.double(), atol=tolerance, rtol=0)
+
+
+def assert_same_function(ours, stock, inputs, dtype):
+    """The output and the gradients are those of ``stock`` in double precision."""
+    results = []
+    for function, precision in (ours, dtype), (stock, torch.float64):
+        given = [x.to(dtype).to(precision).requires_grad_() for x in inputs]
+        output = function(*given)
+        direction = torch.arange(output.numel()).cos().view(output.shape).to(dtype).to(precision)
+        results.append([output, *torch.autograd.grad(output, given, direction)])
+    assert_near(*results, dtype)
 
 
 def network():
     torch.manual_seed(0)
-    return torch.nn.Sequential(
-        torch.nn.Linear(12, 16), torch.nn.Linear(16, 24, bias=False), torch.nn.Linear(24, 5)
-    )
+    sizes = [(12, 70, True), (70, 230, False), (230, 6, True), (6, 5, True)]
+    return torch.nn.Sequential(*(torch.nn.Linear(*size) for size in sizes))
 
 
-def packed():
-    model = network().requires_grad_(False)
-    pack(model)
-    if not isinstance(model[0], PackedLinear):
-        pytest.skip("oneDNN serves x86 processors only")
-    return model
-
-
-def fold(model):
-    for layer in model.modules():
-        if isinstance(layer, FusedLora):
-            layer.prepare(fold=True)
-
-
-def adapted(base, **variant):
-    """PEFT's layers on the stock network and ours on ``base``, with the same weights."""
-    config = LoraConfig(r=4, target_modules=["0", "1"], init_lora_weights=False, **variant)
-    stock = get_peft_model(network(), copy.deepcopy(config))
+def assert_adapted_alike(rows, dtype, **variant):
+    """Against PEFT's layers on the stock network, before and after a step."""
+    config = LoraConfig(**{"r": 6} | variant, target_modules=["0", "1"])
+    stock = get_peft_model(network().to(dtype).float(), copy.deepcopy(config))
+    base = network().to(dtype).requires_grad_(False)
+    freeze_linears(base)
     fuse_adapter(config)
     ours = get_peft_model(base, config)
-    ours.load_state_dict(stock.state_dict())
-    return stock, ours
+    x = torch.randn(1, rows, 12).to(dtype)
+    for _ in range(2):
+        ours.load_state_dict(stock.state_dict())
+        prepare_adapter(ours)
+        results = []
+        for model, given in (ours, x), (stock, x.float()):
+            weights, output = [p for p in model.parameters() if p.requires_grad], model(given)
+            with torch.no_grad():
+                again = model(given)
+            results.append([output, again, *torch.autograd.grad(output.square().mean(), weights)])
+        assert_near(*results, dtype)
+        for weight in weights:
+            weight.data += 0.1 * torch.randn_like(weight)
+    return base
 
 
-@pytest.mark.parametrize("rows", [1, 7, 300])
-def test_packed_layers_have_the_outputs_and_gradients_of_the_stock_ones(rows):
-    stock, ours = network(), packed()
-    assert ours.state_dict().keys() == stock.state_dict().keys()
-    x = torch.randn(1, rows, 12, requires_grad=True)
-    torch.testing.assert_close(ours(x), stock(x))
-    torch.testing.assert_close(
-        *(torch.autograd.grad(m(x).square().sum(), x) for m in (ours, stock))
+@pytest.mark.parametrize("rows", [1, 17, 100, 301])
+def test_an_adapted_layer_has_the_outputs_and_gradients_of_peft(dtype, rows):
+    base = assert_adapted_alike(rows, dtype)
+    assert isinstance(base[2], FrozenLinear)
+    assert base[1]._prepared
+
+
+@pytest.mark.parametrize(
+    "variant", [{"r": 3}, {"r": 130}, {"use_rslora": True}, {"use_dora": True}]
+)
+def test_so_does_an_unusual_adapter(variant):
+    assert_adapted_alike(7, torch.float32, **variant)
+
+
+def test_so_does_a_layer_without_the_kernels(without_kernels):
+    assert_adapted_alike(7, torch.float32)
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 2), (5, 3, 36), (200, 3, 64)])
+def test_the_kernels_on_rows_match_their_formulas(dtype, shape):
+    x, weight = 3 * torch.randn(shape), torch.randn(shape[2]).to(dtype)
+    angles = torch.randn(shape[0], 1, shape[2] // 2).repeat(1, 1, 2)
+    cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
+    assert_same_function(
+        lambda x: kernels.Norm.apply(x, weight, 0.01),
+        lambda x: rms_norm(x, shape[2:], weight.double(), 0.01),
+        [x],
+        dtype,
+    )
+    assert_same_function(
+        lambda x: kernels.Rotation.apply(x, cos, sin),
+        lambda x: x * cos + rotate_half(x) * sin,
+        [x],
+        dtype,
+    )
+    for gate in torch.randn(shape), 100 * torch.randn(shape):
+        assert_same_function(kernels.Gate.apply, lambda a, b: silu(a) * b, [gate, x], dtype)
+
+
+@pytest.mark.parametrize("window", [0, 9])
+@pytest.mark.parametrize(("heads", "group", "size"), [(3, 3, 64), (1, 1, 6), (2, 40, 40)])
+def test_the_attention_kernel_matches_a_masked_softmax(dtype, heads, group, size, window):
+    trunk = tuple(range(200))
+    tree = PrefixTree([trunk, (*trunk[:150], 0, 0, 0), (*trunk[:150], *[1] * 40), (7,), (8, 9)])
+    nodes, slots = np.arange(131, len(tree)), np.random.default_rng(0).permutation(300)
+    keys = np.arange(len(tree))
+    sees = (keys <= nodes[:, None]) & (nodes[:, None] < tree.ends)
+    sees &= tree.positions[nodes, None] - tree.positions < (window or 1000)
+
+    def stock(query, kv):
+        key, value = kv[slots[keys]].repeat_interleave(group, dim=2).unbind(1)
+        scores = torch.einsum("qhd,khd->hqk", query, key).where(torch.tensor(sees), -torch.inf)
+        return torch.einsum("hqk,khd->qhd", (0.3 * scores).softmax(-1), value)
+
+    sight = Sight.of(tree, nodes, slots)
+    inputs = torch.randn(len(nodes), heads * group, size), torch.randn(300, 2, heads, size)
+    assert_same_function(
+        lambda *given: kernels.Attention.apply(*given, sight, 0.3, window), stock, inputs, dtype
     )
 
 
-@pytest.mark.parametrize("base", [network, packed])
-@pytest.mark.parametrize("variant", [{}, {"use_rslora": True}, {"use_dora": True}])
-def test_fused_lora_has_the_outputs_and_gradients_of_peft(base, variant):
-    stock, ours = adapted(base(), **variant)
-    fold(ours)
-    x = torch.randn(2, 3, 12)
-    torch.testing.assert_close(ours(x), stock(x))
-    for model in (stock, ours):
-        model(x).square().sum().backward()
-    torch.testing.assert_close(*([p.grad for p in m.parameters()] for m in (stock, ours)))
+@pytest.mark.parametrize("architecture", ["llama", "qwen3", "sliding"])
+def test_fused_layers_keep_the_names_of_a_models_weights(tiny_models, architecture):
+    model = AutoModelForCausalLM.from_pretrained(tiny_models(architecture))
+    names = list(model.state_dict())
 
+    fuse_layers(model)
 
-@torch.no_grad()
-def test_a_fold_follows_its_adapter_there_and_back():
-    stock, ours = adapted(packed())
-    x = torch.randn(3, 12)
-    for factor in (1, 2, 0.5, 4, 0.25, 0):
-        for name, weight in [*stock.named_parameters(), *ours.named_parameters()]:
-            if "lora_B" in name:
-                weight.mul_(factor)
-        fold(ours)
-        torch.testing.assert_close(ours(x), stock(x))
+    assert isinstance(model.model.norm, Norm)
+    assert list(model.state_dict()) == names

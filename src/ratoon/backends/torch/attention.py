@@ -6,7 +6,7 @@ Shapes: H key-value heads, G query heads for each of them, D head size, Q querie
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, PreTrainedModel
 
+from ratoon.backends.torch import kernels
 from ratoon.backends.torch.sight import Sight
 from ratoon.backends.torch.states import Scan
 
@@ -91,6 +92,9 @@ class TreeAttention:
     _plans: dict[int, tuple[Tensor, list[Tensor]]] = field(default_factory=dict, init=False)
 
     def __call__(self, layer: int, query: Tensor, kv: Tensor, scale: float, window: int) -> Tensor:
+        if kernels.serve(query, kv):
+            joined = self.join(layer, kv)
+            return cast(Tensor, kernels.Attention.apply(query, joined, self.sight, scale, window))
         grouped = query.unflatten(1, (kv.shape[2], -1)).permute(1, 2, 0, 3)
         if window not in self._plans:
             self._plans[window] = self._plan(window, grouped)

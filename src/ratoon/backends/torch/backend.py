@@ -13,7 +13,7 @@ import torch
 from ratoon.backends.memory import exhausted, needing_memory
 from ratoon.backends.torch import loading
 from ratoon.backends.torch.hardware import release_memory
-from ratoon.backends.torch.layers import FusedLora
+from ratoon.backends.torch.layers import prepare_adapter
 from ratoon.backends.torch.learner import Learner
 from ratoon.backends.torch.loading import TorchSettings
 from ratoon.backends.torch.loss import Loss, Scores
@@ -85,7 +85,7 @@ class TorchBackend(Learner):
             )
             return generation.run(requests, self.context_length, self._settings.cache_tokens)
 
-        with torch.no_grad(), self._running(version, fold=True):
+        with torch.no_grad(), self._running(version):
             answers = self._within_memory(generate, repeatable=lambda: not streamed)
         self._cached_version = version
         return answers
@@ -189,16 +189,14 @@ class TorchBackend(Learner):
         )
 
     @contextmanager
-    def _running(self, version: str, *, fold: bool = False) -> Iterator[None]:
+    def _running(self, version: str) -> Iterator[None]:
         """Put a version's weights in the model, and compute at the chosen precision."""
         weights = {} if version == CURRENT else self._frozen(version)
         current = {name: self.parameters[name].data for name in weights}
         try:
             for name, tensor in weights.items():
                 self.parameters[name].data = tensor
-            for layer in self._model.modules():
-                if isinstance(layer, FusedLora):
-                    layer.prepare(fold=fold)
+            prepare_adapter(self._model)
             with torch.autocast(self._device.type, torch.bfloat16, enabled=self._autocast):
                 yield
         finally:

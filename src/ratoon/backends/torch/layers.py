@@ -1,160 +1,124 @@
-"""Faster replacements for linear, LoRA and norm layers, with the same weights and files.
+"""Faster replacements for linear and LoRA layers, with the same weights and files.
 
-On a CPU, `torch.nn.Linear` calls MKL in float32, which leaves a quarter of an AMD core idle. In
-either precision it also repacks the weights for each matmul, which doubles the time of one in a
-decoding step. The layers here call oneDNN on weights that are packed once.
+On a CPU, `torch.nn.Linear` calls MKL in float32, which leaves a quarter of an AMD core idle. The
+layers here call oneDNN, or Ratoon's own kernel where there are too few rows to repay oneDNN's
+rearranging of the weights.
 """
 
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, Self, cast
+from typing import Any, cast
 
 import torch
 from peft import LoraConfig
 from peft.tuners import lora
 from torch import Tensor
 
-from ratoon.backends.torch.hardware import memory_bytes
+from ratoon.backends.torch import kernels
 
-USUAL_ROWS = 64
-MEMORY_SHARE = 1 / 8
-"""Weights are packed only up to this share of memory, since packing and folding each copy them."""
+FEW_ROWS = 16 if torch.cpu.get_capabilities().get("amx_bf16") else 128
+"""Up to this many rows go to the own kernel, which cannot use Intel's matrix units."""
 
-
-def lay_out(weight: Tensor) -> Tensor:
-    """A copy of the weights in the order in which oneDNN reads them."""
-    return cast(Tensor, torch.ops.mkldnn._reorder_linear_weight(weight.detach(), USUAL_ROWS))
+Factors = tuple[Tensor, Tensor]
+"""An adapter's matrices ``down`` and ``up``. The layer's weights gain ``up @ down``."""
 
 
 def product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`torch.nn.functional.linear`, with no gradient. The weights may be laid out."""
+    """`torch.nn.functional.linear` by oneDNN, with no gradient."""
     return cast(Tensor, torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], ""))
 
 
-class _Layout:
-    """A weight's packed copy, made on first use and shared by deep copies of the model."""
-
-    def __init__(self, source: Tensor) -> None:
-        self.source = source
-
-    @cached_property
-    def weight(self) -> Tensor:
-        return lay_out(self.source)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        return self
-
-
-class _Frozen(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, layout: _Layout, bias: Tensor | None) -> Tensor:
-        ctx.weight = layout.source.detach()
-        return product(rows, layout.weight, bias)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return product(gradient, ctx.weight.mT), None, None
-
-
-class PackedLinear(torch.nn.Linear):
-    """A linear layer that keeps its frozen weights in oneDNN's layout too."""
+class FrozenLinear(torch.nn.Linear):
+    """A linear layer on a CPU, which is quicker as long as its own weights are not trained."""
 
     def __init__(self, layer: torch.nn.Linear) -> None:
         super().__init__(layer.in_features, layer.out_features, device="meta")
         self.weight, self.bias = layer.weight, layer.bias
-        self._layout = _Layout(layer.weight)
 
     @property
     def frozen(self) -> bool:
-        """False if an adapter trains this layer's weights or bias, or has brought its own."""
-        trains_bias = self.bias is not None and self.bias.requires_grad
-        own = self.weight is self._layout.source
-        return own and not (self.weight.requires_grad or trains_bias)
-
-    @property
-    def laid_out(self) -> Tensor:
-        return self._layout.weight
+        """False if an adapter trains this layer's weights or bias."""
+        return not (
+            self.weight.requires_grad or (self.bias is not None and self.bias.requires_grad)
+        )
 
     def forward(self, input: Tensor) -> Tensor:
         if not self.frozen:
             return super().forward(input)
         if input.requires_grad:
-            return cast(Tensor, _Frozen.apply(input, self._layout, self.bias))
-        return product(input, self.laid_out, self.bias)
+            return cast(Tensor, _Frozen.apply(input, self))
+        return self.apply_to(input)
+
+    def apply_to(
+        self, x: Tensor, adapter: Factors | None = None, middle: Tensor | None = None
+    ) -> Tensor:
+        """The output, with no gradient. An adapter needs the kernels, which fill ``middle``."""
+        x, weight = x.contiguous(), self.weight
+        few = x.numel() <= FEW_ROWS * self.in_features
+        if few and weight.is_contiguous() and kernels.serve(x, weight):
+            output = x.new_empty(*x.shape[:-1], weight.shape[0])
+            return kernels.linear(x, weight, self.bias, adapter, into=output, middle=middle)
+        output = product(x, weight, self.bias)
+        if adapter:
+            kernels.linear(x, None, None, adapter, into=output, middle=middle)
+        return output
 
 
-def pack(model: torch.nn.Module) -> None:
-    """Put a `PackedLinear` in the place of each linear layer, if the machine suits that."""
-    if _suits(list(model.parameters())):
-        for name, layer in list(model.named_modules()):
-            if type(layer) is torch.nn.Linear:
-                model.set_submodule(name, PackedLinear(layer).eval())
+class _Frozen(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, layer: FrozenLinear) -> Tensor:
+        ctx.weight = layer.weight
+        return layer.apply_to(x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return product(gradient, ctx.weight.mT), None
 
 
-def _suits(weights: list[torch.nn.Parameter]) -> bool:
-    return (
+def freeze_linears(model: torch.nn.Module) -> None:
+    """Put a `FrozenLinear` in the place of each linear layer, if the processor suits that."""
+    exact = next(model.parameters()).dtype == torch.float32
+    if (
         torch.backends.mkldnn.is_available()
         and torch.backends.cpu.get_cpu_capability().startswith("AVX")
-        and (weights[0].dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported())
-        and sum(w.nbytes for w in weights) <= MEMORY_SHARE * memory_bytes()
-    )
-
-
-@dataclass(frozen=True)
-class _Fold:
-    """The sum of a layer's weights and of the adapter ``up @ down``, laid out for oneDNN."""
-
-    down: Tensor
-    up: Tensor
-    weight: Tensor
+        and (exact or torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    ):
+        for name, layer in list(model.named_modules()):
+            if type(layer) is torch.nn.Linear:
+                model.set_submodule(name, FrozenLinear(layer).eval())
 
 
 class FusedLora(lora.Linear):
     """Adds the adapter's product into the base layer's output, in the model's precision.
 
     PEFT's own layer makes three more tensors as large as that output. This one serves a single
-    adapter that is never switched off, and has no dropout.
+    adapter that is never switched off, and has no dropout. The adapter is never merged into the
+    weights, since in bfloat16 it would round away.
     """
 
-    _fold: _Fold | None = None
-    _merged: Tensor | None = None
-    """The base weights with the current adapter merged in and packed, if available."""
+    _prepared: tuple[FrozenLinear, Factors] | None = None
+    _is_zero = False
+    """The adapter adds nothing, as in the reference's pass."""
 
-    def prepare(self, *, fold: bool) -> None:
-        """Refresh the merged weights. After the first call, call it whenever the adapter changes.
-
-        With ``fold``, the adapter is added to the weights, which repays its cost in the many small
-        passes of sampling. Only in float32 on a CPU: in bfloat16 the adapter would round away.
-        """
+    def prepare(self) -> None:
+        """Copy the adapter for the kernels. After the first call, call it whenever that changes."""
         base, (down, up, scale) = self.base_layer, self._adapter()
-        self._merged = None
-        packed = isinstance(base, PackedLinear) and base.frozen
-        if not (packed and self._is_plain() and base.weight.dtype == torch.float32):
-            return
-        if self._fold and self._fold.up.equal(up) and self._fold.down.equal(down):
-            self._merged = self._fold.weight
-        elif not up.any():
-            self._merged = cast(PackedLinear, base).laid_out
-        elif fold:
-            down, up = down.detach().clone(), up.detach().clone()
-            self._merged = lay_out(torch.addmm(cast(Tensor, base.weight), up, down, alpha=scale))
-            self._fold = _Fold(down, up, self._merged)
+        self._prepared = None
+        if isinstance(base, FrozenLinear) and base.frozen and self._is_plain():
+            down, up = (m.detach().to(base.weight.dtype).contiguous() for m in (down, scale * up))
+            if kernels.serve(down, up, up.mT):
+                self._prepared, self._is_zero = (base, (down, up)), not up.any()
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if self._merged is not None and not torch.is_grad_enabled():
-            return product(x, self._merged, cast(Tensor | None, self.base_layer.bias))
+        if self._prepared and x.dtype == self._prepared[1][0].dtype:
+            base, factors = self._prepared
+            if not torch.is_grad_enabled():
+                return base.apply_to(x, None if self._is_zero else factors)
+            return cast(Tensor, _Adapted.apply(x, *self._adapter(), base, factors))
         if not self._is_plain():
             return super().forward(x, *args, **kwargs)
         down, up, scale = self._adapter()
         rows = x.flatten(0, -2)
-        output: Tensor
-        if self._merged is not None:
-            output = cast(
-                Tensor, _Folded.apply(rows, down, up, scale, self.base_layer, self._merged)
-            )
-        else:
-            output = self.base_layer(rows)
-            output.addmm_(rows @ down.to(x.dtype).mT, up.to(x.dtype).mT, alpha=scale)
+        output: Tensor = self.base_layer(rows)
+        output.addmm_(rows @ down.to(x.dtype).mT, up.to(x.dtype).mT, alpha=scale)
         return output.view(*x.shape[:-1], -1)
 
     def _adapter(self) -> tuple[Tensor, Tensor, float]:
@@ -166,26 +130,30 @@ class FusedLora(lora.Linear):
         return not (self.lora_variant or any(self.lora_bias.values()))
 
 
-class _Folded(torch.autograd.Function):
-    """A single matmul with the merged weights, whose backward gives the adapter's gradients."""
+class _Adapted(torch.autograd.Function):
+    """A frozen layer and its adapter, computed from ``factors``: ``down`` and ``scale * up``."""
 
     @staticmethod
     def forward(
-        ctx: Any, rows: Tensor, down: Tensor, up: Tensor, scale: float, base: Any, folded: Tensor
+        ctx: Any, x: Tensor, down: Tensor, up: Tensor, scale: float, base: Any, factors: Factors
     ) -> Tensor:
-        ctx.save_for_backward(rows, down, up, rows @ down.mT)
-        ctx.scale, ctx.weight = scale, base.weight
-        return product(rows, folded, base.bias)
+        middle = x.new_empty(x.shape[:-1].numel(), len(down))
+        ctx.save_for_backward(x, middle, base.weight, *factors)
+        ctx.scale = scale
+        return cast(Tensor, base.apply_to(x, factors, middle))
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        rows, down, up, middle = ctx.saved_tensors
-        at_middle = (gradient @ up).mul_(ctx.scale)
-        at_rows = None
+        x, middle, weight, down, up = ctx.saved_tensors
+        gradient, at_x = gradient.contiguous().flatten(0, -2), None
         if ctx.needs_input_grad[0]:
-            at_rows = product(gradient, ctx.weight.mT).addmm_(at_middle, down)
-        at_up = gradient.mT @ (ctx.scale * middle)
-        return at_rows, at_middle.mT @ rows, at_up, None, None, None
+            at_x, at_middle = product(gradient, weight.mT).view(x.shape), torch.empty_like(middle)
+            backwards = up.mT.contiguous(), down.mT.contiguous()
+            kernels.linear(gradient, None, None, backwards, into=at_x, middle=at_middle)
+        else:
+            at_middle = gradient @ up
+        at_down, at_up = at_middle.mT @ x.flatten(0, -2), (middle.mT @ gradient).mT
+        return at_x, at_down, at_up * ctx.scale, None, None, None
 
 
 def fuse_adapter(config: LoraConfig) -> None:
@@ -193,12 +161,7 @@ def fuse_adapter(config: LoraConfig) -> None:
     config._register_custom_module({torch.nn.Linear: FusedLora})
 
 
-def fuse_norms(model: torch.nn.Module) -> None:
-    """Use torch's `RMSNorm`, one GPU kernel, where `transformers` spells it out in eight."""
-    known = {f"{family}RMSNorm" for family in ("Llama", "Mistral", "Qwen2", "Qwen3")}
-    modules: dict[str, Any] = dict(model.named_modules())
-    for name, module in modules.items():
-        if type(module).__name__ in known:
-            norm = torch.nn.RMSNorm(module.weight.shape, module.variance_epsilon)
-            norm.weight = module.weight
-            model.set_submodule(name, norm)
+def prepare_adapter(model: torch.nn.Module) -> None:
+    for layer in model.modules():
+        if isinstance(layer, FusedLora):
+            layer.prepare()

@@ -36,7 +36,7 @@ from ratoon.backends.torch.architecture import (
 )
 from ratoon.backends.torch.conversion import PREFIX, Adapter, converted
 from ratoon.backends.torch.hardware import keep_freed_memory
-from ratoon.backends.torch.layers import FusedLora, fuse_adapter, fuse_norms, pack
+from ratoon.backends.torch.layers import FusedLora, freeze_linears, fuse_adapter
 from ratoon.backends.torch.targets import new_adapter
 from ratoon.backends.torch.vocabulary import Shapes, check_tokens, fit_embeddings, rows_of
 from ratoon.core.errors import ModelError
@@ -237,9 +237,7 @@ def load_model(settings: TorchSettings) -> PreTrainedModel:
     if settings.device == "cpu":
         keep_freed_memory()
         if settings.tuning != "full":
-            pack(model)
-    if settings.device == "cuda" and model.dtype == precision:
-        fuse_norms(model)
+            freeze_linears(model)
     return model
 
 
@@ -400,4 +398,5 @@ def adapted(base: PreTrainedModel, adapter: Path, settings: TorchSettings) -> Pr
         if isinstance(layer, FusedLora) and not layer.lora_variant:  # avoids a cast at each step
             layer.lora_A.to(base.dtype)
             layer.lora_B.to(base.dtype)
+            layer.prepare()
     return model

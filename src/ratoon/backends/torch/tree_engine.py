@@ -20,6 +20,7 @@ from ratoon.backends.torch.decoding import (
     TreeDecoder,
 )
 from ratoon.backends.torch.engine import Choices, Engine, PlainEngine, Reader, model_input
+from ratoon.backends.torch.fused import fuse_layers
 from ratoon.backends.torch.loading import TorchSettings
 from ratoon.backends.torch.loss import Scores
 from ratoon.backends.torch.mixers import replace_mixers, state_tokens, stock_mixers
@@ -200,7 +201,7 @@ def choose_engine(model: PreTrainedModel, settings: TorchSettings) -> Engine:
     """The tree engine if it computes what the stock model does, else the plain one."""
     if not settings.prefix_tree:
         return PlainEngine(model)
-    stock, mixers = model.config._attn_implementation, stock_mixers(model)
+    stock, layers = model.config._attn_implementation, list(model.named_modules())[1:]
     obstacle = _declared_obstacle(model)
     if obstacle is None:
         expected = _probe(PlainEngine(model), model)
@@ -208,6 +209,8 @@ def choose_engine(model: PreTrainedModel, settings: TorchSettings) -> Engine:
         tolerance = 1e-2 if model.dtype == torch.float32 else 1.0
         try:
             replace_mixers(model)
+            if model.dtype == getattr(torch, settings.precision):  # so nothing is cast as it runs
+                fuse_layers(model)
             engine = TreeEngine(model, settings)
             if torch.allclose(_probe(engine, model), expected, rtol=0, atol=tolerance):
                 return engine
@@ -217,8 +220,8 @@ def choose_engine(model: PreTrainedModel, settings: TorchSettings) -> Engine:
                 raise
             obstacle = f"its layers do not fit: {error}"
         model.set_attn_implementation(stock)
-        for name, mixer in mixers.items():
-            model.set_submodule(name, mixer)
+        for name, layer in layers:
+            model.set_submodule(name, layer)
     logger.warning(
         "%s cannot use the prefix tree (%s), so it runs on the slower plain path.",
         type(model).__name__,

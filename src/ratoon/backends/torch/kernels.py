@@ -1,0 +1,169 @@
+"""Ratoon's own CPU kernels, as functions of tensors. Their C source is in `kernels/`.
+
+Each call passes the fields of a C struct, in that struct's order.
+"""
+
+import ctypes
+import math
+import struct
+from functools import cache
+from importlib import resources, util
+from typing import Any, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ratoon.backends.torch.sight import Sight
+
+PACKAGE = "ratoon_kernels"
+"""Where the wheel keeps them, which it does on Linux for x86-64."""
+LANES = 32
+"""The most queries that attention takes at once."""
+MOST_PARTS = 8
+"""Attention's backward pass gives each thread its own copy of the keys' gradient, up to this."""
+
+
+def build_for(dtype: torch.dtype) -> str | None:
+    """The build of the kernels that this processor runs at a precision, if it has one."""
+    has = torch.cpu.get_capabilities().get
+    if not (util.find_spec(PACKAGE) and has("avx2") and has("fma3")):
+        return None
+    wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    if dtype == torch.bfloat16:
+        return "bfloat16" if wide and has("avx512_bf16") else None
+    return ("avx512" if wide else "avx2") if dtype == torch.float32 else None
+
+
+@cache
+def library(dtype: torch.dtype) -> ctypes.CDLL | None:
+    build = build_for(dtype)
+    return ctypes.CDLL(str(resources.files(PACKAGE) / f"{build}.so")) if build else None
+
+
+def serve(*tensors: Tensor) -> bool:
+    """Whether the kernels can read these. They take bfloat16 in pairs, so rows must be even."""
+    dtype = tensors[0].dtype
+    alike = all(t.is_cpu and t.dtype == dtype and t.shape[-1] % 2 == 0 for t in tensors)
+    return alike and library(dtype) is not None
+
+
+@cache
+def _torch_threads() -> int:
+    return cast(
+        int, ctypes.cast(ctypes.CDLL(torch._C.__file__).GOMP_parallel, ctypes.c_void_p).value
+    )
+
+
+def _run(kernel: str, *fields: Tensor | int | float | None) -> None:
+    """Call the kernel for the first field's precision. Tensors must be contiguous."""
+    layout, values = "qq", [_torch_threads(), torch.get_num_threads()]
+    for field in cast(Any, fields):
+        layout += "d" if type(field) is float else "q"
+        values.append(field.data_ptr() if isinstance(field, Tensor) else field or 0)
+    if not getattr(library(cast(Tensor, fields[0]).dtype), kernel)(struct.pack(layout, *values)):
+        raise MemoryError
+
+
+def linear(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    adapter: tuple[Tensor, Tensor] | None,
+    *,
+    into: Tensor,
+    middle: Tensor | None = None,
+) -> Tensor:
+    """Write ``x @ weight.T + bias`` and the adapter's ``x @ down.T @ up.T`` to ``into``.
+
+    Without a weight, the adapter's part is added to ``into``. ``middle`` receives ``x @ down.T``.
+    """
+    down, up = adapter or (None, None)
+    inputs, rank = x.shape[-1], 0 if down is None else down.shape[0]
+    sizes = x.numel() // inputs, inputs, into.shape[-1], rank
+    _run("linear", into, middle, x, weight, bias, down, up, *sizes)
+    return into
+
+
+class Norm(torch.autograd.Function):
+    """RMS norm with a frozen weight."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        ctx.save_for_backward(x := x.contiguous(), weight)
+        ctx.epsilon = epsilon
+        return _by_row("norm", x, x, weight, None, epsilon)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        x, weight = ctx.saved_tensors
+        return _by_row("norm", x, x, weight, gradient.contiguous(), ctx.epsilon), None, None
+
+
+class Rotation(torch.autograd.Function):
+    """Rotary positions on (tokens, heads, size), which pair the two halves of each head."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.angles = cos.contiguous(), sin.contiguous()
+        return _by_row("rotate", x, x.contiguous(), *ctx.angles, x.shape[1], 1)
+
+    @staticmethod
+    def backward(ctx: Any, x: Tensor) -> tuple[Tensor, None, None]:
+        return _by_row("rotate", x, x.contiguous(), *ctx.angles, x.shape[1], -1), None, None
+
+
+class Gate(torch.autograd.Function):
+    """``silu(gate) * up``."""
+
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
+        ctx.save_for_backward(gate := gate.contiguous(), up := up.contiguous())
+        return _by_row("gate", up, None, gate, up, None)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        gate, up = ctx.saved_tensors
+        at_gate = torch.empty_like(gate)
+        return at_gate, _by_row("gate", up, at_gate, gate, up, gradient.contiguous())
+
+
+def _by_row(kernel: str, like: Tensor, *fields: Tensor | int | float | None) -> Tensor:
+    if not serve(like, *(field for field in fields if isinstance(field, Tensor))):
+        raise TypeError("they mix precisions, or have an odd width")
+    result = like.new_empty(like.shape)
+    _run(kernel, result, like.numel() // like.shape[-1], like.shape[-1], *fields)
+    return result
+
+
+class Attention(torch.autograd.Function):
+    """Queries (Q, H * G, D) attend to the keys and values (K, 2, H, D) that a sight shows them."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, query: Tensor, kv: Tensor, sight: Sight, scale: float, window: int
+    ) -> Tensor:
+        query, kv = query.contiguous(), kv.contiguous()
+        (count, width, size), heads = query.shape, kv.shape[2]
+        assert (len(sight.positions), size) == (count, kv.shape[3])
+        assert sight.slots.max() < len(kv)
+        assert query.dtype == kv.dtype
+        facts = sight.positions, sight.slots, sight.key_positions, sight.first, sight.stop
+        ctx.facts = [np.ascontiguousarray(each, np.int64) for each in facts]
+        ctx.fields = [each.ctypes.data for each in ctx.facts]
+        ctx.fields += count, len(sight.slots), heads, width // heads, size, window, float(scale)
+        output = torch.empty_like(query)
+        log_sums = torch.empty(count * width + heads * LANES, dtype=torch.float32)
+        ctx.save_for_backward(output, log_sums, query, kv)
+        _run("attend", output, log_sums, query, kv, *ctx.fields, None, None, None, 0, 0)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None, None, None]:
+        *_, query, kv = saved = ctx.saved_tensors
+        threads = torch.get_num_threads()
+        parts = min(threads // math.gcd(threads, kv.shape[2]), MOST_PARTS)
+        at_query, at_kv = torch.empty_like(query), torch.zeros(parts, *kv.shape)
+        results = gradient.contiguous(), at_query, at_kv, parts, len(kv)
+        _run("attend_backward", *saved, *ctx.fields, *results)
+        return at_query, at_kv.sum(0).to(kv.dtype), None, None, None
