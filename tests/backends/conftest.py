@@ -1,10 +1,11 @@
 import pytest
 import torch
 
-from ratoon.backends.torch import kernels
+from ratoon.backends.torch import flash, kernels, masked
 from ratoon.backends.torch.backend import TorchBackend
 from ratoon.backends.torch.live import TorchLiveSampler
 from ratoon.backends.torch.loading import TorchSettings
+from tests.backends import gpu_kernels
 
 CUDA = pytest.param(
     "cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -45,3 +46,17 @@ def make_sampler(request, tiny_models):
 def without_kernels(monkeypatch):
     """Leaves everything to torch's own operators, as on a GPU, a Mac or Windows."""
     monkeypatch.setattr(kernels, "library", lambda dtype: None)
+
+
+@pytest.fixture
+def as_on_a_gpu(monkeypatch, without_kernels):
+    """Makes the CPU take a GPU's paths. Flash takes the given precision, as it does bfloat16."""
+
+    def pretend(flash_precision=torch.bfloat16):
+        monkeypatch.setattr(flash, "capability", lambda device: 9)
+        monkeypatch.setattr(flash, "FLASH_PRECISION", flash_precision)
+        monkeypatch.setattr(torch.backends.cuda, "is_flash_attention_available", lambda: True)
+        monkeypatch.setitem(masked.BLOCKING, "cpu", masked.BLOCKING["cuda"])
+
+    with gpu_kernels.on_the_cpu():
+        yield pretend

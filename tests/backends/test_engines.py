@@ -6,7 +6,6 @@ from itertools import product
 import pytest
 import torch
 
-from ratoon.backends.torch.attention import BLOCK
 from ratoon.backends.torch.engine import PlainEngine
 from ratoon.backends.torch.tree_engine import TreeEngine
 from ratoon.core.backend import Continuation, Example, Request, Sampling, Update
@@ -115,20 +114,6 @@ def test_a_prompt_far_longer_than_the_budget_keeps_few_tokens_graphs_at_once(mak
         return most[0]
 
     assert most_saved(50) < most_saved(1024) / 4
-
-
-@pytest.mark.usefixtures("without_kernels")
-@pytest.mark.parametrize("block", [7, 1024])
-def test_the_size_of_an_attention_block_does_not_change_the_gradients(
-    make_backend, monkeypatch, block
-):
-    backend = make_backend("partly_sliding")
-    monkeypatch.setitem(BLOCK, backend.engine.model.device.type, block)
-
-    _, ours = step(backend, batch())
-    _, stock = step(make_backend("partly_sliding", prefix_tree=False), batch())
-
-    torch.testing.assert_close(ours, stock, atol=1e-4, rtol=0)
 
 
 def test_an_adapter_on_the_top_layer_gets_the_plain_gradients(make_backend):

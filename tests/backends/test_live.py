@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from ratoon.backends.torch import live
-from ratoon.backends.torch.tree import PrefixTree
 from ratoon.core.backend import Sampling
 from ratoon.core.errors import ModelError, RunError
 from tests.backends.live import (
@@ -79,13 +78,6 @@ def test_long_prompts_with_little_in_common_get_the_stock_answers(make_sampler, 
     finish(sampler, *answers)
     for heard in answers:
         assert_stock(stock_model(tiny_model), heard)
-
-
-@pytest.mark.parametrize(("shared", "own", "sizes"), [(2000, 5, [8]), (0, 2000, [1] * 8)])
-def test_answers_attend_together_only_if_they_have_much_in_common(shared, own, sizes):
-    tree = PrefixTree([(0,) * shared + (n,) * own for n in range(1, 9)])
-    last = torch.tensor([path[-1] for path in tree.paths]).numpy()
-    assert list(live.block_sizes(tree, last, "cpu")) == sizes
 
 
 def test_a_request_joins_the_pass_in_hand_and_reads_only_what_is_new(make_sampler):

@@ -59,7 +59,7 @@ def test_turns_on_the_tree_are_those_of_the_plain_path(make_backend, architectur
 @pytest.mark.parametrize("constraint", [None, two_choices])
 @pytest.mark.parametrize("architecture", ["llama", "sliding", "linear_attention"])
 def test_over_all_turns_each_distinct_token_is_read_once(make_backend, architecture, constraint):
-    backend = make_backend(architecture)
+    backend = make_backend(architecture, cuda_graphs=False)
     passes = count_passes(backend)
 
     said = converse(backend, [constraint] * 3)
@@ -127,7 +127,7 @@ def test_a_version_that_is_frozen_anew_is_read_anew(make_backend):
 @pytest.mark.parametrize("constraint", [None, two_choices])
 def test_new_episodes_are_the_same_to_the_last_bit_whatever_ran_before(make_backend, constraint):
     """A resumed run has not had the validation, or the step without an update, before it."""
-    resumed, uninterrupted = make_backend(), make_backend()
+    resumed, uninterrupted = (make_backend(cuda_graphs=False) for _ in range(2))
     converse(uninterrupted, [None, two_choices])
     ours, theirs = count_passes(resumed), count_passes(uninterrupted)
 

@@ -1,13 +1,11 @@
 """Drawing answers on the tree engine, a token at a time, against cached keys and values.
 
-Shapes: P prompts, M members (the answers to one prompt), H key-value heads, G query heads for
-each of them, D head size. Member ``m`` of the ``p``-th prompt held has the slot ``p * M + m``.
+Shapes: H key-value heads, D head size.
 """
 
-import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cache, cached_property, partial
-from itertools import product
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -15,19 +13,14 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from ratoon.backends.torch.attention import KeysValues, TreeAttention, hidden_states
+from ratoon.backends.torch import kernels
+from ratoon.backends.torch.attention import TreeAttention, hidden_states
 from ratoon.backends.torch.engine import Branch
-from ratoon.backends.torch.sight import Sight
+from ratoon.backends.torch.grid import Grid, Part
+from ratoon.backends.torch.sight import Sight, on_device
 from ratoon.backends.torch.states import Recurrence, State, StateCache
 from ratoon.backends.torch.tree import ROOT, Nodes, PrefixTree
 from ratoon.core.backend import Tokens
-
-logger = logging.getLogger(__name__)
-
-LEAST_TOKENS = 8
-"""The lowest ``max_tokens`` that repays recording a CUDA graph, which runs the step twice."""
-
-Step = Callable[[], Tensor]
 
 
 class PrefixStore:
@@ -118,154 +111,51 @@ class Prefill(NamedTuple):
     """The recurrent state after each, which is empty unless the model is a hybrid."""
 
 
-class _Layer(NamedTuple):
-    shared: Tensor
-    """(2, H, 1, length, D): the prefix of all prompts."""
-    prompts: Tensor
-    """(2, H, P, length, D): the rest of each prompt, padded."""
-    answers: Tensor
-    """(2, H, P * M, max_tokens, D): what each member has drawn."""
-
-
-class DecodeCache:
-    """Holds a common prefix once, and each prompt once however many answers it has.
-
-    It is allocated up front, and is the `Attention` of each decoding step. It uses float32, like
-    the update's fused attention. In bfloat16, sampler and trainer would drift apart.
-
-    In a hybrid model, each member begins with a copy of its prompt's state, which `scan` advances.
+class Lanes:
+    """The memory that decoding works in. Each answer has a lane: its own slots, and its state.
 
     Attributes:
-        moving: For each row of the pass, 1 if it advances its state and 0 if it leaves it.
+        layers: For each layer, the keys and values of the prompts and then of the lanes, as
+            (slots, 2, H, D).
+        states: A hybrid model's recurrent states, with a row for each of ``count`` lanes.
     """
 
-    def __init__(
-        self,
-        nodes: KeysValues,
-        paths: Sequence[Nodes],
-        states: Sequence[State],
-        members: int,
-        max_tokens: int,
-    ) -> None:
-        """``paths`` says where each prompt's tokens are among the keys and values ``nodes``."""
-        self._device = device = next(iter(nodes.values())).device
-        lengths = [len(path) for path in paths]
-        padded = np.stack([np.pad(path, (0, max(lengths) - len(path)), "edge") for path in paths])
-        shared = int((padded == padded[0]).all(axis=0)[: min(lengths)].sum())
-        index = torch.from_numpy(padded).to(device)
+    def __init__(self) -> None:
+        self.slots = self.count = 0
+        self.layers: dict[int, Tensor] = {}
+        self.states: State = {}
 
-        self._layers = {
-            layer: _Layer(
-                shared=kv[:, :, index[:1, :shared]].float(),
-                prompts=kv[:, :, index[:, shared:]].float(),
-                answers=torch.zeros(
-                    2, kv.shape[1], len(paths) * members, max_tokens, kv.shape[3], device=device
-                ),
-            )
-            for layer, kv in ((layer, kv.movedim(0, 2)) for layer, kv in nodes.items())
-        }
-        self._states = {
-            name: torch.stack([state[name] for state in states for _ in range(members)])
-            for name in states[0]
-        }
-        self._members = members
-        self._held = {prompt: prompt for prompt in range(len(paths))}
-        """The place of each prompt that has not been released."""
-        self._lengths = torch.tensor(lengths, device=device).repeat_interleave(members)
-        self._longest = max(lengths)
-        self._newest = torch.tensor([-1], device=device)
-        """The index of the answers' last token. It is a tensor, which a CUDA graph reads anew."""
+    def allocate(self, store: PrefixStore, prompts: Prefill, slots: int, count: int) -> None:
+        self.slots, self.count, self.layers, self.states = 0, 0, {}, {}  # the old memory goes first
+        self.layers = {n: _blank_lanes(kv, slots) for n, kv in store.layers.items()}
+        self.states = {name: s.new_zeros(count, *s.shape) for name, s in prompts.states[0].items()}
+        self.slots, self.count = slots, count
 
-    def arrange(self, rows: Sequence[Sequence[tuple[int, int]]], width: int) -> None:
-        """Set the shape of the steps to come.
-
-        Args:
-            rows: For each row of the pass, the (prompt, member) pairs that share it.
-            width: How many tokens of each answer are attended to, drawn yet or not.
-        """
-        writes = [(self._slot(*pair), row) for row, pairs in enumerate(rows) for pair in pairs]
-        self._writes = torch.tensor(writes, device=self._device).unbind(1)
-        self._reads = torch.tensor([self._slot(*pairs[0]) for pairs in rows], device=self._device)
-        self._width = width
-        self.moving = torch.ones_like(self._reads)
-
-    def advance(self) -> None:
-        """Go on to the answers' next token."""
-        self._newest += 1
-
-    def begin(self) -> Tensor:
-        """Begin a forward pass, and return its rows' positions."""
-        self._masks: dict[int, Tensor] = {}
-        return self._lengths[self._reads] + self._newest
-
-    def __call__(self, layer: int, query: Tensor, kv: Tensor, scale: float, window: int) -> Tensor:
-        with torch.autocast(self._device.type, enabled=False):
-            grouped = (query.float() * scale).unflatten(1, (kv.shape[2], -1)).permute(1, 2, 0, 3)
-            output = self._attend(self._layers[layer], grouped, kv.float().movedim(0, 2), window)
-        return output.movedim(2, 0).flatten(1, 2).to(query.dtype)
-
-    def _attend(self, held: _Layer, query: Tensor, kv: Tensor, window: int) -> Tensor:
-        slots, rows = self._writes
-        held.answers[:, :, slots, self._newest] = kv.index_select(2, rows)
-        parts = held.shared, held.prompts, held.answers[:, :, :, : self._width]
-
-        heads, group, _, size = query.shape
-        shape = heads, len(self._lengths), group
-        queries = query.new_zeros(*shape, size).index_copy_(1, self._reads, query.movedim(2, 1))
-
-        def multiply(by_slot: Tensor, matrices: Tensor) -> Tensor:
-            """Multiply each slot by its matrix, in one product for all slots that share it."""
-            stacked: Tensor = by_slot.unflatten(1, (matrices.shape[1], -1)).flatten(2, 3)
-            return (stacked @ matrices).view(*shape, matrices.shape[3])
-
-        scores = [multiply(queries, part[0].mT) for part in parts]
-        weights = torch.cat(scores, dim=-1).add_(self._mask(window)).softmax(-1)
-        by_part = weights.split([part.shape[3] for part in parts], dim=-1)
-        first, second, third = map(multiply, by_part, (part[1] for part in parts))
-        return first.add_(second).add_(third).index_select(1, self._reads).movedim(1, 2)
-
-    def _mask(self, window: int) -> Tensor:
-        """Additive (slots, 1, keys) mask of padding, future tokens and keys outside the window."""
-        if window not in self._masks:
-            lengths = self._lengths[:, None]
-            keys = torch.arange(self._longest + self._width, device=self._device)
-            in_answer = keys >= self._longest
-            positions = torch.where(in_answer, keys - self._longest + lengths, keys)
-            age = lengths + self._newest - positions
-            sees = (in_answer | (keys < lengths)) & (age >= 0)
-            if window:
-                sees &= age < window
-            self._masks[window] = sees.float().log()[:, None]
-        return self._masks[window]
-
-    def scan(self, recurrence: Recurrence, inputs: Tensor) -> Tensor:
-        """The `Scan` of each decoding step."""
-        held, (slots, rows) = self._states[recurrence.name], self._writes
-        before = held.index_select(0, self._reads)
-        outputs, after = recurrence.advance(before, inputs[:, None], self.moving)
-        held.index_copy_(0, slots, after if len(rows) == len(after) else after[rows])
+    def scan(
+        self, lanes: Tensor, recurrence: Recurrence, inputs: Tensor, copies: Tensor | None = None
+    ) -> Tensor:
+        """Advance the state in each row's lane. ``copies`` has more lanes, and their rows."""
+        held = self.states[recurrence.name]
+        before = held.index_select(0, lanes)
+        outputs, after = recurrence.advance(before, inputs[:, None], torch.ones_like(lanes))
+        held.index_copy_(0, lanes, after)
+        if copies is not None:
+            held.index_copy_(0, copies[0], after[copies[1]])
         return outputs.squeeze(1)
 
-    def state(self, prompt: int, member: int) -> State:
-        """A copy of the state after this member's answer so far."""
-        slot = self._slot(prompt, member)
-        return {name: held[slot].clone() for name, held in self._states.items()}
 
-    def answers(self, places: Sequence[tuple[int, int, int]]) -> Iterator[tuple[int, Tensor]]:
-        """Each layer, with its keys and values of these (prompt, member, index) answer tokens."""
-        wanted = [(self._slot(prompt, member), index) for prompt, member, index in places]
-        slots, indices = torch.tensor(wanted, device=self._device).unbind(1)
-        for layer, held in self._layers.items():
-            yield layer, held.answers[:, :, slots, indices].movedim(2, 0)
-
-    def _slot(self, prompt: int, member: int) -> int:
-        return self._held[prompt] * self._members + member
+def _blank_lanes(like: Tensor, slots: int) -> Tensor:
+    """torch's CPU kernel reads a head at a time, twice as fast if each head's keys lie together."""
+    if like.is_cpu and not kernels.serve(like):
+        return like.new_empty(*like.shape[1:3], slots, like.shape[3]).movedim(2, 0)
+    return like.new_empty(slots, *like.shape[1:])
 
 
-class TreeDecoder:
-    """Decodes one row for each distinct answer so far, and leaves the answers in the store.
+class LaneDecoder(ABC):
+    """Copies the prompts out of the store as it begins, and the answers into it as it finishes.
 
-    Its keys and values are the prompts' tree, and then a lane of slots for each member.
+    Its slots hold the prefix of all the prompts, then the rest of each prompt, padded to one
+    length, and then the lanes. Member ``m`` of prompt ``p`` has the lane ``p * members + m``.
     """
 
     def __init__(
@@ -276,80 +166,75 @@ class TreeDecoder:
         members: int,
         max_tokens: int,
     ) -> None:
-        self._model, self._store, self._prompts = model, store, prompts
-        self._members, self._width = members, max_tokens - 1
-        tree = prompts.tree
-        self._last = last = np.array([path[-1] for path in tree.paths])
-        lanes = np.arange(len(last) * members)
-        self._starts = len(tree) + lanes * self._width
-        self._rows = lanes // members
-        """The row of each lane in the latest step that it had a part in."""
+        self._model, self._store, self._prompts, self._members = model, store, prompts, members
         self._answers: dict[int, Tokens] = {}
         """What each lane holds."""
-        self._sight = Sight.of(tree, last, np.arange(len(tree)))
-        self._layers: dict[int, Tensor] = {}
-        self._states: State = {}
-        if self._width:
-            slots, size = self._tensor(prompts.slots), len(tree) + len(lanes) * self._width
-            for layer, kv in store.layers.items():
-                self._layers[layer] = kv.new_empty(size, *kv.shape[1:])
-                torch.index_select(kv, 0, slots, out=self._layers[layer][: len(tree)])
-            for name in prompts.states[0]:
-                self._states[name] = torch.stack([prompts.states[p][name] for p in self._rows])
+        paths = prompts.tree.paths
+        self._shared = shared = int(np.isin(paths[0], paths[-1]).sum())
+        self._rests = np.array([len(path) - shared for path in paths])
+        padded = np.arange(shared, shared + self._rests.max())
+        self._nodes = nodes = np.concatenate(
+            [paths[0][:shared], *(path.take(padded, mode="clip") for path in paths)]
+        )
+        """The node of the prompts' tree in each slot before the lanes."""
+        # An answer's last token is never read, so answers of one token need no memory at all.
+        self._width, count = max_tokens - 1, len(paths) * members
+        if not self._width:
+            return
+        self._lanes = self._room(len(nodes) + count * self._width, count)
+        slots = on_device(prompts.slots[nodes], model.device)
+        for layer, kv in store.layers.items():
+            self._lanes.layers[layer][: len(nodes)] = kv.index_select(0, slots)
+        for name, held in self._lanes.states.items():
+            states = torch.stack([state[name] for state in prompts.states])
+            held[:count].unflatten(0, (-1, members)).copy_(states[:, None])
 
     def logits(self, branches: Sequence[Branch]) -> Tensor:
-        hidden = self._step(branches) if branches[0].tokens else self._prompts.hidden
+        hidden = self._prompts.hidden
+        if branches[0].tokens:
+            rows = {
+                branch.prompt * self._members + member: row
+                for row, branch in enumerate(branches)
+                for member in branch.members
+            }
+            self._answers.update({lane: branches[row].tokens for lane, row in rows.items()})
+            hidden = self._step(branches, np.array([*rows]), np.array([*rows.values()]))
         logits: Tensor = self._model.get_output_embeddings()(hidden)
         return logits
 
     def finish(self) -> None:
         moves = {}
         for lane, tokens in sorted(self._answers.items()):
-            state = {name: held[lane].clone() for name, held in self._states.items()}
-            end = int(self._prompts.slots[self._last[lane // self._members]])
-            new = self._store.append(end, tokens, state)
-            moves.update({slot: self._starts[lane] + index for index, slot in new.items()})
+            state = {name: held[lane].clone() for name, held in self._lanes.states.items()}
+            end = self._prompts.slots[self._prompts.tree.paths[lane // self._members][-1]]
+            new = self._store.append(int(end), tokens, state)
+            start = len(self._nodes) + lane * self._width
+            moves.update({slot: start + index for index, slot in new.items()})
         if moves:
-            slots, held = self._tensor(np.array([list(moves), list(moves.values())]))
-            while self._layers:
-                layer, kv = self._layers.popitem()
-                self._store.write(slots, layer, kv[held])
+            slots, own = on_device(np.array([[*moves], [*moves.values()]]), self._model.device)
+            for layer, kv in self._lanes.layers.items():
+                self._store.write(slots, layer, kv[own])
 
-    def _step(self, branches: Sequence[Branch]) -> Tensor:
-        pairs = [
-            (b.prompt * self._members + m, row) for row, b in enumerate(branches) for m in b.members
-        ]
-        self._answers.update({lane: branches[row].tokens for lane, row in pairs})
-        lanes, rows = np.array(pairs).T
-        leads = np.array([b.prompt * self._members + b.members[0] for b in branches])
-        newest = self._starts + len(branches[0].tokens) - 1
-        self._sight = self._sight.after(self._rows[leads], newest[leads])
-        self._rows[lanes] = rows
-        slots, reads, writes, sources = map(self._tensor, (newest[lanes], leads, lanes, rows))
+    def _parts(self, lanes: Nodes, drawn: int) -> tuple[Part, Part, Part]:
+        """Where the sequences of these lanes lie, once each has ``drawn`` tokens."""
+        prompts, ones = lanes // self._members, np.ones_like(lanes)
+        return (
+            Part(0, self._shared, 0 * ones, self._shared * ones),
+            Part(self._shared, int(self._rests.max()), prompts, self._rests[prompts]),
+            Part(len(self._nodes), self._width, lanes, drawn * ones),
+        )
 
-        def to_lanes(by_row: Tensor) -> Tensor:
-            return by_row if len(rows) == len(leads) else by_row[sources]
+    @abstractmethod
+    def _room(self, slots: int, lanes: int) -> Lanes:
+        """Memory with at least this many slots and lanes."""
 
-        def join(layer: int, kv: Tensor) -> Tensor:
-            return self._layers[layer].index_copy_(0, slots, to_lanes(kv))
-
-        def scan(recurrence: Recurrence, inputs: Tensor) -> Tensor:
-            held = self._states[recurrence.name]
-            before = held.index_select(0, reads)
-            outputs, after = recurrence.advance(before, inputs[:, None], torch.ones_like(reads))
-            held.index_copy_(0, writes, to_lanes(after))
-            return outputs.squeeze(1)
-
-        tokens = self._tensor(np.array([branch.tokens[-1] for branch in branches]))
-        positions, attention = self._tensor(self._sight.positions), TreeAttention(self._sight, join)
-        return hidden_states(self._model, tokens, positions, attention, scan)
-
-    def _tensor(self, values: Nodes) -> Tensor:
-        return torch.as_tensor(values).to(self._model.device, non_blocking=True)
+    @abstractmethod
+    def _step(self, branches: Sequence[Branch], lanes: Nodes, rows: Nodes) -> Tensor:
+        """Add to each lane the last token of its row's branch. Returns a hidden state a branch."""
 
 
-class GraphedDecoder:
-    """Replays each step as a CUDA graph. Its shape is fixed, so finished answers keep a row."""
+class TreeDecoder(LaneDecoder):
+    """Has a row for each distinct answer so far, and launches each step's kernels anew."""
 
     def __init__(
         self,
@@ -359,97 +244,34 @@ class GraphedDecoder:
         members: int,
         max_tokens: int,
     ) -> None:
-        self._model = model
-        self._store = store
-        self._hidden = prompts.hidden
-        self._paths = paths = [prompts.slots[path] for path in prompts.tree.paths]
-        self._members = members
-        self._max_tokens = max_tokens
-        self._cache = DecodeCache(store.layers, paths, prompts.states, members, max_tokens)
-        self._answers: dict[int, dict[int, Tokens]] = {prompt: {} for prompt in range(len(paths))}
-        """What the cache holds, by prompt and member."""
+        super().__init__(model, store, prompts, members, max_tokens)
+        tree, slots = prompts.tree, np.unique(self._nodes, return_index=True)[1]
+        self._sight = Sight.of(tree, np.array([path[-1] for path in tree.paths]), slots)
+        self._rows = np.arange(len(tree.paths)).repeat(members)
+        """Each lane's row in the last step that it had a part in."""
 
-    def logits(self, branches: Sequence[Branch]) -> Tensor:
-        hidden = self._hidden
-        if branches[0].tokens:
-            for branch in branches:
-                self._answers[branch.prompt] |= dict.fromkeys(branch.members, branch.tokens)
-            self._cache.advance()
-            hidden = self._step(branches)
-        logits: Tensor = self._model.get_output_embeddings()(hidden)
-        return logits
+    def _room(self, slots: int, lanes: int) -> Lanes:
+        room = Lanes()
+        room.allocate(self._store, self._prompts, slots, lanes)
+        return room
 
-    def finish(self) -> None:
-        self._keep(set(self._answers))
-        vars(self).pop("_recording", None)  # it may refer to this decoder, and keep the cache alive
+    def _step(self, branches: Sequence[Branch], lanes: Nodes, rows: Nodes) -> Tensor:
+        tensor = partial(on_device, device=self._model.device)
+        leads, drawn = np.diff(rows, prepend=-1) > 0, len(branches[0].tokens)
+        newest = len(self._nodes) + lanes * self._width + drawn - 1
+        self._sight = sight = self._sight.after(self._rows[lanes[leads]], newest[leads])
+        self._rows[lanes] = rows
+        slots, sources = tensor(newest), tensor(rows)
+        copies = None if leads.all() else tensor(np.stack([lanes[~leads], rows[~leads]]))
 
-    def _forward(self, tokens: Tensor) -> Tensor:
+        def join(layer: int, kv: Tensor) -> Tensor:
+            by_lane = kv if copies is None else kv[sources]
+            return self._lanes.layers[layer].index_copy_(0, slots, by_lane)
+
         return hidden_states(
-            self._model, tokens, self._cache.begin(), self._cache, self._cache.scan
+            self._model,
+            tensor(np.array([branch.tokens[-1] for branch in branches])),
+            tensor(sight.positions),
+            TreeAttention(sight, join, Grid(self._parts(lanes[leads], drawn))),
+            partial(self._lanes.scan, tensor(lanes[leads]), copies=copies),
         )
-
-    def _keep(self, prompts: set[int]) -> None:
-        """Move the answers to these prompts to the store, as far as it has room."""
-        places = {}
-        for prompt in sorted(prompts):
-            for member, tokens in self._answers.pop(prompt).items():
-                state = self._cache.state(prompt, member)
-                new = self._store.append(int(self._paths[prompt][-1]), tokens, state)
-                places.update({slot: (prompt, member, index) for index, slot in new.items()})
-        if places:
-            slots = torch.tensor(list(places), device=self._model.device)
-            for layer, kv in self._cache.answers(list(places.values())):
-                self._store.write(slots, layer, kv)
-
-    def _step(self, branches: Sequence[Branch]) -> Tensor:
-        inputs, replay = self._recording
-        tokens, moving = [0] * len(inputs), [0] * len(inputs)
-        for branch in branches:
-            for member in branch.members:
-                slot = branch.prompt * self._members + member
-                tokens[slot], moving[slot] = branch.tokens[-1], 1
-        inputs.copy_(torch.tensor(tokens))
-        self._cache.moving.copy_(torch.tensor(moving))
-        return replay()[[b.prompt * self._members + b.members[0] for b in branches]]
-
-    @cached_property
-    def _recording(self) -> tuple[Tensor, Step]:
-        rows = [[pair] for pair in product(range(len(self._paths)), range(self._members))]
-        self._cache.arrange(rows, width=self._max_tokens)
-        self._cache.moving.zero_()  # recording runs the step, which must leave the states alone
-        inputs = torch.zeros(len(rows), dtype=torch.long, device=self._model.device)
-        return inputs, record(partial(self._forward, inputs))
-
-
-def record(step: Step) -> Step:
-    """Record ``step`` as a CUDA graph. It is run twice, and its inputs must change in place."""
-    side = torch.cuda.Stream()
-    side.wait_stream(torch.cuda.current_stream())
-    # A failed recording can spoil the device's state, so the warm-up looks for what would fail it.
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        with torch.cuda.stream(side):
-            step()
-    except RuntimeError as error:
-        if "synchroniz" not in str(error):
-            raise
-        _warn_once()
-        return step
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-        torch.cuda.current_stream().wait_stream(side)
-
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
-        output = step()
-
-    def replay() -> Tensor:
-        graph.replay()
-        return output
-
-    return replay
-
-
-@cache
-def _warn_once() -> None:
-    logger.warning("This model waits for the GPU within a step, so it decodes without CUDA graphs.")

@@ -16,7 +16,7 @@ from transformers import PreTrainedModel
 from ratoon.backends.answers import Answer
 from ratoon.backends.memory import needing_memory
 from ratoon.backends.torch import loading
-from ratoon.backends.torch.attention import BLOCK, TreeAttention, hidden_states
+from ratoon.backends.torch.attention import TreeAttention, hidden_states
 from ratoon.backends.torch.engine import PlainEngine
 from ratoon.backends.torch.loading import TorchSettings, adapted
 from ratoon.backends.torch.sampling import MAX_ANSWERS, draw
@@ -29,11 +29,6 @@ from ratoon.core.backend import Listener, Request, Sampling, Tokens
 from ratoon.core.errors import ModelError, RunError
 
 _ABSENT = -1
-
-KEY_COST = 10
-"""Fetching a key for a block costs about as much as this many queries looking at it."""
-BLOCK_COST = {"cpu": 2_000, "cuda": 500_000}
-"""The fixed cost of an attention block on each device, in query-key pairs."""
 
 DRAFT_TOKENS, RECENT_ANSWERS = 4, 16
 """How far ahead a lone answer is guessed, and how many earlier answers the guess draws on."""
@@ -155,8 +150,7 @@ class CachedEngine:
             def join(layer: int, kv: Tensor) -> Tensor:
                 return self.cache.write(own, layer, kv.index_select(0, unwritten))
 
-            sizes = list(block_sizes(tree, nodes, self.model.device.type))
-            attention = TreeAttention(Sight.of(tree, nodes, slots), join, sizes)
+            attention = TreeAttention(Sight.of(tree, nodes, slots), join)
             tokens, positions = map(self._tensor, (tree.tokens[nodes], tree.positions[nodes]))
             hidden = hidden_states(self.model, tokens, positions, attention, reading.scan(nodes))
             # A NaN passes through the mask into other sequences, so none of them may be cached.
@@ -168,31 +162,6 @@ class CachedEngine:
 
     def _tensor(self, values: Nodes) -> Tensor:
         return torch.as_tensor(values).to(self.model.device, non_blocking=True)
-
-
-def block_sizes(tree: PrefixTree, nodes: Nodes, device: str) -> Iterator[int]:
-    """Cut ascending nodes into the blocks that attend together.
-
-    Sequences with much in common are cheaper in one block, which fetches their keys once. Others
-    are cheaper apart, since a block computes the pairs that it masks.
-    """
-
-    def cost(queries: int, keys: int) -> int:
-        return BLOCK_COST[device] + keys * (KEY_COST + queries)
-
-    most = BLOCK[device]
-    breaks = (np.diff(nodes) != 1) | (np.diff(tree.positions[nodes]) != 1)
-    queries = keys = after = 0
-    for chain in np.split(nodes, np.flatnonzero(breaks) + 1):
-        for part in np.split(chain, range(most, len(chain), most)):
-            seen = int(tree.positions[part[-1]]) + 1
-            shared = int(tree.positions[after : part[0] + 1].min())
-            joined = queries + len(part), keys + seen - shared
-            if joined[0] > most or cost(*joined) > cost(queries, keys) + cost(len(part), seen):
-                yield queries
-                joined = len(part), seen
-            (queries, keys), after = joined, part[-1] + 1
-    yield queries
 
 
 @dataclass(frozen=True, eq=False)

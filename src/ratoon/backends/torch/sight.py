@@ -1,9 +1,11 @@
 """Which keys the queries of a forward pass see, told without a mask."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import numpy as np
+import torch
 
 from ratoon.backends.torch.tree import Nodes, PrefixTree
 
@@ -31,6 +33,18 @@ class Sight:
         first, stop = np.searchsorted(nodes, keys), np.searchsorted(nodes, tree.ends[keys])
         return cls(tree.positions[nodes], slots[keys], tree.positions[keys], first, stop)
 
+    @cached_property
+    def own(self) -> Nodes:
+        """Each query's own key."""
+        keys = np.flatnonzero(self.key_positions == self.positions[self.first])
+        return keys[np.argsort(self.first[keys])]
+
+    @cached_property
+    def runs(self) -> Nodes:
+        """Where each run of queries begins, and the last ends. In a run, each is an only child."""
+        breaks = np.diff(self.stop[self.own]) | (np.diff(self.positions) - 1)
+        return np.concatenate([[0], np.flatnonzero(breaks) + 1, [len(self.positions)]])
+
     def after(self, parents: Nodes, slots: Nodes) -> Self:
         """The next decoding step. Query ``i`` continues query ``parents[i]``, in ``slots[i]``.
 
@@ -46,3 +60,8 @@ class Sight:
             np.concatenate([first[seen], own]),
             np.concatenate([stop[seen], own + 1]),
         )
+
+
+def on_device(values: Nodes, device: torch.device) -> torch.Tensor:
+    """These numbers as a tensor, without waiting for the device's earlier work."""
+    return torch.from_numpy(values).to(device, non_blocking=True)

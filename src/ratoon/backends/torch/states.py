@@ -10,12 +10,14 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ratoon.backends.torch.sight import on_device
 from ratoon.backends.torch.tree import ROOT, Nodes, PrefixTree
 
 State = dict[str, Tensor]
@@ -104,9 +106,7 @@ class TreeScan:
             depth = depths[nodes[run[-1]]] = depths.get(int(parents[run[0]]), 0) + 1
             alike[depth, (len(run) - 1).bit_length()].append(run)
 
-        def tensor(values: Nodes) -> Tensor:
-            return torch.from_numpy(values).to(device, non_blocking=True)
-
+        tensor = partial(on_device, device=device)
         batches, places = [], []
         for key in sorted(alike):
             firsts, lasts = np.array([(run[0], run[-1]) for run in alike[key]]).T

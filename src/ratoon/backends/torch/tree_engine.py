@@ -12,19 +12,15 @@ from transformers import PreTrainedModel
 
 from ratoon.backends.memory import exhausted
 from ratoon.backends.torch.attention import IMPLEMENTATION, TreeAttention, hidden_states
-from ratoon.backends.torch.decoding import (
-    LEAST_TOKENS,
-    GraphedDecoder,
-    Prefill,
-    PrefixStore,
-    TreeDecoder,
-)
+from ratoon.backends.torch.decoding import LaneDecoder, Prefill, PrefixStore, TreeDecoder
 from ratoon.backends.torch.engine import Choices, Engine, PlainEngine, Reader, model_input
+from ratoon.backends.torch.flash import has_ranges
 from ratoon.backends.torch.fused import fuse_layers
+from ratoon.backends.torch.graphs import GraphedDecoder, Graphs
 from ratoon.backends.torch.loading import TorchSettings
 from ratoon.backends.torch.loss import Scores
 from ratoon.backends.torch.mixers import replace_mixers, state_tokens, stock_mixers
-from ratoon.backends.torch.sight import Sight
+from ratoon.backends.torch.sight import Sight, on_device
 from ratoon.backends.torch.states import Scan, State, TreeScan
 from ratoon.backends.torch.tree import Nodes, Pack, PrefixTree
 from ratoon.core.backend import Continuation, Tokens
@@ -54,7 +50,7 @@ class TreeEngine:
         self._head = model.get_output_embeddings()
         self.state_tokens = state_tokens(model)
         self._store = PrefixStore(settings.cache_tokens, self.state_tokens)
-        self._graphs = settings.cuda_graphs and settings.device == "cuda"
+        self._graphs = Graphs(model, settings.cache_tokens) if settings.cuda_graphs else None
         self._token_budget = token_budget = settings.token_budget
         self._logit_rows = max(LOGIT_ROWS, token_budget // 8)
 
@@ -88,10 +84,11 @@ class TreeEngine:
 
     def decoder(
         self, prompts: Sequence[Tokens], members: int, max_tokens: int, *, afresh: bool
-    ) -> TreeDecoder | GraphedDecoder:
+    ) -> LaneDecoder:
         prefill = self._read(prompts, afresh=afresh)
-        kind = GraphedDecoder if self._graphs and max_tokens >= LEAST_TOKENS else TreeDecoder
-        return kind(self.model, self._store, prefill, members, max_tokens)
+        if self._graphs and all(map(has_ranges, self._store.layers.values())):
+            return GraphedDecoder(self._graphs, self._store, prefill, members, max_tokens)
+        return TreeDecoder(self.model, self._store, prefill, members, max_tokens)
 
     def next_logits(self, sequences: Sequence[Tokens], columns: Tensor) -> Tensor:
         return self._logits(self._read(sequences, afresh=False).hidden, columns)
@@ -181,7 +178,7 @@ class TreeEngine:
         return [rows[at : at + self._logit_rows] for at in range(0, len(rows), self._logit_rows)]
 
     def _tensor(self, values: Nodes) -> Tensor:
-        return torch.as_tensor(values).to(self.model.device, non_blocking=True)
+        return on_device(values, self.model.device)
 
 
 def _predictors(item: Continuation, path: Nodes) -> Nodes:
