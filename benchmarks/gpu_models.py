@@ -23,6 +23,15 @@ def _qwen3(layers: int, width: int, mlp_width: int, heads: int) -> Qwen3Config:
 SHAPES = {
     "0.6B": _qwen3(layers=28, width=1024, mlp_width=3072, heads=16),
     "4B": _qwen3(layers=36, width=2560, mlp_width=9728, heads=32),
+    "tiny": Qwen3Config(
+        num_hidden_layers=2,
+        hidden_size=32,
+        intermediate_size=64,
+        num_attention_heads=2,
+        num_key_value_heads=1,
+        head_dim=16,
+        vocab_size=10_000,
+    ),
 }
 
 
