@@ -8,7 +8,7 @@ import torch
 from transformers import PreTrainedConfig
 from workloads import Workload
 
-from ratoon.backends.torch import layers as products
+from ratoon.backends.torch.layers import onednn_linear
 
 
 def operations(workload: Workload, config: PreTrainedConfig) -> dict[str, float]:
@@ -62,7 +62,7 @@ def cpu_rate(size: int = 2048) -> float:
     matrix = torch.randn(size, size)
     ways: list[Callable[[], object]] = [lambda: matrix @ matrix]
     if torch.backends.mkldnn.is_available():
-        ways.append(lambda: products.product(matrix, matrix))
+        ways.append(lambda: onednn_linear(matrix, matrix))
     return 2 * size**3 / min(median(_seconds(way) for _ in range(5)) for way in ways)
 
 

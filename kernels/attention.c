@@ -75,18 +75,6 @@ INLINE Left by_key(const Attention *p, const Panel *panel, const Tile *tile, int
     return (Left){first, tile->count, p->size / PER, 2 * p->heads * p->size / PER, 1, tile->slots};
 }
 
-// Copy rows so that a product can sum over the rows. Line k of the panel for the columns from
-// LANES * j is `to[j * column + k * line]`.
-INLINE void copy_across(Line *to, long column, long line, const real *from, const long *index,
-                        long stride, long count, long width) {
-    for (long i = 0; i < count; i += PER) {
-        const real *one = from + index[i] * stride, *two = from + index[MIN(i + 1, count - 1)] * stride;
-        for (long n = 0; n < PIECES(width, LANES) * LANES; n += W)
-            to[n / LANES * column + i / PER * line][n / W % 2] =
-                join(fetch(one + n, width - n), fetch(two + n, width - n));
-    }
-}
-
 // sums += the tile's keys or values, each times its weights.
 INLINE void add_weighted(Sums *sums, const Attention *p, const Panel *panel, const Tile *tile,
                          int values, Sums *weights, Line *scratch) {
@@ -143,7 +131,7 @@ static void forward_task(const void *arguments, long number, Line *scratch) {
 
     for (int h = 0; h < 2; h++)
         for (long d = 0; d < p->size; d++) output[d][h] *= 1.0f / sum[h];
-    from_panel(p->output, output, &panel.rows, p->size, 0, 0);
+    from_panel(p->output, output, &panel.rows, p->size, 0);
     for (long i = 0; p->log_sums && i < panel.rows.count; i++)
         p->log_sums[number * LANES + i] = highest[i / W][i % W] + logf(sum[i / W][i % W]);
 }
@@ -207,7 +195,7 @@ static void backward_panel(const Attention *p, long head, long number, float *at
         add_to_keys(at_kv, p, &panel, &tile, at_scores, query_rows, scratch);
         add_to_keys(at_kv + p->heads * p->size, p, &panel, &tile, weights, gradient_rows, scratch);
     }
-    from_panel(p->at_query, at_query, rows, p->size, 0, 0);
+    from_panel(p->at_query, at_query, rows, p->size, 0);
 }
 
 static void backward_task(const void *arguments, long task, Line *scratch) {

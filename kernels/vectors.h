@@ -129,21 +129,32 @@ static inline void to_panel(Line *panel, const real *matrix, const Rows *rows, l
         }
 }
 
-// Write `width` sums to each of the rows, added to the reals of `onto` if there are any.
-static inline void from_panel(real *matrix, Sums *sums, const Rows *rows, long width, const real *onto,
-                       int same_for_all) {
+// Write `width` sums to each of the rows, with the bias if there is one.
+static inline void from_panel(real *matrix, Sums *sums, const Rows *rows, long width,
+                              const real *bias) {
     for (long half = 0; half < PIECES(rows->count, W); half++)
         for (long n = 0; n < width; n += W) {
             words block[W];
             UNROLLED for (long i = 0; i < W; i++) block[i] = AS(words, sums[n + i][half]);
             transpose(block);
-            for (long i = 0; i < MIN(W, rows->count - half * W); i++) {
-                long at = rows->at[half * W + i] + n;
-                vec x = AS(vec, block[i]);
-                if (onto) x += load(onto + (same_for_all ? n : at), width - n);
-                store(matrix + at, x, width - n);
-            }
+            vec added = bias ? load(bias + n, width - n) : 0;
+            for (long i = 0; i < MIN(W, rows->count - half * W); i++)
+                store(matrix + rows->at[half * W + i] + n, AS(vec, block[i]) + added, width - n);
         }
+}
+
+// Make panels for a product that sums over rows: `count` of them, `stride` apart, and chosen by
+// `index` if there is one. Line k of the panel of columns from LANES * j is `to[j * column + k * line]`.
+INLINE void copy_across(Line *to, long column, long line, const real *from, const long *index,
+                        long stride, long count, long width) {
+    for (long i = 0; i < count; i += PER) {
+        long next = MIN(i + 1, count - 1);
+        const real *one = from + (index ? index[i] : i) * stride;
+        const real *two = from + (index ? index[next] : next) * stride;
+        for (long n = 0; n < width; n += W)
+            to[n / LANES * column + i / PER * line][n / W % 2] =
+                join(fetch(one + n, width - n), fetch(two + n, width - n));
+    }
 }
 
 // Round sums to a panel, for the next product.
@@ -174,6 +185,7 @@ INLINE void multiply_halves(Sums *sums, Left left, Line *panel, int add, int hal
             UNROLLED for (int h = 0; h < halves; h++) held[i][h] = add ? sums[first + i][h] : 0;
         }
         _Pragma("clang loop unroll(disable)") for (long k = 0; k < left.depth; k++) {
+            // Rows that lie end to end, as weights do, are fetched a block ahead.
             if (left.step == 1 && !left.index) __builtin_prefetch(rows[0] + (left.row + k) * ROWS);
             UNROLLED for (int i = 0; i < ROWS; i++)
                 UNROLLED for (int h = 0; h < halves; h++)

@@ -1,10 +1,12 @@
 """Ratoon's own CPU kernels, as functions of tensors. Their C source is in `kernels/`.
 
-Each call passes the fields of a C struct, in that struct's order.
+Each call passes the fields of a C struct, in that struct's order. No result depends on the number
+of threads.
 """
 
 import ctypes
 import math
+import os
 import struct
 from functools import cache
 from importlib import resources, util
@@ -13,6 +15,7 @@ from typing import Any, cast
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ratoon.backends.torch.sight import Sight
 
@@ -67,22 +70,30 @@ def _run(kernel: str, *fields: Tensor | int | float | None) -> None:
 
 def linear(
     x: Tensor,
-    weight: Tensor | None,
+    weight: Tensor,
     bias: Tensor | None,
-    adapter: tuple[Tensor, Tensor] | None,
-    *,
-    into: Tensor,
+    adapter: tuple[Tensor, Tensor] | None = None,
     middle: Tensor | None = None,
 ) -> Tensor:
-    """Write ``x @ weight.T + bias`` and the adapter's ``x @ down.T @ up.T`` to ``into``.
+    """``x @ weight.T + bias + x @ down.T @ up.T``. ``middle`` receives ``x @ down.T``."""
+    (outputs, inputs), (down, up) = weight.shape, adapter or (None, None)
+    assert x.shape[-1] == inputs
+    y = x.new_empty(*x.shape[:-1], outputs)
+    sizes = x.numel() // inputs, inputs, outputs, 0 if down is None else down.shape[0]
+    _run("linear", y, middle, x.contiguous(), weight.contiguous(), bias, down, up, *sizes)
+    return y
 
-    Without a weight, the adapter's part is added to ``into``. ``middle`` receives ``x @ down.T``.
-    """
-    down, up = adapter or (None, None)
-    inputs, rank = x.shape[-1], 0 if down is None else down.shape[0]
-    sizes = x.numel() // inputs, inputs, into.shape[-1], rank
-    _run("linear", into, middle, x, weight, bias, down, up, *sizes)
-    return into
+
+def product(left: Tensor, right: Tensor, plus: tuple[Tensor, Tensor] | None = None) -> Tensor:
+    """``left @ right``, with the product of two more matrices added."""
+    y = left.new_empty(left.shape[0], right.shape[1])
+    _run("product", y, *y.shape, *_term(left, right), *(_term(*plus) if plus else (None, None, 0)))
+    return y
+
+
+def _term(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor, int]:
+    depth = right.shape[0]
+    return (pad(left, (0, 1)) if depth % 2 else left).contiguous(), right.contiguous(), depth
 
 
 class Norm(torch.autograd.Function):
@@ -161,8 +172,8 @@ class Attention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None, None, None]:
         *_, query, kv = saved = ctx.saved_tensors
-        threads = torch.get_num_threads()
-        parts = min(threads // math.gcd(threads, kv.shape[2]), MOST_PARTS)
+        cores = os.cpu_count() or 1  # unlike the number of threads, it stays the same
+        parts = min(cores // math.gcd(cores, kv.shape[2]), MOST_PARTS)
         at_query, at_kv = torch.empty_like(query), torch.zeros(parts, *kv.shape)
         results = gradient.contiguous(), at_query, at_kv, parts, len(kv)
         _run("attend_backward", *saved, *ctx.fields, *results)

@@ -1,11 +1,10 @@
 """Faster replacements for linear and LoRA layers, with the same weights and files.
 
 On a CPU, `torch.nn.Linear` calls MKL in float32, which leaves a quarter of an AMD core idle. The
-layers here call oneDNN, or Ratoon's own kernel where there are too few rows to repay oneDNN's
-rearranging of the weights.
+layers here call Ratoon's kernels, which read the weights where they lie, or else oneDNN.
 """
 
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from peft import LoraConfig
@@ -14,14 +13,13 @@ from torch import Tensor
 
 from ratoon.backends.torch import kernels
 
-FEW_ROWS = 16 if torch.cpu.get_capabilities().get("amx_bf16") else 128
-"""Up to this many rows go to the own kernel, which cannot use Intel's matrix units."""
-
-Factors = tuple[Tensor, Tensor]
-"""An adapter's matrices ``down`` and ``up``. The layer's weights gain ``up @ down``."""
+MATRIX_UNITS = torch.cpu.get_capabilities().get("amx_bf16")
+FEW_ROWS = 16
+"""Intel's matrix units, which only oneDNN uses, get the products with more rows than this."""
 
 
-def product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+
+def onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`torch.nn.functional.linear` by oneDNN, with no gradient."""
     return cast(Tensor, torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], ""))
 
@@ -43,34 +41,25 @@ class FrozenLinear(torch.nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         if not self.frozen:
             return super().forward(input)
-        if input.requires_grad:
-            return cast(Tensor, _Frozen.apply(input, self))
-        return self.apply_to(input)
-
-    def apply_to(
-        self, x: Tensor, adapter: Factors | None = None, middle: Tensor | None = None
-    ) -> Tensor:
-        """The output, with no gradient. An adapter needs the kernels, which fill ``middle``."""
-        x, weight = x.contiguous(), self.weight
-        few = x.numel() <= FEW_ROWS * self.in_features
-        if few and weight.is_contiguous() and kernels.serve(x, weight):
-            output = x.new_empty(*x.shape[:-1], weight.shape[0])
-            return kernels.linear(x, weight, self.bias, adapter, into=output, middle=middle)
-        output = product(x, weight, self.bias)
-        if adapter:
-            kernels.linear(x, None, None, adapter, into=output, middle=middle)
-        return output
+        return cast(Tensor, _Frozen.apply(input, self.weight, self.bias))
 
 
 class _Frozen(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, layer: FrozenLinear) -> Tensor:
-        ctx.weight = layer.weight
-        return layer.apply_to(x)
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.weight, ctx.own = weight, _suits_kernels(x, weight)
+        return (kernels.linear if ctx.own else onednn_linear)(x, weight, bias)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return product(gradient, ctx.weight.mT), None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        rows, weight = gradient.flatten(0, -2), ctx.weight
+        at_x = kernels.product(rows, weight) if ctx.own else onednn_linear(rows, weight.mT)
+        return at_x.view(*gradient.shape[:-1], -1), None, None
+
+
+def _suits_kernels(x: Tensor, weight: Tensor) -> bool:
+    units = MATRIX_UNITS and x.dtype == torch.bfloat16 and x.shape[:-1].numel() > FEW_ROWS
+    return not units and kernels.serve(x, weight)
 
 
 def freeze_linears(model: torch.nn.Module) -> None:
@@ -86,6 +75,17 @@ def freeze_linears(model: torch.nn.Module) -> None:
                 model.set_submodule(name, FrozenLinear(layer).eval())
 
 
+class _Prepared(NamedTuple):
+    """A frozen layer and its adapter, as the kernels read them."""
+
+    weight: Tensor
+    bias: Tensor | None
+    factors: tuple[Tensor, Tensor]
+    """The adapter's ``down`` and ``scale * up``, in the layer's precision."""
+    adds: bool
+    """False for an adapter of zeros, such as the reference's."""
+
+
 class FusedLora(lora.Linear):
     """Adds the adapter's product into the base layer's output, in the model's precision.
 
@@ -94,9 +94,7 @@ class FusedLora(lora.Linear):
     weights, since in bfloat16 it would round away.
     """
 
-    _prepared: tuple[FrozenLinear, Factors] | None = None
-    _is_zero = False
-    """The adapter adds nothing, as in the reference's pass."""
+    _prepared: _Prepared | None = None
 
     def prepare(self) -> None:
         """Copy the adapter for the kernels. After the first call, call it whenever that changes."""
@@ -104,15 +102,14 @@ class FusedLora(lora.Linear):
         self._prepared = None
         if isinstance(base, FrozenLinear) and base.frozen and self._is_plain():
             down, up = (m.detach().to(base.weight.dtype).contiguous() for m in (down, scale * up))
-            if kernels.serve(down, up, up.mT):
-                self._prepared, self._is_zero = (base, (down, up)), not up.any()
+            if kernels.serve(down, up):
+                self._prepared = _Prepared(base.weight, base.bias, (down, up), bool(up.any()))
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if self._prepared and x.dtype == self._prepared[1][0].dtype:
-            base, factors = self._prepared
-            if not torch.is_grad_enabled():
-                return base.apply_to(x, None if self._is_zero else factors)
-            return cast(Tensor, _Adapted.apply(x, *self._adapter(), base, factors))
+        if (ready := self._prepared) and _suits_kernels(x, ready.weight):
+            if torch.is_grad_enabled():
+                return cast(Tensor, _Adapted.apply(x, *self._adapter(), ready))
+            return kernels.linear(x, ready.weight, ready.bias, ready.factors if ready.adds else None)
         if not self._is_plain():
             return super().forward(x, *args, **kwargs)
         down, up, scale = self._adapter()
@@ -131,29 +128,25 @@ class FusedLora(lora.Linear):
 
 
 class _Adapted(torch.autograd.Function):
-    """A frozen layer and its adapter, computed from ``factors``: ``down`` and ``scale * up``."""
-
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, down: Tensor, up: Tensor, scale: float, base: Any, factors: Factors
+        ctx: Any, x: Tensor, down: Tensor, up: Tensor, scale: float, ready: _Prepared
     ) -> Tensor:
         middle = x.new_empty(x.shape[:-1].numel(), len(down))
-        ctx.save_for_backward(x, middle, base.weight, *factors)
+        ctx.save_for_backward(x, middle, ready.weight, *ready.factors)
         ctx.scale = scale
-        return cast(Tensor, base.apply_to(x, factors, middle))
+        return kernels.linear(x, ready.weight, ready.bias, ready.factors, middle)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, middle, weight, down, up = ctx.saved_tensors
         gradient, at_x = gradient.contiguous().flatten(0, -2), None
+        at_middle = kernels.product(gradient, up)
         if ctx.needs_input_grad[0]:
-            at_x, at_middle = product(gradient, weight.mT).view(x.shape), torch.empty_like(middle)
-            backwards = up.mT.contiguous(), down.mT.contiguous()
-            kernels.linear(gradient, None, None, backwards, into=at_x, middle=at_middle)
-        else:
-            at_middle = gradient @ up
-        at_down, at_up = at_middle.mT @ x.flatten(0, -2), (middle.mT @ gradient).mT
-        return at_x, at_down, at_up * ctx.scale, None, None, None
+            at_x = kernels.product(gradient, weight, plus=(at_middle, down)).view(x.shape)
+        at_down = kernels.product(at_middle.mT, x.flatten(0, -2))
+        at_up = kernels.product(middle.mT, gradient).float().mul_(ctx.scale).mT
+        return at_x, at_down, at_up, None, None
 
 
 def fuse_adapter(config: LoraConfig) -> None:
