@@ -55,6 +55,9 @@ static void linear_task(const void *arguments, long number, Line *scratch) {
     }
     for (long n = start; n < stop; n += OUTPUTS) {
         long count = MIN(OUTPUTS, stop - n);
+        for (long i = 0; i < out.count; i++)
+            for (long j = 0; j < count; j += 64 / sizeof(real))
+                __builtin_prefetch(p->y + out.at[i] + n + j, 1, 2);
         multiply(sums, matrix(p->weight + n * p->inputs, count, p->inputs), x, 0, in.count);
         if (p->rank) multiply(sums, matrix(p->up + n * p->rank, count, p->rank), middle, 1, in.count);
         from_panel(p->y + n, sums, &out, count, p->bias ? p->bias + n : 0);

@@ -151,6 +151,7 @@ INLINE void copy_across(Line *to, long column, long line, const real *from, cons
         long next = MIN(i + 1, count - 1);
         const real *one = from + (index ? index[i] : i) * stride;
         const real *two = from + (index ? index[next] : next) * stride;
+        for (long row = 0; !index && row < PER; row++) __builtin_prefetch(one + (16 + row) * stride);
         for (long n = 0; n < width; n += W)
             to[n / LANES * column + i / PER * line][n / W % 2] =
                 join(fetch(one + n, width - n), fetch(two + n, width - n));
@@ -184,7 +185,7 @@ INLINE void multiply_halves(Sums *sums, Left left, Line *panel, int add, int hal
             rows[i] = (const word *)left.words + (left.index ? left.index[row] : row) * left.row;
             UNROLLED for (int h = 0; h < halves; h++) held[i][h] = add ? sums[first + i][h] : 0;
         }
-        _Pragma("clang loop unroll(disable)") for (long k = 0; k < left.depth; k++) {
+        _Pragma("clang loop unroll_count(2)") for (long k = 0; k < left.depth; k++) {
             // Rows that lie end to end, as weights do, are fetched a block ahead.
             if (left.step == 1 && !left.index) __builtin_prefetch(rows[0] + (left.row + k) * ROWS);
             UNROLLED for (int i = 0; i < ROWS; i++)

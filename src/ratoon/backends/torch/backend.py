@@ -18,6 +18,7 @@ from ratoon.backends.torch.learner import Learner
 from ratoon.backends.torch.loading import TorchSettings
 from ratoon.backends.torch.loss import Loss, Scores
 from ratoon.backends.torch.sampling import Generation
+from ratoon.backends.torch.threads import Load
 from ratoon.backends.torch.tree_engine import TreeEngine, choose_engine
 from ratoon.backends.torch.vocabulary import load_tokenizer
 from ratoon.core.backend import (
@@ -48,6 +49,7 @@ class TorchBackend(Learner):
     """
 
     def __init__(self, settings: TorchSettings) -> None:
+        self._load = Load()
         self._set_up(settings)
 
     def _set_up(self, settings: TorchSettings) -> None:
@@ -197,7 +199,11 @@ class TorchBackend(Learner):
             for name, tensor in weights.items():
                 self.parameters[name].data = tensor
             prepare_adapter(self._model)
-            with torch.autocast(self._device.type, torch.bfloat16, enabled=self._autocast):
+            with (
+                self._load.giving_way() as adjust,
+                self._model.get_input_embeddings().register_forward_pre_hook(adjust),
+                torch.autocast(self._device.type, torch.bfloat16, enabled=self._autocast),
+            ):
                 yield
         finally:
             for name, tensor in current.items():

@@ -1,0 +1,74 @@
+"""Using only as many threads as other processes leave cores free.
+
+Threads wait for each other after every operator. One that shares its core holds them all up for a
+whole turn of the scheduler, so two threads beside a busy process are far slower than one.
+"""
+
+import math
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import psutil
+import torch
+
+INTERVAL = 0.25
+"""The least seconds over which the load is measured. The system counts in hundredths."""
+TOLERATED = 0.35
+"""The share of a core that other processes may use before a thread gives way."""
+
+
+class _Reading(NamedTuple):
+    time: float
+    others: float
+    """The processor time that other processes have had so far, on the cores that this may use."""
+    cores: int
+
+
+def _read() -> _Reading:
+    times = psutil.cpu_times(percpu=True)
+    if hasattr(os, "sched_getaffinity"):
+        times = [each for core, each in enumerate(times) if core in os.sched_getaffinity(0)]
+    busy = sum(core.user + core.system for core in times)
+    return _Reading(time.monotonic(), busy - time.process_time(), len(times))
+
+
+class Load:
+    """Follows how busy other processes keep the machine."""
+
+    def __init__(self) -> None:
+        self._last = _read()
+        self._free = self._last.cores
+
+    def free_cores(self) -> int:
+        """How many were free since the last measurement. At least 1."""
+        if time.monotonic() - self._last.time >= INTERVAL:
+            before, self._last = self._last, (now := _read())
+            taken = (now.others - before.others) / (now.time - before.time)
+            self._free = now.cores - max(math.ceil(taken - TOLERATED), 0)
+        return max(self._free, 1)
+
+    @contextmanager
+    def giving_way(self) -> Iterator[Callable[..., None]]:
+        """Run on the free cores. Long work calls the function that this yields to look again.
+
+        The number of threads is never raised, and with ``OMP_DYNAMIC=false`` never lowered.
+        """
+        most = torch.get_num_threads()
+
+        def adjust(*_: object) -> None:
+            if most > 1 and os.environ.get("OMP_DYNAMIC", "").lower() != "false":
+                _use(min(most, self.free_cores()))
+
+        try:
+            adjust()
+            yield adjust
+        finally:
+            _use(most)
+
+
+def _use(threads: int) -> None:
+    if threads != torch.get_num_threads():
+        torch.set_num_threads(threads)
