@@ -51,15 +51,12 @@ def _other_sides(config: PreTrainedConfig) -> list[int]:
     return [queries, queries, keys, keys, *[config.intermediate_size] * 3]
 
 
-def cpu_rate(size: int = 2048) -> float:
-    """Operations a second in a large float32 product, by the quicker of torch's two libraries.
+def cpu_rate(precision: str, size: int = 2048) -> float:
+    """Operations a second in a large product, by the quicker of torch's two libraries.
 
     A shared machine's rate can halve within a minute, so take it next to what is timed.
-
-    Decoding's thin products and the update's attention run well below this rate, at 40 to 75
-    GFLOP/s, so a real step cannot reach the limit without custom kernels.
     """
-    matrix = torch.randn(size, size)
+    matrix = torch.randn(size, size, dtype=getattr(torch, precision))
     ways: list[Callable[[], object]] = [lambda: matrix @ matrix]
     if torch.backends.mkldnn.is_available():
         ways.append(lambda: onednn_linear(matrix, matrix))

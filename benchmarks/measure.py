@@ -1,6 +1,7 @@
 """Running one trainer on one workload in a fresh process, and what it reports."""
 
 import json
+import os
 import resource
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from statistics import median
 
 from workloads import Workload
 
+ROOT = Path(__file__).parents[1]
 PHASES = "sample", "reference", "update"
 COLUMNS = *map(str.title, PHASES), "Step", "Memory", "GFLOP/s"
 
@@ -29,15 +31,17 @@ class Cost:
         """The table cells under `COLUMNS`."""
         times = [self.seconds.get(phase) for phase in (*PHASES, "step")]
         sizes = f"{self.peak_memory_gb:.1f} GB", f"{1e-9 / self.seconds['operation']:.0f}"
-        return [*(f"{t:.1f} s" if t else "" for t in times), *sizes]
+        return [*(f"{t:.2f} s" if t else "" for t in times), *sizes]
 
 
-def measure(script: str, workload: Workload, **options: int) -> Cost:
-    """Have a script that ends in `report` do the workload."""
+def measure(script: str, workload: Workload, root: Path = ROOT, **options: int) -> Cost:
+    """Have a script that ends in `report` do the workload, from the source tree at ``root``."""
     print(f"Running {script} on {workload} with {options}", file=sys.stderr)
     job = json.dumps([asdict(workload), options])
-    command = [sys.executable, Path(__file__).with_name(script), job]
-    return Cost(**json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout))
+    command = [sys.executable, root / "benchmarks" / script, job]
+    paths = filter(None, [str(root / "src"), os.environ.get("PYTHONPATH")])
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
+    return Cost(**json.loads(subprocess.check_output(command, env=environment)))
 
 
 def report(run: Callable[..., list[Seconds]]) -> None:

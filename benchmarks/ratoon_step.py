@@ -68,7 +68,6 @@ def run(workload: Workload, steps: int) -> list[Seconds]:
         model=workload.model,
         lora_rank=workload.lora_rank,
         lora_alpha=2 * workload.lora_rank,
-        lora_layers=workload.lora_layers,
         precision=workload.precision,
     )
     backend = TorchBackend(settings)
@@ -87,9 +86,10 @@ def run(workload: Workload, steps: int) -> list[Seconds]:
             if shape.supervised:
                 source = Demonstrations(task, texts)
 
-            rate, started = cpu_rate(), time.perf_counter()
+            rate, started = cpu_rate(shape.precision), time.perf_counter()
             step = method.step(backend, source, shape.prompts, Update(lr=1e-6))
-            whole = {"step": time.perf_counter() - started, "operation": 2 / (rate + cpu_rate())}
+            whole = {"step": time.perf_counter() - started}
+            whole["operation"] = 2 / (rate + cpu_rate(shape.precision))
             check_shape(shape, step)
             seconds.append({p: step.metrics.get(f"seconds/{p}", 0.0) for p in PHASES} | whole)
     return seconds[1:]

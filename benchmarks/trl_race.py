@@ -111,12 +111,8 @@ def trl_curve(args: argparse.Namespace, seed: int, folder: Path) -> Curve:
         means.append(fmean(rewards))
         return rewards
 
-    precision = {
-        "model_init_kwargs": {"dtype": args.precision},
-        "bf16": args.precision == "bfloat16",
-    }
     settings = GRPOConfig(
-        **grpo_settings(shape, args.micro_batch, args.steps) | precision,
+        **grpo_settings(replace(shape, precision=args.precision), args.micro_batch, args.steps),
         learning_rate=args.lr,
         lr_scheduler_type="constant",
         adam_beta2=ADAM_BETAS[1],

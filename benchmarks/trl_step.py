@@ -25,13 +25,14 @@ from workloads import Workload, prompts, reward, words
 class Stopwatch(TrainerCallback):
     """Times each step, from before sampling to after the optimizer."""
 
-    def __init__(self) -> None:
+    def __init__(self, precision: str) -> None:
         self.steps: list[Seconds] = []
+        self._precision = precision
         self._rate = self._started = 0.0
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
         self.steps.append({})
-        self._rate, self._started = cpu_rate(), time.perf_counter()
+        self._rate, self._started = cpu_rate(self._precision), time.perf_counter()
 
     def lap(self, phase: str) -> None:
         """End a phase, which began where the last one ended."""
@@ -50,11 +51,11 @@ class Stopwatch(TrainerCallback):
     def on_step_end(self, *_: Any, **__: Any) -> None:
         self.lap("update")
         self.steps[-1]["step"] = sum(self.steps[-1].values())
-        self.steps[-1]["operation"] = 2 / (self._rate + cpu_rate())
+        self.steps[-1]["operation"] = 2 / (self._rate + cpu_rate(self._precision))
 
 
 def common_settings(workload: Workload, micro_batch: int, steps: int) -> dict[str, Any]:
-    """Float32, one update a step, and neither checkpoints nor recomputation."""
+    """One update a step, and neither checkpoints nor recomputation."""
     sequences = workload.prompts * workload.answers
     micro_batches, left_over = divmod(sequences, size := min(micro_batch, sequences))
     if left_over:
@@ -64,9 +65,9 @@ def common_settings(workload: Workload, micro_batch: int, steps: int) -> dict[st
         "per_device_train_batch_size": size,
         "gradient_accumulation_steps": micro_batches,
         "shuffle_dataset": False,
-        "model_init_kwargs": {"dtype": "float32"},
+        "model_init_kwargs": {"dtype": workload.precision},
         "use_cpu": True,
-        "bf16": False,
+        "bf16": workload.precision == "bfloat16",
         "gradient_checkpointing": False,
         "save_strategy": "no",
         "report_to": "none",
@@ -106,7 +107,7 @@ def train_grpo(
         answers.extend(map(tuple, completion_ids))
         return [reward(text) for text in completions]
 
-    watch = Stopwatch()
+    watch = Stopwatch(workload.precision)
     trainer = GRPOTrainer(
         model=workload.model,
         args=GRPOConfig(**settings, generation_kwargs={"min_new_tokens": workload.answer_tokens}),
@@ -129,7 +130,7 @@ def train_sft(
 ) -> list[Seconds]:
     """Only the answers are trained. TRL ends each with a stop token, which counts towards it."""
     answers = [words(tokenizer, workload.answer_tokens - 1, text) for text in texts]
-    watch = Stopwatch()
+    watch = Stopwatch(workload.precision)
     trainer = SFTTrainer(
         model=workload.model,
         args=SFTConfig(**settings),

@@ -34,7 +34,6 @@ class Workload:
     lora_rank: int = 16
     kl_weight: float = 0.04
     precision: str = "float32"
-    lora_layers: int | None = None
 
     @property
     def warm_up(self) -> Self:
@@ -48,6 +47,7 @@ WORKLOADS = {
     "long answer": Workload(2, 64, 0, answers=8, answer_tokens=128),
     "episode": Workload(1, 460, 400, answers=8, answer_tokens=24, turns=6, observation_tokens=60),
     "supervised": Workload(16, 668, 600, answers=1, answer_tokens=32, supervised=True),
+    "short rows": Workload(32, 20, 0, answers=1, answer_tokens=5, supervised=True),
 }
 
 
