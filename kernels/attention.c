@@ -88,7 +88,8 @@ INLINE void add_weighted(Sums *sums, const Attention *p, const Panel *panel, con
 }
 
 // The scaled scores of a tile, which are -∞ where a query does not see a key.
-INLINE void score(Sums *scores, const Attention *p, const Panel *panel, const Tile *tile, Line *query) {
+INLINE void score(Sums *scores, const Attention *p, const Panel *panel, const Tile *tile,
+                  Line *query) {
     multiply(scores, by_key(p, panel, tile, 0), query, 0, panel->rows.count);
     int32_t window = p->window ? p->window : INT32_MAX;
     for (long i = 0; i < tile->count; i++) {
@@ -120,7 +121,8 @@ static void forward_task(const void *arguments, long number, Line *scratch) {
         for (int h = 0; h < 2; h++) {
             vec top = highest[h], added = 0;
             for (long i = 0; i < tile.count; i++) top = scores[i][h] > top ? scores[i][h] : top;
-            for (long i = 0; i < tile.count; i++) added += scores[i][h] = exponential(scores[i][h] - top);
+            for (long i = 0; i < tile.count; i++)
+                added += scores[i][h] = exponential(scores[i][h] - top);
             vec shrink = exponential(highest[h] - top);
             for (long d = 0; d < p->size; d++) output[d][h] *= shrink;
             sum[h] = sum[h] * shrink + added;
@@ -160,7 +162,8 @@ INLINE void add_to_keys(float *gradient, const Attention *p, const Panel *panel,
     }
 }
 
-static void backward_panel(const Attention *p, long head, long number, float *at_kv, Line *scratch) {
+static void backward_panel(const Attention *p, long head, long number, float *at_kv,
+                           Line *scratch) {
     Panel panel = begin_panel(p, head, number);
     Rows *rows = &panel.rows;
     long width = PIECES(p->size, LANES) * LANES;
@@ -178,7 +181,8 @@ static void backward_panel(const Attention *p, long head, long number, float *at
     for (long i = 0; i < rows->count; i++) {
         vec products = 0;
         for (long d = 0, at = rows->at[i]; d < p->size; d += W)
-            products += load(p->output + at + d, p->size - d) * load(p->gradient + at + d, p->size - d);
+            products +=
+                load(p->output + at + d, p->size - d) * load(p->gradient + at + d, p->size - d);
         mean[i / W][i % W] = total(products);
         log_sum[i / W][i % W] = p->log_sums[(head * panels(p) + number) * LANES + i];
     }

@@ -59,7 +59,8 @@ static void linear_task(const void *arguments, long number, Line *scratch) {
             for (long j = 0; j < count; j += 64 / sizeof(real))
                 __builtin_prefetch(p->y + out.at[i] + n + j, 1, 2);
         multiply(sums, matrix(p->weight + n * p->inputs, count, p->inputs), x, 0, in.count);
-        if (p->rank) multiply(sums, matrix(p->up + n * p->rank, count, p->rank), middle, 1, in.count);
+        if (p->rank)
+            multiply(sums, matrix(p->up + n * p->rank, count, p->rank), middle, 1, in.count);
         from_panel(p->y + n, sums, &out, count, p->bias ? p->bias + n : 0);
     }
 }
@@ -95,7 +96,8 @@ static void product_task(const void *arguments, long number, Line *scratch) {
             long count = MIN(DEPTH * PER, depth - k), stride = depth + depth % 2;
             const real *right = p->terms[t].right + k * p->columns + column;
             copy_across(panel, 0, 1, right, 0, p->columns, count, width);
-            Left left = {p->terms[t].left + first * stride + k, rows, PIECES(count, PER), stride / PER, 1};
+            Left left = {p->terms[t].left + first * stride + k, rows, PIECES(count, PER),
+                         stride / PER, 1};
             multiply(sums, left, panel, t || k, width);
         }
     for (long i = 0; i < rows; i++)

@@ -13,18 +13,18 @@ typedef struct {
 static long rows_of_task(const Output *out) { return PIECES(TASK_SIZE, out->width); }
 
 // Defines `int name(const Arguments *)`, which runs the block that follows on every row.
-#define FOR_EACH_ROW(name, Arguments)                                                        \
-    INLINE void name##_row(const Arguments *p, long row, long at, long width);               \
-    static void name##_task(const void *arguments, long number, Line *scratch) {             \
-        const Arguments p = *(const Arguments *)arguments;                                   \
-        long each = rows_of_task(&p.out), width = p.out.width;                           \
-        for (long row = number * each; row < MIN((number + 1) * each, p.out.rows); row++)  \
-            name##_row(&p, row, row * width, width);                                         \
-    }                                                                                        \
-    int name(const Arguments *p) {                                                           \
-        long tasks = PIECES(p->out.rows, rows_of_task(&p->out));                         \
-        return run(p->out.pool, name##_task, p, tasks, 0);                                 \
-    }                                                                                        \
+#define FOR_EACH_ROW(name, Arguments)                                                     \
+    INLINE void name##_row(const Arguments *p, long row, long at, long width);            \
+    static void name##_task(const void *arguments, long number, Line *scratch) {          \
+        const Arguments p = *(const Arguments *)arguments;                                \
+        long each = rows_of_task(&p.out), width = p.out.width;                            \
+        for (long row = number * each; row < MIN((number + 1) * each, p.out.rows); row++) \
+            name##_row(&p, row, row * width, width);                                      \
+    }                                                                                     \
+    int name(const Arguments *p) {                                                        \
+        long tasks = PIECES(p->out.rows, rows_of_task(&p->out));                          \
+        return run(p->out.pool, name##_task, p, tasks, 0);                                \
+    }                                                                                     \
     INLINE void name##_row(const Arguments *p, long row, long at, long width)
 
 #define ALONG(width) for (long i = 0, left = (width); left > 0; i += W, left -= W)
@@ -38,14 +38,15 @@ typedef struct {
 
 FOR_EACH_ROW(norm, Norm) {
     vec squares = 0, products = 0;
-    ALONG(width) {
+    ALONG (width) {
         vec x = load(p->x + at + i, left);
         squares += x * x;
-        if (p->gradient) products += x * load(p->weight + i, left) * load(p->gradient + at + i, left);
+        if (p->gradient)
+            products += x * load(p->weight + i, left) * load(p->gradient + at + i, left);
     }
     float scale = 1 / sqrtf(total(squares) / width + (float)p->epsilon);
     float pull = total(products) / width * scale * scale;
-    ALONG(width) {
+    ALONG (width) {
         vec x = load(p->x + at + i, left), weight = load(p->weight + i, left);
         vec y = p->gradient ? weight * load(p->gradient + at + i, left) - x * pull : weight * x;
         store(p->out.result + at + i, y * scale, left);
@@ -61,7 +62,7 @@ typedef struct {
 
 FOR_EACH_ROW(rotate, Rotation) {
     long half = width / 2, angles = row / p->heads * width;
-    ALONG(half) {
+    ALONG (half) {
         vec cos = load(p->cos + angles + i, left);
         vec sin = load(p->sin + angles + i, left) * (float)p->direction;
         vec a = load(p->x + at + i, left), b = load(p->x + at + half + i, left);
@@ -77,7 +78,7 @@ typedef struct {
 } Gate;
 
 FOR_EACH_ROW(gate, Gate) {
-    ALONG(width) {
+    ALONG (width) {
         vec gate = load(p->gate + at + i, left), up = load(p->up + at + i, left);
         vec open = 1.0f / (1.0f + exponential(-gate));
         vec factor = p->gradient ? load(p->gradient + at + i, left) : up;

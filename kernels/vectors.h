@@ -36,8 +36,8 @@ typedef int32_t ints __attribute__((ext_vector_type(W)));
 #define AS(type, value) __builtin_bit_cast(type, value)
 
 // Copy `count` items, but no more than fill the vector. Lanes past the count are left alone.
-#define COPY(to, from, count, item)                                                          \
-    ((count) >= W ? memcpy(to, from, W * sizeof(item))                                       \
+#define COPY(to, from, count, item)                    \
+    ((count) >= W ? memcpy(to, from, W * sizeof(item)) \
                   : memcpy(to, from, ((count) > 0 ? (count) : 0) * sizeof(item)))
 
 #ifdef __AVX512BF16__
@@ -144,14 +144,15 @@ static inline void from_panel(real *matrix, Sums *sums, const Rows *rows, long w
 }
 
 // Make panels for a product that sums over rows: `count` of them, `stride` apart, and chosen by
-// `index` if there is one. Line k of the panel of columns from LANES * j is `to[j * column + k * line]`.
+// `index` if there is one. Line k of the j-th panel is `to[j * column + k * line]`.
 INLINE void copy_across(Line *to, long column, long line, const real *from, const long *index,
                         long stride, long count, long width) {
     for (long i = 0; i < count; i += PER) {
         long next = MIN(i + 1, count - 1);
         const real *one = from + (index ? index[i] : i) * stride;
         const real *two = from + (index ? index[next] : next) * stride;
-        for (long row = 0; !index && row < PER; row++) __builtin_prefetch(one + (16 + row) * stride);
+        for (long row = 0; !index && row < PER; row++)
+            __builtin_prefetch(one + (16 + row) * stride);
         for (long n = 0; n < width; n += W)
             to[n / LANES * column + i / PER * line][n / W % 2] =
                 join(fetch(one + n, width - n), fetch(two + n, width - n));
@@ -188,12 +189,11 @@ INLINE void multiply_halves(Sums *sums, Left left, Line *panel, int add, int hal
         _Pragma("clang loop unroll_count(2)") for (long k = 0; k < left.depth; k++) {
             // Rows that lie end to end, as weights do, are fetched a block ahead.
             if (left.step == 1 && !left.index) __builtin_prefetch(rows[0] + (left.row + k) * ROWS);
-            UNROLLED for (int i = 0; i < ROWS; i++)
-                UNROLLED for (int h = 0; h < halves; h++)
-                    held[i][h] = dot(held[i][h], rows[i][k * left.step], panel[k][h]);
+            UNROLLED for (int i = 0; i < ROWS; i++) UNROLLED for (int h = 0; h < halves; h++)
+                held[i][h] = dot(held[i][h], rows[i][k * left.step], panel[k][h]);
         }
-        UNROLLED for (int i = 0; i < ROWS; i++)
-            UNROLLED for (int h = 0; h < halves; h++) sums[first + i][h] = held[i][h];
+        UNROLLED for (int i = 0; i < ROWS; i++) UNROLLED for (int h = 0; h < halves; h++)
+            sums[first + i][h] = held[i][h];
     }
 }
 

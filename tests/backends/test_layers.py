@@ -29,7 +29,7 @@ def dtype(request, monkeypatch):
         pytest.skip("the kernels are built for Linux on x86-64")
     if not torch.cpu.get_capabilities().get(NEEDS[request.param]):
         pytest.skip(f"needs {NEEDS[request.param]}")
-    library = ctypes.CDLL(str(resources.files(kernels.PACKAGE) / f"{request.param}.so"))
+    library = ctypes.CDLL(str(resources.files(kernels.PACKAGE) / f"lib{request.param}.so"))
     dtype = torch.bfloat16 if request.param == "bfloat16" else torch.float32
     monkeypatch.setattr(kernels, "library", {dtype: library}.get)
     threads = torch.get_num_threads()

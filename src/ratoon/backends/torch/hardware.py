@@ -13,6 +13,7 @@ import psutil
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from ratoon.backends.torch import kernels
 from ratoon.core.errors import ConfigError, ModelError
 
 LARGE_GPU_BYTES = 30 * 2**30
@@ -145,9 +146,11 @@ def _cpu() -> Hardware:
     # Without these instructions bfloat16 is emulated, and several times slower than float32.
     capabilities = torch.cpu.get_capabilities()
     native_bfloat16 = capabilities.get("avx512_bf16") or capabilities.get("amx_bf16")
+    own = "with" if kernels.build_for(torch.float32) else "without"
+    instructions = torch.backends.cpu.get_cpu_capability()
     return Hardware(
         device="cpu",
-        description=f"{torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}",
+        description=f"{torch.get_num_threads()} threads, {instructions}, {own} Ratoon's kernels",
         precision="bfloat16" if native_bfloat16 else "float32",
         model="HuggingFaceTB/SmolLM2-135M-Instruct",
         work=CORE_WORK * min(torch.get_num_threads(), MOST_CORES),

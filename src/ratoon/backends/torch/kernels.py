@@ -30,7 +30,7 @@ MOST_PARTS = 8
 def build_for(dtype: torch.dtype) -> str | None:
     """The build of the kernels that this processor runs at a precision, if it has one."""
     has = torch.cpu.get_capabilities().get
-    if not (util.find_spec(PACKAGE) and has("avx2") and has("fma3")):
+    if not (util.find_spec(PACKAGE) and torch.backends.openmp.is_available() and has("avx2")):
         return None
     wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
     if dtype == torch.bfloat16:
@@ -41,14 +41,16 @@ def build_for(dtype: torch.dtype) -> str | None:
 @cache
 def library(dtype: torch.dtype) -> ctypes.CDLL | None:
     build = build_for(dtype)
-    return ctypes.CDLL(str(resources.files(PACKAGE) / f"{build}.so")) if build else None
+    return ctypes.CDLL(str(resources.files(PACKAGE) / f"lib{build}.so")) if build else None
 
 
 def serve(*tensors: Tensor) -> bool:
     """Whether the kernels can read these. They take bfloat16 in pairs, so rows must be even."""
     dtype = tensors[0].dtype
-    alike = all(t.is_cpu and t.dtype == dtype and t.shape[-1] % 2 == 0 for t in tensors)
-    return alike and library(dtype) is not None
+    for tensor in tensors:
+        if not (tensor.is_cpu and tensor.dtype == dtype and tensor.numel()) or tensor.size(-1) % 2:
+            return False
+    return library(dtype) is not None
 
 
 @cache

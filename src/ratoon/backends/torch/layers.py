@@ -18,7 +18,6 @@ FEW_ROWS = 16
 """Intel's matrix units, which only oneDNN uses, get the products with more rows than this."""
 
 
-
 def onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`torch.nn.functional.linear` by oneDNN, with no gradient."""
     return cast(Tensor, torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], ""))
@@ -52,9 +51,9 @@ class _Frozen(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        rows, weight = gradient.flatten(0, -2), ctx.weight
+        rows, weight = gradient.reshape(-1, gradient.shape[-1]), ctx.weight
         at_x = kernels.product(rows, weight) if ctx.own else onednn_linear(rows, weight.mT)
-        return at_x.view(*gradient.shape[:-1], -1), None, None
+        return at_x.view(*gradient.shape[:-1], weight.shape[1]), None, None
 
 
 def _suits_kernels(x: Tensor, weight: Tensor) -> bool:
@@ -109,7 +108,9 @@ class FusedLora(lora.Linear):
         if (ready := self._prepared) and _suits_kernels(x, ready.weight):
             if torch.is_grad_enabled():
                 return cast(Tensor, _Adapted.apply(x, *self._adapter(), ready))
-            return kernels.linear(x, ready.weight, ready.bias, ready.factors if ready.adds else None)
+            return kernels.linear(
+                x, ready.weight, ready.bias, ready.factors if ready.adds else None
+            )
         if not self._is_plain():
             return super().forward(x, *args, **kwargs)
         down, up, scale = self._adapter()
