@@ -70,6 +70,19 @@ def make_tokenizer(template=CHATML):
     )
 
 
+def make_sentencepiece():
+    """As Llama 2's, it drops a text's first space, and spells rare characters in bytes."""
+    pieces = ["▁", "a", "▁a", *(f"<0x{byte:02X}>" for byte in range(256))]
+    vocabulary = {piece: number for number, piece in enumerate(pieces)}
+    backend = Tokenizer(models.BPE(vocabulary, [("▁", "a")], byte_fallback=True))
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
+    steps = decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()
+    backend.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1)])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token="<|im_end|>", chat_template=CHATML
+    )
+
+
 def make_model(folder, architecture):
     tokenizer = make_tokenizer()
     model_type, shape = ARCHITECTURES[architecture]

@@ -7,7 +7,7 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM
 
-from ratoon.backends.torch.sampling import draw
+from ratoon.backends.torch.drawing import draw
 from ratoon.core.backend import Request, Sampling
 
 SYSTEM = tuple(range(10, 50))
@@ -79,7 +79,7 @@ def assert_stock(model, heard):
     for row in logits[len(request.prompt) - 1 :]:
         allowed = list(request.constraint(tuple(tokens)) if request.constraint else range(len(row)))
         uniform = randomness.random() if len(allowed) > 1 else 0.0
-        (index,), (logprob,) = draw(row[None, allowed], [0], [uniform], heard.sampling)
+        (index,), (logprob,) = draw(row[None, allowed], [0], [uniform], [heard.sampling])
         tokens.append(allowed[index])
         logprobs.append(logprob)
     assert heard.tokens == tokens

@@ -2,11 +2,12 @@
 
 import random
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 import torch
 
-from ratoon.backends.torch import live
+from ratoon.backends.torch import live, prefix_cache
 from ratoon.core.backend import Sampling
 from ratoon.core.errors import ModelError, RunError
 from tests.backends.live import (
@@ -78,6 +79,16 @@ def test_long_prompts_with_little_in_common_get_the_stock_answers(make_sampler, 
     finish(sampler, *answers)
     for heard in answers:
         assert_stock(stock_model(tiny_model), heard)
+
+
+def test_a_tree_is_built_only_for_a_step_at_which_an_answer_joins(make_sampler, monkeypatch):
+    trees = Mock(wraps=prefix_cache.PrefixTree)
+    monkeypatch.setattr(prefix_cache, "PrefixTree", trees)
+    sampler = make_sampler()
+    answers = [begin(sampler, (*SYSTEM, n), Sampling(min(3 + n, 6)), seed=n) for n in range(5)]
+    finish(sampler, *answers)
+
+    assert trees.call_count == 1
 
 
 def test_a_request_joins_the_pass_in_hand_and_reads_only_what_is_new(make_sampler):
@@ -206,9 +217,10 @@ def test_an_answer_that_breaks_the_pass_ends_alone(
         assert_stock(stock_model(tiny_model), heard)
 
 
-def test_an_answer_whose_constraint_fails_ends_alone(make_sampler, tiny_model):
+@pytest.mark.parametrize("last", [[], [(5, 9999)]], ids=["raises", "allows an unknown token"])
+def test_an_answer_whose_constraint_fails_ends_alone(make_sampler, tiny_model, last):
     sampler = make_sampler()
-    faulty = begin(sampler, SYSTEM, constraint=lambda tokens: [(1, 2), (3, 4)][len(tokens)])
+    faulty = begin(sampler, SYSTEM, constraint=lambda tokens: [(1, 2), (3, 4), *last][len(tokens)])
     other = begin(sampler, SYSTEM)
     finish(sampler, faulty, other)
 

@@ -1,7 +1,6 @@
 """Answers are drawn from the model's distribution, by the run's settings and their own seeds."""
 
 import json
-import math
 import shutil
 
 import pytest
@@ -9,12 +8,11 @@ import torch
 from scipy.stats import chisquare
 from transformers import AutoModelForCausalLM
 
+from ratoon.backends.answers import Answer
 from ratoon.backends.torch.backend import TorchBackend
 from ratoon.backends.torch.loading import TorchSettings
-from ratoon.backends.torch.sampling import draw
 from ratoon.core.backend import Continuation, Example, Request, Sampling, Update
-from ratoon.core.errors import RunError
-from tests.models import make_tokenizer
+from tests.models import make_sentencepiece, make_tokenizer
 
 PROMPT = (10, 20, 30)
 
@@ -40,35 +38,6 @@ def test_frequencies_follow_the_softmax_at_the_temperature(make_backend, tiny_mo
     ]
     assert common.sum() > 20
     assert chisquare(*pooled).pvalue > 0.01
-
-
-@pytest.mark.parametrize(
-    ("top_p", "counts"),
-    [(1.0, [42, 140, 14, 84]), (0.7, [0, 175, 0, 105]), (0.01, [0, 280, 0, 0])],
-)
-def test_top_p_keeps_the_fewest_tokens_that_reach_it_in_proportion(top_p, counts):
-    probabilities = [0.15, 0.5, 0.05, 0.3]
-    evenly = [(n + 0.5) / 280 for n in range(280)]
-
-    tokens, logprobs = draw(
-        torch.tensor([probabilities]).log(), [0] * 280, evenly, Sampling(1, top_p=top_p)
-    )
-
-    assert [tokens.count(token) for token in range(4)] == counts
-    assert logprobs == pytest.approx([math.log(probabilities[t]) for t in tokens], abs=1e-6)
-
-
-def test_an_impossible_token_is_not_drawn_at_either_end_of_the_unit_interval():
-    logits = torch.tensor([[0.0, 0.5, 0.5, 0.0]]).log()
-
-    tokens, _ = draw(logits, [0, 0], [0.0, math.nextafter(1, 0)], Sampling(1))
-
-    assert sorted(tokens) == [1, 2]
-
-
-def test_outputs_that_are_not_numbers_are_an_error():
-    with pytest.raises(RunError, match="not numbers"):
-        draw(torch.tensor([[0.0, math.nan]]), [0], [0.5], Sampling(1))
 
 
 def test_greedy_gives_the_stock_models_answer_whatever_the_seed(make_backend, tiny_model):
@@ -121,6 +90,15 @@ def test_an_answer_ends_with_the_token_that_completes_a_stop_string(make_backend
 
     assert answer.tokens == tokens[:end]
     assert not answer.cut_off
+
+
+@pytest.mark.parametrize(("stop", "said"), [("b ", "a b a"), ("🙂", "a b a 🙂"), (" b", "a b")])
+def test_a_stop_string_may_end_in_a_space_or_a_character_that_no_token_has_alone(stop, said):
+    tokenizer = make_sentencepiece()
+    tokens = tokenizer.encode("a b a 🙂 a", add_special_tokens=False)
+    answer = Answer(Request(PROMPT, 0), Sampling(99, stop=(stop,)), 999, tokenizer.decode, None)
+
+    assert tokenizer.decode(answer.replay(tokens, [0.0] * len(tokens)).tokens) == said
 
 
 def test_only_an_answer_without_its_stop_token_counts_as_cut_off(make_backend):

@@ -55,7 +55,7 @@ def test_reasoning_is_sent_and_logged_apart_and_a_broken_call_is_counted(
             **asked | {"input": [*said("Hi"), *whole.output, *said("?")]}
         )
 
-    assert deltas == [*"Hm."]
+    assert "".join(deltas) == "Hm."
     for response in (whole, streamed):
         assert [item.type for item in response.output] == ["reasoning", "message"]
         assert (response.output[0].content[0].text, response.output_text) == (

@@ -57,7 +57,7 @@ def run(scenario, sampler, max_queue=32):
 
 async def read(ticket, request=REQUEST):
     heard = Heard(request, SIX)
-    heard.tokens = [token async for token in ticket]
+    heard.tokens = [token async for tokens in ticket for token in tokens]
     heard.outcome = ticket.completion
     return heard
 

@@ -13,7 +13,7 @@ from ratoon.formats.chat_requests import read_request
 from ratoon.tokens import Renderer
 from ratoon.tokens.renderer import Exchange, ReplyStream
 from tests.families import family_tokenizer
-from tests.models import make_tokenizer
+from tests.models import make_sentencepiece, make_tokenizer
 from tests.tokens.replies import ARGUMENTS, SKY, WRITTEN
 
 ASKED = [{"role": "user", "content": "Umbrella?"}]
@@ -119,6 +119,15 @@ def test_text_waits_only_while_it_may_be_the_start_of_a_stop():
     renderer = Renderer(tokenizer)
     stream = ReplyStream(renderer, renderer.prompt(ASKED), ["END"])
     assert [stream.add(token)[1] for token in tokenizer.encode("xENx")] == ["x", "", "", "ENx"]
+
+
+@pytest.mark.parametrize("size", [1, 2, 5])
+def test_a_stream_keeps_spaces_and_characters_that_depend_on_other_tokens(size):
+    tokenizer, text = make_sentencepiece(), "a  b é🙂 a🙂🙂 b"
+    renderer, tokens = Renderer(tokenizer), tokenizer.encode(text, add_special_tokens=False)
+    stream = ReplyStream(renderer, renderer.prompt(ASKED))
+    pieces = [stream.add(*tokens[at : at + size])[1] for at in range(0, len(tokens), size)]
+    assert "".join(pieces) == text
 
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_5", "mistral", "lfm2", "gpt_oss", "gemma4"])

@@ -1,10 +1,12 @@
 """The state of an answer during sampling: its tokens so far, and its stop conditions."""
 
+import math
 import random
 from collections.abc import Callable, Sequence
 from functools import partial
 
 from ratoon.core.backend import Allowed, Completion, Request, Sampling
+from ratoon.core.errors import RunError
 
 
 class Answer:
@@ -34,6 +36,10 @@ class Answer:
         self._decode = decode
         self._on_token = on_token
         self._stopped = False
+        self._stop = () if request.constraint else sampling.stop
+        # A token holds at least a byte, so a stop string that has just ended lies in this tail.
+        self._tail = 1 + max((len(text.encode()) for text in self._stop), default=0)
+        self._endings = {"\N{REPLACEMENT CHARACTER}", *(text[-1:] for text in self._stop)}
 
     def reach_choice(self) -> bool:
         """Append the tokens that the constraint forces. Return False if that ends the answer."""
@@ -46,15 +52,17 @@ class Answer:
 
     def extend(self, token: int, logprob: float) -> bool:
         """Add a token, and say whether the answer goes on."""
+        if math.isnan(logprob):
+            raise RunError("The model's outputs are not numbers. Lower --lr, or use float32.")
         self.tokens.append(token)
         self._logprobs.append(logprob)
         if self._on_token:
             self._on_token(token)
         self._stopped = token in self.sampling.stop_tokens
-        if (stop := self.sampling.stop) and not self.request.constraint:
-            # A token holds at least a byte, so a stop string that ends here lies in this tail.
-            tail = self._decode(self.tokens[-1 - max(len(text.encode()) for text in stop) :])
-            self._stopped |= any(text in tail for text in stop)
+        # Decoded alone, a token may lose its leading space, or be only a part of a character.
+        if self._stop and not self._endings.isdisjoint(" " + self._decode([token])):
+            tail = self._decode(self.tokens[-self._tail :])
+            self._stopped |= any(text in tail for text in self._stop)
         return not self._stopped and len(self.tokens) < self.limit
 
     def completion(self) -> Completion:

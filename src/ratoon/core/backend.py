@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 Tokens = tuple[int, ...]
 Logprobs = tuple[float, ...]
@@ -18,6 +19,13 @@ CURRENT = "current"
 """The version that training changes. Other versions are made by `Backend.freeze`."""
 BASE = "base"
 """The model without its adapter, a version that a local backend has whenever it trains LoRA."""
+
+
+def decoder_of(tokenizer: Any) -> Callable[[list[int]], str]:
+    """Maps tokens to their exact text. On a few, `transformers` takes longer than its backend."""
+    if tokenizer.is_fast:
+        return partial(tokenizer.backend_tokenizer.decode, skip_special_tokens=False)
+    return partial(tokenizer.decode, clean_up_tokenization_spaces=False)
 
 
 @dataclass(frozen=True)

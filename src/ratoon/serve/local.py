@@ -80,9 +80,9 @@ class LocalModel:
             for index, ticket in enumerate(tickets):
                 yield wire.chunk(head, index, {"role": "assistant", "content": ""})
                 reply = ReplyStream(self.renderer, job.prompt, job.sampling.stop)
-                async for token in ticket:
+                async for tokens in ticket:
                     if not (job.asked.must_call or job.labels):
-                        for delta in wire.text_deltas(*reply.add(token)):
+                        for delta in wire.text_deltas(*reply.add(*tokens)):
                             yield wire.chunk(head, index, delta)
                 choice = self._choice(job, ticket.completion)
                 sent = len(reply.sent.text), len(reply.sent.reasoning)

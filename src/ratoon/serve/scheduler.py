@@ -2,7 +2,9 @@
 
 import asyncio
 import threading
-from collections.abc import Callable
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
@@ -14,11 +16,15 @@ from ratoon.core.backend import Completion, LiveSampler, Request, Sampling
 from ratoon.core.errors import RunError
 from ratoon.web.responses import QueueFullError
 
+WAKES_PER_SECOND = 1000
+"""How often readers are woken, all of them together. Streaming a piece of an answer takes about a
+tenth of a millisecond from the model's thread, so under load a piece holds several tokens."""
+
 _Job = Callable[[], None]
 
 
 class Ticket:
-    """One answer, whose token ids are read with ``async for``. Its failure is raised there.
+    """One answer. ``async for`` reads its new token ids, or raises its failure.
 
     Whoever stops reading early must `cancel`, which does nothing to an answer that has ended.
     """
@@ -26,7 +32,8 @@ class Ticket:
     def __init__(self, release: Callable[["Ticket"], None]) -> None:
         self._release = release
         self._loop = asyncio.get_running_loop()
-        self._tokens: asyncio.Queue[int | None] = asyncio.Queue()
+        self._tokens: deque[int] = deque()
+        self._news = asyncio.Event()
         self._outcome: Completion | Exception | None = None
         self._over = False
 
@@ -40,27 +47,38 @@ class Ticket:
     def cancel(self) -> None:
         """Free the answer's place in the queue, and end the iteration over its tokens."""
         self._release(self)
-        self._post(None)
+        self._over = True
+        self.wake([self])
 
     def __aiter__(self) -> Self:
         return self
 
-    async def __anext__(self) -> int:
-        if not self._over and (token := await self._tokens.get()) is not None:
-            return token
-        self._over = True
+    async def __anext__(self) -> list[int]:
+        while not (self._over or self._tokens):
+            self._news.clear()
+            await self._news.wait()
+        if self._tokens:
+            return [self._tokens.popleft() for _ in range(len(self._tokens))]
         raise self._outcome if isinstance(self._outcome, Exception) else StopAsyncIteration
 
     def on_token(self, token: int) -> None:
-        self._post(token)
+        """The reader learns of it at the next `wake`."""
+        self._tokens.append(token)
 
     def on_end(self, outcome: Completion | Exception) -> None:
         self._outcome = outcome
         self.cancel()
 
-    def _post(self, token: int | None) -> None:
-        with suppress(RuntimeError):  # the loop has closed, so nobody is reading
-            self._loop.call_soon_threadsafe(self._tokens.put_nowait, token)
+    @staticmethod
+    def wake(tickets: Iterable["Ticket"]) -> None:
+        """Tell the readers of what is new, with one call to each event loop. For any thread."""
+        news: dict[asyncio.AbstractEventLoop, list[asyncio.Event]] = defaultdict(list)
+        for ticket in tickets:
+            if ticket._over or ticket._tokens:
+                news[ticket._loop].append(ticket._news)
+        for loop, events in news.items():
+            with suppress(RuntimeError):  # the loop has closed, so nobody is reading
+                loop.call_soon_threadsafe(_set_all, events)
 
 
 class Scheduler:
@@ -133,6 +151,7 @@ class Scheduler:
                 self._jobs.put(partial(self._drop, ticket))
 
     def _work(self) -> None:
+        woken = 0.0
         while True:
             # Jobs that arrive meanwhile wait for the next round, so they cannot hold up a step.
             for _ in range(max(self._jobs.qsize(), 0 if self._begun else 1)):
@@ -143,6 +162,9 @@ class Scheduler:
                 self._sampler.step()
             except Exception as error:
                 self._fail_all(error)
+            if (now := time.monotonic()) - woken >= len(self._begun) / WAKES_PER_SECOND:
+                Ticket.wake(self._begun)
+                woken = now
 
     def _begin(self, request: Request, sampling: Sampling, version: str, ticket: Ticket) -> None:
         self._begun.add(ticket)
@@ -160,6 +182,11 @@ class Scheduler:
             tickets = self._begun & self._unfinished
         for ticket in tickets:
             ticket.on_end(error)
+
+
+def _set_all(events: list[asyncio.Event]) -> None:
+    for event in events:
+        event.set()
 
 
 def _settle(future: Future[None], action: _Job) -> None:

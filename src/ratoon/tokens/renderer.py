@@ -13,7 +13,7 @@ from typing import Any, Literal
 from llguidance.hf import from_tokenizer
 from transformers import PreTrainedTokenizerBase
 
-from ratoon.core.backend import Completion, Constraint, Tokens
+from ratoon.core.backend import Completion, Constraint, Tokens, decoder_of
 from ratoon.core.episodes import Chat, Message, Tool, Turn, is_imitated
 from ratoon.core.errors import DataError, ModelError
 from ratoon.core.task import Reply
@@ -95,7 +95,7 @@ class Renderer:
         self.labels = tuple(labels)
         self._held: dict[object, Labels] = {}
         self._has_warned_of_stop = False
-        self._tokenizer = tokenizer
+        self._tokenizer, self._decode = tokenizer, decoder_of(tokenizer)
         self._template_args = dict(template_args or {})
         self._end_tokens, self._own_tokenizer = end_tokens, False
         self.template = tokenizer.chat_template
@@ -284,7 +284,7 @@ class Renderer:
 
     def decode(self, tokens: Sequence[int]) -> str:
         """The exact text of these tokens."""
-        return str(self._tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False))
+        return self._decode(list(tokens))
 
     def _is_far_beyond(self, text: str, max_length: float) -> bool:
         """Whether a text is too long, at a cost that grows with the limit and not with the text."""
@@ -347,24 +347,40 @@ class ReplyStream:
     def __init__(self, renderer: Renderer, prompt: Prompt, stop: Sequence[str] = ()) -> None:
         self.sent = Reply("")
         self._renderer, self._prompt, self._stop = renderer, prompt, stop
-        self._tokens: list[int] = []
+        self._text = ""
+        """What the tokens say, up to the last one that ended a character."""
+        self._latest: list[int] = []
+        """The tokens since then, after a few earlier ones, on which their spacing may depend."""
+        self._earlier = self._earlier_length = 0
 
-    def add(self, token: int) -> tuple[str, str]:
-        """Add a token, and return the reasoning and the text that are now safe to send, if any."""
-        if token not in self._renderer.stop_tokens:
-            self._tokens.append(token)
-        # The first bytes of a character decode to this.
-        text = self._renderer.decode(tuple(self._tokens)).rstrip("\N{REPLACEMENT CHARACTER}")
+    def add(self, *tokens: int) -> tuple[str, str]:
+        """Add tokens, and return the reasoning and the text that are now safe to send, if any."""
+        text = self._decoded([token for token in tokens if token not in self._renderer.stop_tokens])
         text = text[: min((_start(text, mark) for mark in self._stop), default=None)]
         sent, now = self.sent, self._renderer.read(text, self._prompt, whole=False)
         reasoning, text = now.reasoning[len(sent.reasoning) :], now.text[len(sent.text) :]
         self.sent = Reply(sent.text + text, reasoning=sent.reasoning + reasoning)
         return reasoning, text
 
+    def _decoded(self, tokens: list[int]) -> str:
+        """The whole characters so far, at a cost that does not grow with the reply."""
+        self._latest += tokens
+        new = self._renderer.decode(self._latest)[self._earlier_length :]
+        # The first bytes of a character decode to this.
+        if not new or new.endswith("\N{REPLACEMENT CHARACTER}"):
+            return self._text + new.rstrip("\N{REPLACEMENT CHARACTER}")
+        self._text += new
+        del self._latest[: self._earlier]
+        self._earlier = len(self._latest)
+        self._earlier_length = len(self._renderer.decode(self._latest))
+        return self._text
+
 
 def _start(text: str, mark: str) -> int:
     """Where ``mark`` begins in ``text``, counting a partial match at the end."""
     if mark in text:
         return text.index(mark)
-    places = range(max(len(text) - len(mark), 0), len(text) + 1)
-    return next(place for place in places if mark.startswith(text[place:]))
+    place = text.find(mark[0], max(len(text) - len(mark), 0))
+    while place >= 0 and not mark.startswith(text[place:]):
+        place = text.find(mark[0], place + 1)
+    return place if place >= 0 else len(text)

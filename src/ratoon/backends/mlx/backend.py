@@ -14,10 +14,11 @@ from mlx_lm.models.cache import BatchKVCache, KVCache
 from ratoon.backends.answers import Answer, begin_answers
 from ratoon.backends.memory import needing_memory
 from ratoon.backends.mlx.model import Model, Pack, adapt, load_base, outline, packs, restrict
+from ratoon.backends.torch.drawing import draw
 from ratoon.backends.torch.learner import Learner
 from ratoon.backends.torch.loading import TorchSettings, leaves_base_alone
 from ratoon.backends.torch.loss import MAX_LOG_RATIO
-from ratoon.backends.torch.sampling import MAX_ANSWERS, draw
+from ratoon.backends.torch.sampling import MAX_ANSWERS
 from ratoon.core.backend import (
     CURRENT,
     Completion,
@@ -116,7 +117,7 @@ def _decode(model: Model, live: list[Answer], caches: list[Any]) -> None:
             continue
         # With the torch backend's draw, a seed gives the same answer on both.
         uniforms = [live[row].randomness.random() for row in rows]
-        drawn = draw(torch.from_numpy(np.array(logits)), rows, uniforms, live[0].sampling)
+        drawn = draw(torch.from_numpy(np.array(logits)), rows, uniforms, [a.sampling for a in live])
         ended = {
             row
             for row, token, logprob in zip(rows, *drawn, strict=True)

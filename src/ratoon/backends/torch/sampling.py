@@ -5,13 +5,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
 
 from ratoon.backends.answers import Answer, begin_answers
+from ratoon.backends.torch.drawing import draw
 from ratoon.backends.torch.engine import Branch, Choices, Engine
 from ratoon.backends.torch.tree import common_prefix
 from ratoon.core.backend import Completion, Request, Sampling, Tokens
-from ratoon.core.errors import RunError
 
 MAX_ANSWERS = 256
 """Answers under way at once, which bounds the logits of a decoding step."""
@@ -76,7 +75,7 @@ class Generation:
                 decoder.logits(branches),
                 [row for row, _, _ in live],
                 [groups[prompt][member].randomness.random() for _, prompt, member in live],
-                self.sampling,
+                [self.sampling] * len(branches),
             )
             grown: dict[tuple[int, int], Branch] = {}
             for (row, prompt, member), token, logprob in zip(live, tokens, logprobs, strict=True):
@@ -96,32 +95,9 @@ class Generation:
             choices = Choices([answer.allowed[-1] for _, answer in live], self.device)
             columns, logprobs = draw(
                 choices.restrict(self.engine.next_logits(list(distinct), choices.columns)[rows]),
-                list(range(len(live))),
+                range(len(live)),
                 [answer.randomness.random() for _, answer in live],
-                self.sampling,
+                [self.sampling] * len(live),
             )
             drawn = zip(live, choices.columns[columns].tolist(), logprobs, strict=True)
             live = [(p, a) for (p, a), token, logprob in drawn if a.extend(token, logprob)]
-
-
-def draw(
-    logits: Tensor, rows: list[int], uniforms: list[float], sampling: Sampling
-) -> tuple[list[int], list[float]]:
-    """Sample a token from each of ``rows`` by inverse CDF. Returns tokens, log-probabilities."""
-    logprobs = (logits.float() / (sampling.temperature or 1.0)).log_softmax(-1)
-    if logprobs[:, 0].isnan().any():
-        raise RunError("The model's outputs are not numbers. Lower --lr, or use float32.")
-    index = torch.tensor(rows, device=logits.device)
-    if sampling.temperature == 0:
-        tokens = logprobs.argmax(-1)[index]
-    else:
-        probabilities = logprobs.exp()
-        if sampling.top_p < 1:
-            ranked, order = probabilities.sort(descending=True, stable=True)
-            outside = ranked.cumsum(-1) - ranked >= sampling.top_p
-            probabilities.scatter_(-1, order, ranked.masked_fill(outside, 0))
-        cumulative = probabilities.cumsum(-1)[index]
-        # Counting down from 1 keeps the threshold above 0, where impossible tokens lie.
-        shares = torch.tensor([[1 - uniform] for uniform in uniforms], device=logits.device)
-        tokens = torch.searchsorted(cumulative, shares * cumulative[:, -1:]).squeeze(1)
-    return tokens.tolist(), logprobs[index, tokens].tolist()

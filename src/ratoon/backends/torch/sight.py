@@ -6,6 +6,7 @@ from typing import Self
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from ratoon.backends.torch.tree import Nodes, PrefixTree
 
@@ -50,9 +51,13 @@ class Sight:
 
         ``parents`` ascends. It repeats a query whose answers part, and leaves out one that ended.
         """
-        moved = np.searchsorted(parents, np.arange(len(self.positions) + 1))
-        first, stop = moved[self.first], moved[self.stop]
-        seen, own, positions = first < stop, np.arange(len(parents)), self.positions[parents] + 1
+        own, positions = np.arange(len(parents)), self.positions[parents] + 1
+        first, stop = self.first, self.stop
+        seen: slice | NDArray[np.bool] = slice(None)
+        if not np.array_equal(parents, np.arange(len(self.positions))):
+            moved = np.searchsorted(parents, np.arange(len(self.positions) + 1))
+            first, stop = moved[first], moved[stop]
+            seen = first < stop
         return type(self)(
             positions,
             np.concatenate([self.slots[seen], slots]),

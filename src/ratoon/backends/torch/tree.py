@@ -1,6 +1,7 @@
 """Token sequences merged by common prefix, and cut into forward passes."""
 
 import math
+from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -44,27 +45,28 @@ class PrefixTree:
         paths: For each sequence, in the order given, the node of each of its tokens.
     """
 
-    def __init__(self, sequences: Sequence[Tokens]) -> None:
-        tokens: list[int] = []
-        paths: dict[Tokens, Nodes] = {}
-        previous: Tokens = ()
-        path = np.empty(0, np.int64)
-        for sequence in sorted(set(sequences)):
-            shared = common_prefix(previous, sequence)
-            new = np.arange(len(tokens), len(tokens) + len(sequence) - shared)
-            path = paths[sequence] = np.concatenate([path[:shared], new])
-            tokens += sequence[shared:]
-            previous = sequence
+    def __init__(self, sequences: Sequence[Tokens] | Sequence["array[int]"]) -> None:
+        order = sorted(range(len(sequences)), key=sequences.__getitem__)
+        ranked = [sequences[index] for index in order]
+        forks = [*map(common_prefix, [(), *ranked], ranked)]
+        tokens = array("q")
+        for sequence, fork in zip(ranked, forks, strict=True):
+            tokens.extend(sequence[fork:])
 
-        self.tokens = np.array(tokens, np.int64)
+        self.tokens = np.frombuffer(tokens, np.int64)
         self.positions = np.empty_like(self.tokens)
-        self.parents = np.full_like(self.tokens, ROOT)
-        self.ends = np.empty_like(self.tokens)
-        for path in filter(len, paths.values()):
-            self.positions[path] = np.arange(len(path))
-            self.parents[path[1:]] = path[:-1]
-            self.ends[path] = path[-1] + 1
-        self.paths = [paths[sequence] for sequence in sequences]
+        self.parents = np.arange(ROOT, len(tokens) - 1)
+        self.ends = np.full_like(self.tokens, len(tokens))
+        numbers = np.arange(len(tokens))
+        self.paths = [path := numbers[:0]] * len(order)
+        start = 0
+        for index, sequence, fork in zip(order, ranked, forks, strict=True):
+            if (stop := start + len(sequence) - fork) > start:
+                self.positions[start:stop] = numbers[fork : len(sequence)]
+                self.parents[start] = path[fork - 1] if fork else ROOT
+                self.ends[path[fork:]] = start
+                path = np.concatenate([path[:fork], numbers[start:stop]])
+            self.paths[index], start = path, stop
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -120,7 +122,13 @@ def _in_order(packs: Sequence[Pack]) -> Iterator[Pack]:
         yield from _in_order(pack.branches)
 
 
-def common_prefix(first: Tokens, second: Tokens) -> int:
-    """How many leading tokens two sequences share."""
-    differences = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differences, min(len(first), len(second)))
+def common_prefix(first: Sequence[int], second: Sequence[int]) -> int:
+    """How many leading tokens two sequences of one type share."""
+    least, most = 0, min(len(first), len(second))
+    while least < most:
+        middle = (least + most + 1) // 2
+        if first[least:middle] == second[least:middle]:
+            least = middle
+        else:
+            most = middle - 1
+    return least
