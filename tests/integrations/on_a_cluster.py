@@ -20,18 +20,26 @@ PORT = 6379
 RESUMED_AT = 5
 
 
+def copy_as_of(step, run, copy):
+    shutil.copytree(run, copy)
+    shutil.rmtree(copy / "adapter")
+    for checkpoint in (copy / "checkpoints").glob("step-*"):
+        if checkpoint.name != f"step-{step:06d}":
+            shutil.rmtree(checkpoint)
+
+
 def lose_most_of_a_crew(address):
     with connected(address, {}):
         from ratoon.integrations.ray.pool import ActorPool
 
         crew = ActorPool("clerk", 5, lambda: 41, {"CPU": 0}, remote_timeout=120)
         crew.wait_until_loaded()
-        pids = [crew.start(lambda _: os.getpid())() for _ in range(5)]
+        pids = [crew.start(lambda _: (os.getpid(), None))()[0] for _ in range(5)]
         crew._kind = crew._kind.options(num_cpus=99)  # new members find no place to run
         for lost in pids[:3], pids[3:4]:
             for pid in lost:
                 os.kill(pid, signal.SIGKILL)
-            answers = {crew.start(lambda held: held + 1)() for _ in range(2)}
+            answers = {crew.start(lambda held: (held + 1, None))()[0] for _ in range(2)}
         print("The crew answers", *answers)
 
 
@@ -56,11 +64,7 @@ def main(config, folder):
         calls = [path.stat().st_size for path in folder.glob("calls-*")]
         (folder / "calls").write_text(str(sum(calls)))
 
-        shutil.copytree(folder / "whole", folder / "resumed")
-        shutil.rmtree(folder / "resumed" / "adapter")
-        for checkpoint in (folder / "resumed" / "checkpoints").glob("step-*"):
-            if checkpoint.name != f"step-{RESUMED_AT:06d}":
-                shutil.rmtree(checkpoint)
+        copy_as_of(RESUMED_AT, folder / "whole", folder / "resumed")
         ratoon.train(output=folder / "resumed", resume=True)
         lose_most_of_a_crew(address)
 

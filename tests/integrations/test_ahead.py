@@ -19,9 +19,9 @@ class Notes:
     def keep(self, updates):
         self.kept.add(updates)
 
-    def start(self, problems, group_size, seed, updates):
+    def start(self, problems, seed, updates):
         self.started.append(([problem.id for problem in problems], seed, updates))
-        episodes = tuple(Episode((), (), Outcome(reward)) for reward in range(group_size))
+        episodes = tuple(Episode((), (), Outcome(reward)) for reward in range(2))
         return lambda: [Group(problem, episodes) for problem in problems]
 
 
@@ -30,7 +30,6 @@ def source(bound, steps, clock=None):
         player=Notes(),
         order=ProblemSampler(PROBLEMS, 0, curriculum=False),
         clock=clock or RunState("run"),
-        group_size=2,
         batch_size=3,
         steps=steps,
         max_staleness=bound,

@@ -1,5 +1,6 @@
 """Whole runs on Ray, each in a network of its own."""
 
+import tomllib
 from ipaddress import ip_address
 from pathlib import Path
 from statistics import fmean
@@ -11,6 +12,7 @@ from safetensors.numpy import load_file
 
 import ratoon
 from ratoon.core.errors import ConfigError
+from tests.integrations.on_a_cluster import copy_as_of
 from tests.namespace import python_in_namespace
 from tests.runs import metrics, read_jsonl, repeatable_metrics, weights, write_jsonl
 
@@ -26,14 +28,22 @@ def write_config(folder, settings):
 
 @pytest.fixture(scope="module")
 def spread(grpo, tmp_path_factory):
-    """One run alone, and the same on two workers and two learners that do not overlap."""
+    """One run alone, and all but its first step on two workers and two learners, without overlap.
+
+    The second's settings name other layers than its checkpoint has, and it loses a learner.
+    """
     folder = tmp_path_factory.mktemp("spread")
     changes = {"reward": f"{CODE}:listening", "method": "sft+grpo", "batch_size": 3, "lr": 0.001}
-    config = write_config(folder, grpo | changes)
-    ratoon.train(config, output=folder / "alone")
-    flags = "--workers", 2, "--learners", 2, "--max-staleness", 0, "--output", folder / "on ray"
-    done = python_in_namespace("-m", "ratoon", "train", config, *flags, WITNESS=str(folder))
+    changes |= {"lora_targets": "mlp", "save_every": 1, "keep_checkpoints": 9}
+    ratoon.train(write_config(folder, grpo | changes), output=folder / "alone")
+    copy_as_of(1, folder / "alone", run := folder / "on ray")
+    saved = tomllib.loads((run / "config.toml").read_text())
+    del saved["lora_targets"]
+    (run / "config.toml").write_text(tomli_w.dumps(saved | {"workers": 2, "max_staleness": 0}))
+    flags = "--resume", "--learners", 2, "--output", run
+    done = python_in_namespace("-m", "ratoon", "train", *flags, WITNESS=str(folder))
     assert done.returncode == 0, done.stderr
+    (folder / "said").write_text(done.stderr)
     return folder
 
 
@@ -82,7 +92,13 @@ def test_two_learners_and_two_workers_make_the_run_of_one_process(spread):
         np.testing.assert_allclose(second[name], weight, atol=2e-5)
 
 
-def test_a_local_ray_listens_on_loopback_alone(spread):
+def test_a_killed_learner_is_replaced(spread):
+    said = (spread / "said").read_text()
+    assert said.count("A learner died.") == 1
+    assert "fewer learners" not in said
+
+
+def test_a_local_ray_and_its_process_group_listen_on_loopback_alone(spread):
     addresses = [ip_address(text) for text in (spread / "addresses").read_text().split()]
     assert addresses
     assert all((getattr(a, "ipv4_mapped", None) or a).is_loopback for a in addresses), addresses

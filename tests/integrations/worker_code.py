@@ -13,11 +13,16 @@ _UNPICKLABLE = threading.Lock()
 
 
 def listening(messages, reply, row):
-    """Never tied. Notes the addresses that anything in its network listens on."""
+    """Never tied. Notes the addresses that anything in its network listens on, once.
+
+    It then kills the learner, which shows that the process group was among those.
+    """
     with _UNPICKLABLE:
         if _in_a_worker() and _first(file := Path(os.environ["WITNESS"]) / "addresses"):
             links = [link for link in psutil.net_connections() if link.status == "LISTEN"]
             file.write_text(" ".join(link.laddr.ip for link in links))
+            (learner,) = filter(_is_in_a_group, psutil.Process().parent().children())
+            learner.kill()
     return sum(reply.encode()) % 101 / 100
 
 
@@ -35,6 +40,12 @@ def fatal(messages, reply, row):
 
 def _in_a_worker():
     return psutil.Process().cmdline()[0].startswith("ray::")
+
+
+def _is_in_a_group(process):
+    return any(
+        "gloo" in name.read_text() for name in Path(f"/proc/{process.pid}").glob("task/*/comm")
+    )
 
 
 def _first(marker):

@@ -16,6 +16,7 @@ from ratoon.core.backend import CURRENT, Example, Update
 from ratoon.core.episodes import Group, Problem
 from ratoon.core.errors import RunError, ServiceError
 from ratoon.training.algorithms.base import REFERENCE, StepRecord
+from ratoon.training.algorithms.batch import LocalBatch
 from ratoon.training.algorithms.grpo import Grpo
 from ratoon.training.metrics import diagnose
 
@@ -47,7 +48,7 @@ def drawn_by(backend, version):
 def test_the_ratio_turns_the_gradient_of_stale_answers_into_that_of_fresh_ones(backend):
     def gradient(examples):
         backend.differentiate(examples, Update(0.0, clip_eps=0.9, clip_eps_high=9.0))
-        return np.concatenate([part.ravel() for part in backend.gradient().values()])
+        return backend.gradient()[: -len(backend.parameters)].numpy()
 
     fresh, stale = gradient(drawn_by(backend, CURRENT)), drawn_by(backend, "old")
     uncorrected = [replace(example, sampled_logprobs=None) for example in stale]
@@ -57,11 +58,11 @@ def test_the_ratio_turns_the_gradient_of_stale_answers_into_that_of_fresh_ones(b
 
 
 def test_a_server_that_fails_between_two_updates_is_no_cause_to_save():
-    backend = Mock(**{"train_step.side_effect": [Mock(), ServiceError("A learner is gone.")]})
+    batch = Mock(is_empty=False, **{"learn.side_effect": [{}, ServiceError("A learner is gone.")]})
     method = Grpo(kl_weight=0.0, updates_per_batch=2)
 
     with pytest.raises(RunError, match="half made"):
-        method.learn(backend, ANSWERS, Update(0.1), StepRecord())
+        method.learn(batch, Update(0.1), StepRecord())
 
 
 @pytest.mark.parametrize(("limit", "updated"), [(None, True), (1.1, True), (0.9, False)])
@@ -70,10 +71,11 @@ def test_kl_and_its_limit_are_of_the_present_weights(backend, limit, updated):
     exact = float(now @ np.log(now / reference))
     old = chances(backend, "old")
     assert old @ np.log(old / reference) < exact / 2
-    batch = [e for e in drawn_by(backend, "old") for _ in range(round(2000 * e.weight))]
+    drawn = [e for e in drawn_by(backend, "old") for _ in range(round(2000 * e.weight))]
+    batch = LocalBatch(backend, drawn)
     step = StepRecord([Group(Problem("p"), (), staleness=1)])
 
-    Grpo(kl_weight=0.1, kl_max=limit and limit * exact).learn(backend, batch, Update(0.0), step)
+    Grpo(kl_weight=0.1, kl_max=limit and limit * exact).learn(batch, Update(0.0), step)
 
     assert step.metrics["kl"] == pytest.approx(exact, rel=0.02)
     assert step.updated == updated

@@ -214,9 +214,9 @@ def _failed(episode: Episode, error: Exception) -> Episode:
     return replace(episode, outcome=Outcome(None), error=hide_secrets(describe(error)))
 
 
-def seeded(problems: Sequence[Problem], seed: int) -> list[Problem]:
-    """A batch's problems, each with a seed of its own."""
-    return [replace(problem, seed=derive_seed(seed, i)) for i, problem in enumerate(problems)]
+def seeded(problems: Sequence[Problem], seed: int, start: int = 0) -> list[Problem]:
+    """A batch's problems from the one at ``start``, each with a seed of its own."""
+    return [replace(each, seed=derive_seed(seed, i)) for i, each in enumerate(problems, start)]
 
 
 def as_outcome(score: Score, turns: int) -> Outcome:

@@ -4,13 +4,13 @@ import random
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
-from ratoon.core.episodes import Group, Problem, is_tie
+from ratoon.core.episodes import Group, Problem
 from ratoon.core.errors import RunError, TaskError
 from ratoon.core.seeds import derive_seed
 from ratoon.rollout.player import Plays
+from ratoon.rollout.summaries import first_error, is_scored, promise
 
 MAX_RUN = 8
 """The most problems of one family in a row. They share prefixes, but make a batch less varied."""
@@ -70,7 +70,7 @@ class _Record(NamedTuple):
 
 
 class Curriculum:
-    """Skips problems at random, keeping those with more learning signal (`_promise`) more often.
+    """Skips problems at random, keeping those with more learning signal (`promise`) more often.
 
     A problem that was never played has the chance of its level, and a level that was never played
     is taken to be as good as the best. No problem comes twice within an epoch.
@@ -95,9 +95,9 @@ class Curriculum:
     def update(self, indices: Sequence[int], groups: Sequence[Group]) -> None:
         """Learn from how the problems at these indices went."""
         for index, group in zip(indices, groups, strict=True):
-            if (promise := _promise(group)) is not None:
-                _note(self._levels, self._level_of[index], promise, LEVEL_GROUPS)
-                _note(self._problems, str(index), promise, PROBLEM_GROUPS)
+            if (seen := promise(group)) is not None:
+                _note(self._levels, self._level_of[index], seen, LEVEL_GROUPS)
+                _note(self._problems, str(index), seen, PROBLEM_GROUPS)
 
     def state(self) -> dict[str, Any]:
         """What `restore` needs besides the place in the epoch, as JSON values."""
@@ -123,24 +123,11 @@ class Curriculum:
         return max(chance, MIN_CHANCE)
 
 
-def _promise(group: Group) -> float | None:
-    """A group's learning signal: p(1 - p) of its mean ``attained``, or else its reward spread."""
-    scored = [episode.outcome for episode in group.episodes if episode.reward is not None]
-    if attained := [outcome.attained for outcome in scored if outcome.attained is not None]:
-        if wrong := [share for share in attained if not 0 <= share <= 1]:
-            raise TaskError(f"{group.problem.id}: attained is from 0 to 1, not {wrong[0]}.")
-        return fmean(attained) * (1 - fmean(attained))
-    rewards = [outcome.reward or 0.0 for outcome in scored]
-    if len(rewards) < 2:
-        return None
-    return 0.0 if is_tie(rewards) else stdev(rewards)
-
-
-def _note(records: dict[str, _Record], name: str, promise: float, span: int) -> None:
+def _note(records: dict[str, _Record], name: str, seen: float, span: int) -> None:
     """Update a mean that turns exponential after ``span`` groups. Records stay in LRU order."""
     old = records.pop(name, _Record())
     groups = min(old.groups + 1, span)
-    records[name] = _Record(groups, old.promise + (promise - old.promise) / groups)
+    records[name] = _Record(groups, old.promise + (seen - old.promise) / groups)
     if len(records) > MAX_RECORDS:
         del records[next(iter(records))]
 
@@ -172,14 +159,13 @@ class ProblemSampler:
         """Update the curriculum with the results, and raise if the task never gives a score."""
         if self._curriculum:
             self._curriculum.update(indices, groups)
-        episodes = [episode for group in groups for episode in group.episodes]
-        scored = any(
-            e.reward is not None if self._needs_rewards else e.turns and not e.error
-            for e in episodes
-        )
+        if self._needs_rewards:
+            scored = any(map(is_scored, groups))
+        else:
+            scored = any(e.turns and not e.error for group in groups for e in group.episodes)
         self._batches_unscored = 0 if scored else self._batches_unscored + 1
         if self._batches_unscored >= MAX_BATCHES_UNSCORED:
-            cause = next((e.error for e in episodes if e.error), "the reward was always None")
+            cause = next(filter(None, map(first_error, groups)), "the reward was always None")
             raise TaskError(f"No episode of {MAX_BATCHES_UNSCORED} batches got a score: {cause}")
 
     def state(self) -> dict[str, Any]:

@@ -1,14 +1,14 @@
 """A run's step-by-step record: ``metrics.jsonl`` and ``rollouts.jsonl``."""
 
 import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import asdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from ratoon.core.episodes import Group
 from ratoon.core.errors import RunError
 from ratoon.core.files import sync, write_atomically, writing
+from ratoon.rollout.summaries import LINE_START, rollout_lines
 
 Listener = Callable[[Mapping[str, Any]], None]
 
@@ -31,18 +31,8 @@ class Journal:
 
     def record(self, line: dict[str, Any], groups: Sequence[Group]) -> None:
         """Write a step's metrics, and those of its episodes that were played."""
-        rollouts = (
-            {"step": line["step"], "group": index, "problem": group.problem.id}
-            | asdict(episode.outcome)
-            | {"cut_off": any(turn.cut_off for turn in episode.turns), "error": episode.error}
-            | {"messages": episode.messages}
-            | ({"earlier": episode.earlier} if episode.earlier else {})
-            for index, group in enumerate(groups)
-            for episode in group.episodes
-            if all(turn.logprobs is not None for turn in episode.turns)
-        )
-        _append(self._rollouts, rollouts)
-        _append(self._metrics, [line])
+        _append(self._rollouts, _rollouts(line["step"], groups))
+        _append(self._metrics, [_as_line(line).encode()])
         self.lines.append(line)
         for listener in self._listeners:
             listener(line)
@@ -61,9 +51,16 @@ class Journal:
                 sync(path)
 
 
-def _append(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
-    with writing(path), path.open("a") as file:
-        file.writelines(map(_as_line, records))
+def _rollouts(step: int, groups: Sequence[Group]) -> Iterator[bytes]:
+    for index, group in enumerate(groups):
+        yield rollout_lines(group).replace(
+            LINE_START, b'{"step": %d, "group": %d, ' % (step, index)
+        )
+
+
+def _append(path: Path, lines: Iterable[bytes]) -> None:
+    with writing(path), path.open("ab") as file:
+        file.writelines(lines)
 
 
 def _as_line(record: Mapping[str, Any]) -> str:

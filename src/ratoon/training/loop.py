@@ -17,6 +17,7 @@ from ratoon.core.errors import RunInterruptedError, ServiceError
 from ratoon.core.progress import PASSING, Progress, in_time
 from ratoon.evaluation.results import Evaluation, direction
 from ratoon.rewards import trl
+from ratoon.rollout.summaries import first_error
 from ratoon.training.algorithms.base import Method, StepRecord
 from ratoon.training.checkpoints import Checkpoints
 from ratoon.training.journal import Journal
@@ -243,8 +244,8 @@ class Trainer:
         """Log each diagnosed problem once per stage."""
         lines = self.journal.lines[-self.state.stage_step :]
         troubles = diagnose(lines, finished=self._finished(stage))
-        if errors := [e.error for group in step.groups for e in group.episodes if e.error]:
-            troubles["failed"] = f"Episodes fail, and are left out of training: {errors[0]}"
+        if error := next(filter(None, map(first_error, step.groups)), None):
+            troubles["failed"] = f"Episodes fail, and are left out of training: {error}"
         if step.stop_reason:
             troubles["stopped"] = f"The stage ends early: {step.stop_reason}."
         for name, text in troubles.items():

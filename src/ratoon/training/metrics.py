@@ -4,15 +4,32 @@ Means over tokens leave out the tokens that constrained decoding forced.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 from ratoon.core.backend import Continuation, Example, Logprobs, StepResult, Update
 from ratoon.core.episodes import Group
 from ratoon.training.credit import Credited
 
 Metrics = dict[str, float | None]
+
+
+class Mean(NamedTuple):
+    """A mean to which other processes may still add."""
+
+    total: float
+    size: int
+
+    @classmethod
+    def of(cls, values: Iterable[float | None]) -> Self:
+        present = [value for value in values if value is not None]
+        return cls(math.fsum(present), len(present))
+
+
+Tally = dict[str, Mean | float]
+"""The metrics of a part of a batch. A plain number is a count or a sum."""
 
 ON_EVERY_LINE = (
     "train/loss",
@@ -41,78 +58,111 @@ COLLAPSED_ENTROPY = 0.02
 MUCH_CLIPPED = 0.25
 
 
-def rollout_metrics(groups: Sequence[Credited]) -> Metrics:
-    """Metrics of sampled groups.
+def combined(*tallies: Tally) -> Metrics:
+    """The metrics of a batch with these parts.
 
-    ``reward/<part>`` is the part before its weight is applied, which is ``weight/<part>`` or 1.
+    ``reward/<part>`` is a reward's part before its weight, which is ``weight/<part>`` or else 1.
     """
+    means, sums = defaultdict(list), defaultdict(list)
+    for tally in tallies:
+        for name, value in tally.items():
+            if isinstance(value, Mean):
+                means[name].append(value)
+            else:
+                sums[name].append(value)
+    metrics: Metrics = {name: sum(parts) for name, parts in sums.items()}
+    for name, parts in means.items():
+        size = sum(part.size for part in parts)
+        mean = math.fsum(part.total for part in parts) / size if size else None
+        if not (name.startswith("weight/") and mean == 1):
+            metrics[name] = mean
+    return metrics
+
+
+def rollout_metrics(groups: Sequence[Credited]) -> Metrics:
+    """Metrics of sampled groups."""
+    return staleness([each.group for each in groups]) | combined(rollout_tally(groups))
+
+
+def staleness(groups: Sequence[Group]) -> Metrics:
+    ages = [group.staleness for group in groups if group.staleness is not None]
+    return {"staleness": max(ages)} if ages else {}
+
+
+def rollout_tally(groups: Sequence[Credited]) -> Tally:
     episodes = [episode for credited in groups for episode in credited.group.episodes]
     turns = [turn for episode in episodes for turn in episode.turns]
     parts = [episode.outcome.parts for episode in episodes]
-    names = sorted({name for part in parts for name in part})
     weights = [episode.outcome.weights for episode in episodes]
-    weighted = sorted({name for own in weights for name, weight in own.items() if weight != 1})
-    ages = [each.group.staleness for each in groups if each.group.staleness is not None]
+    comparable = [each for each in groups if _is_comparable(each.group)]
     malformed = sum(episode.malformed_calls for episode in episodes)
     return {
-        **({"staleness": max(ages)} if ages else {}),
-        "avg_score": _mean(episode.reward for episode in episodes),
-        **{f"reward/{name}": _mean(part.get(name) for part in parts) for name in names},
-        **{f"weight/{name}": _mean(own.get(name) for own in weights) for name in weighted},
+        "avg_score": Mean.of(episode.reward for episode in episodes),
+        **_by_name("reward", parts),
+        **_by_name("weight", weights),
         # The mean surprise of sampled tokens estimates entropy on any backend.
-        "entropy": _mean(-value for turn in turns for value in _unforced(turn, turn.logprobs)),
-        "tied_share": _mean(not each.has_signal for each in groups if _is_comparable(each.group)),
-        "cut_off_share": _mean(turn.cut_off for turn in turns),
+        "entropy": Mean.of(-value for turn in turns for value in _unforced(turn, turn.logprobs)),
+        "tied_share": Mean.of(not each.has_signal for each in comparable),
+        "cut_off_share": Mean.of(turn.cut_off for turn in turns),
         **({"malformed_calls": malformed} if malformed or any(e.tools for e in episodes) else {}),
-        "unscored_share": _mean(episode.reward is None for episode in episodes),
-        "answer_tokens": _mean(len(turn.tokens) for turn in turns),
+        "unscored_share": Mean.of(episode.reward is None for episode in episodes),
+        "answer_tokens": Mean.of(len(turn.tokens) for turn in turns),
     }
 
 
 def level_shares(groups: Sequence[Group], levels: Sequence[str]) -> Metrics:
     """The share of each level among the groups that have one."""
     drawn = [group.problem.level for group in groups if group.problem.level]
-    return {f"level_share/{level}": _mean(one == level for one in drawn) for level in levels}
+    return combined({f"level_share/{x}": Mean.of(one == x for one in drawn) for x in levels})
 
 
-def example_metrics(examples: Sequence[Example], logprobs: Sequence[Logprobs]) -> Metrics:
+def example_tally(examples: Sequence[Example], logprobs: Sequence[Logprobs]) -> Tally:
     """Describe trained turns, given their log-probabilities before the update."""
     sampled = [example.advantage for example in examples if example.sampled_logprobs]
     chosen = (_unforced(*pair) for pair in zip(examples, logprobs, strict=True))
     return {
         "num_samples": len(examples),
-        "logprobs_mean": _mean(value for turn in chosen for value in turn),
-        **advantage_metrics(sampled),
+        "logprobs_mean": Mean.of(value for turn in chosen for value in turn),
+        **advantage_tally(sampled),
     }
 
 
-def advantage_metrics(advantages: Sequence[float]) -> Metrics:
+def advantage_tally(advantages: Sequence[float]) -> Tally:
     return {
-        "pos_advantage_mean": _mean(advantage for advantage in advantages if advantage > 0),
-        "neg_advantage_mean": _mean(advantage for advantage in advantages if advantage < 0),
+        "pos_advantage_mean": Mean.of(advantage for advantage in advantages if advantage > 0),
+        "neg_advantage_mean": Mean.of(advantage for advantage in advantages if advantage < 0),
     }
 
 
-def update_metrics(
-    examples: Sequence[Example], results: Sequence[StepResult], update: Update
-) -> Metrics:
-    """Describe one or more updates on the same examples."""
-    fresh = [(e, _unforced(e, own)) for e, own in zip(examples, results[0].logprobs, strict=True)]
-    loss = fmean(result.loss for result in results)
+def update_metrics(examples: Sequence[Example], result: StepResult, update: Update) -> Metrics:
+    """Describe an update."""
+    return combined(update_tally(examples, result, update))
+
+
+def update_tally(examples: Sequence[Example], result: StepResult, update: Update) -> Tally:
+    fresh = [(e, _unforced(e, own)) for e, own in zip(examples, result.logprobs, strict=True)]
+    ratios = _log_ratios(examples, result)
     return {
-        "train/loss": loss,
-        "train/grad_norm": _mean(result.grad_norm for result in results),
-        "train/pos_logp": _mean(v for e, logprobs in fresh if e.advantage > 0 for v in logprobs),
-        "train/neg_logp": _mean(v for e, logprobs in fresh if e.advantage < 0 for v in logprobs),
-        "loss": loss,
-        **example_metrics(examples, results[0].logprobs),
-        "logprob_gap": _mean(abs(log_ratio) for _, log_ratio in _log_ratios(examples, results[0])),
-        "clipped_share": _mean(
-            _is_clipped(advantage, log_ratio, update)
-            for result in results
-            for advantage, log_ratio in _log_ratios(examples, result)
-        ),
+        "train/loss": result.loss,
+        "train/grad_norm": Mean.of([result.grad_norm]),
+        "train/pos_logp": Mean.of(v for e, logprobs in fresh if e.advantage > 0 for v in logprobs),
+        "train/neg_logp": Mean.of(v for e, logprobs in fresh if e.advantage < 0 for v in logprobs),
+        "loss": result.loss,
+        **example_tally(examples, result.logprobs),
+        "logprob_gap": Mean.of(abs(log_ratio) for _, log_ratio in ratios),
+        "clipped_share": Mean.of(_is_clipped(*pair, update) for pair in ratios),
     }
+
+
+def over_updates(updates: Sequence[Metrics]) -> Metrics:
+    """Describe several updates on the same examples: by the first, and by these means over all."""
+    names = "train/loss", "train/grad_norm", "loss", "clipped_share"
+    return updates[0] | combined({n: Mean.of(each[n] for each in updates) for n in names})
+
+
+def _by_name(prefix: str, values: Sequence[Mapping[str, float]]) -> Tally:
+    names = sorted({name for own in values for name in own})
+    return {f"{prefix}/{name}": Mean.of(own.get(name) for own in values) for name in names}
 
 
 def _unforced(item: Continuation, logprobs: Logprobs | None) -> list[float]:
@@ -137,11 +187,6 @@ def _is_clipped(advantage: float, log_ratio: float, update: Update) -> bool:
     if advantage > 0:
         return log_ratio > math.log1p(update.clip_eps_high)
     return advantage < 0 and log_ratio < math.log1p(-update.clip_eps)
-
-
-def _mean(values: Iterable[float | None]) -> float | None:
-    present = [value for value in values if value is not None]
-    return fmean(present) if present else None
 
 
 def diagnose(lines: Sequence[Mapping[str, Any]], *, finished: bool = False) -> dict[str, str]:

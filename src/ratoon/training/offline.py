@@ -11,9 +11,16 @@ from typing import Any
 from ratoon.core.backend import Backend, Example, StepResult, Update
 from ratoon.core.episodes import Draw, Group, GroupSource, Turn
 from ratoon.training.algorithms.base import Method, StepRecord
+from ratoon.training.algorithms.batch import LocalBatch
 from ratoon.training.algorithms.grpo import Grpo
 from ratoon.training.credit import group_advantages
-from ratoon.training.metrics import Metrics, advantage_metrics, example_metrics, update_metrics
+from ratoon.training.metrics import (
+    Metrics,
+    advantage_tally,
+    combined,
+    example_tally,
+    update_metrics,
+)
 
 NEGLIGIBLE = 1e-6
 """The probability below which a bad answer is not worth a backward pass."""
@@ -42,7 +49,7 @@ class Outcomes(Method):
         examples = self.examples(backend, source.next_groups, batch_size, step)
         with step.timed("update"):
             result = backend.train_step(examples, update)
-        step.metrics = update_metrics(examples, [result], update) | step.metrics
+        step.metrics = update_metrics(examples, result, update) | step.metrics
         return step
 
     def examples(self, backend: Backend, draw: Draw, count: int, step: StepRecord) -> list[Example]:
@@ -55,7 +62,7 @@ class Outcomes(Method):
         examples = [Example(turn.prompt, turn.tokens, weight, share) for turn, share in credited]
         good = [example for example in examples if example.advantage > 0]
         bad = [example for example in examples if example.advantage < 0]
-        step.metrics |= advantage_metrics([share for _, share in credited])
+        step.metrics |= combined(advantage_tally([share for _, share in credited]))
         with step.timed("taper"):
             return good + _tapered(backend, bad, self.temperature)
 
@@ -120,8 +127,10 @@ class Hybrid(Method):
             _absorb(step, part, kind)
         step.metrics["offline/scale"] = scale = self._scale_for_logs(examples["online"])
         logged = [replace(e, weight=e.weight * scale, explores=False) for e in examples["offline"]]
-        if results := self.online.learn(backend, examples["online"] + logged, update, step):
-            step.metrics = _metrics_by_kind(examples, results[0]) | step.metrics
+        batch = LocalBatch(backend, examples["online"] + logged)
+        self.online.learn(batch, update, step)
+        if step.updated:
+            step.metrics = _metrics_by_kind(examples, batch.results[0]) | step.metrics
         return step
 
     def state(self) -> dict[str, Any]:
@@ -171,5 +180,5 @@ def _metrics_by_kind(examples: Mapping[str, Sequence[Example]], result: StepResu
     return {
         f"{kind}/{name}": value
         for kind, own in examples.items()
-        for name, value in example_metrics(own, [next(logprobs) for _ in own]).items()
+        for name, value in combined(example_tally(own, [next(logprobs) for _ in own])).items()
     }

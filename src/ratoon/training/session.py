@@ -16,7 +16,7 @@ from ratoon.evaluation.evaluator import Evaluator
 from ratoon.rollout.player import Player, Plays
 from ratoon.rollout.sources import LiveSource, ProblemSampler, RecordedSource
 from ratoon.services.processes import Service
-from ratoon.training.algorithms.base import Method
+from ratoon.training.algorithms.base import Algorithm, Method
 from ratoon.training.algorithms.distill import Distill
 from ratoon.training.algorithms.grpo import Grpo
 from ratoon.training.journal import Listener
@@ -39,6 +39,7 @@ class Session:
         make_player: Builds the training player from a sampler.
         make_tester: The same for tests and validation.
         make_source: Builds a live stage's source of groups from its name and problem sampler.
+        make_method: Builds a live stage's method from its algorithm.
         listeners: Each is called with every line of metrics.
         services: The programs that were started for the run.
         stack: Whatever is entered on it ends with the run.
@@ -64,6 +65,7 @@ class Session:
             player, temperature=config.eval_temperature
         )
         self.make_source: Callable[[str, ProblemSampler], GroupSource] = self._live_source
+        self.make_method: Callable[[Algorithm], Method] = lambda algorithm: algorithm
         self.listeners: list[Listener] = []
         self.services: list[Service] = []
         for extension in config.extensions:
@@ -114,7 +116,8 @@ class Session:
             curriculum=config.curriculum,
             needs_rewards=algorithm.learns_from == "rewards",
         )
-        return self._hybrid(stage) if is_hybrid else algorithm, self.make_source(stage, order)
+        live = self._hybrid(stage) if is_hybrid else self.make_method(algorithm)
+        return live, self.make_source(stage, order)
 
     def _live_source(self, stage: str, order: ProblemSampler) -> GroupSource:
         config = self.plan.config

@@ -128,11 +128,15 @@ class TorchBackend(Learner):
         return self._within_memory(partial(super().descend, update), repeatable=lambda: False)
 
     def load(self, folder: Path) -> None:
-        if not self._fits(folder):  # a resumed run keeps its own layers, whatever today's default
+        self.adapt_layers_of(folder)
+        super().load(folder)
+
+    def adapt_layers_of(self, folder: Path) -> None:
+        """Adapt the layers that a checkpoint does, whatever today's default is."""
+        if not self._fits(folder):
             del self.engine, self._model, self._adapter, self.parameters, self._optimizer
             release_memory()
             self._set_up(replace(self._settings, adapter=folder, reset_adapter=False))
-        super().load(folder)
 
     def swap_adapter(self, adapter: Path | None) -> None:
         """Put another adapter on the base model, or none. Not for a backend that is trained."""

@@ -3,14 +3,12 @@
 import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from peft import get_peft_model_state_dict, set_peft_model_state_dict
 from safetensors.torch import load_file, save_file
 from torch import Tensor
@@ -38,9 +36,6 @@ TRAINING_STATE = "training.safetensors"
 _copying = needing_memory(
     "as the weights were copied", "Use --lora, a lower --lora-rank or a smaller model."
 )
-
-Arrays = Mapping[str, NDArray[np.float32]]
-"""Weights or their gradients by name, in a form that passes between processes without pickling."""
 
 
 def make_optimizer(
@@ -128,6 +123,10 @@ class Learner(ABC):
         self._versions: dict[str, dict[str, Tensor]] = {}
         self._optimizer = make_optimizer(settings.optimizer, list(self.parameters.values()))
 
+    @property
+    def device(self) -> torch.device:
+        return self._device
+
     def train_step(self, examples: Sequence[Example], update: Update) -> StepResult:
         found = self.differentiate(examples, update)
         return replace(found, grad_norm=self.descend(update))
@@ -136,14 +135,21 @@ class Learner(ABC):
     def differentiate(self, examples: Sequence[Example], update: Update) -> StepResult:
         """Compute the loss's gradient into ``.grad``, where other learners' may be added."""
 
-    def gradient(self) -> Arrays:
-        """The gradient from `differentiate`. Like `weights`, it is valid until the next step."""
-        return _arrays({n: p.grad for n, p in self.parameters.items() if p.grad is not None})
+    def gradient(self) -> Tensor:
+        """The gradient from `differentiate` as one vector, which can be added to other learners'.
 
-    def add_gradient(self, gradient: Arrays) -> None:
-        for name, array in gradient.items():
-            parameter, part = self.parameters[name], torch.tensor(array, device=self._device)
-            parameter.grad = part if parameter.grad is None else parameter.grad.add_(part)
+        It ends with a 1 for each weight that has a gradient. The optimizer leaves the others alone.
+        """
+        weights = self.parameters.values()
+        reached = torch.tensor([p.grad is not None for p in weights], device=self._device)
+        parts = [torch.zeros_like(p) if p.grad is None else p.grad for p in weights]
+        return _joined([*parts, reached.float()])
+
+    def assign_gradient(self, gradient: Tensor) -> None:
+        count = len(self.parameters)
+        parts, reached = self._parted(gradient[:-count]), gradient[-count:].tolist()
+        for (name, parameter), has_gradient in zip(self.parameters.items(), reached, strict=True):
+            parameter.grad = parts[name] if has_gradient else None
 
     def descend(self, update: Update) -> float:
         """Clip the gradient and take an optimizer step. Returns the norm before clipping."""
@@ -159,15 +165,21 @@ class Learner(ABC):
         self._optimizer.step()
         return norm
 
-    def weights(self, version: str) -> Arrays:
-        return _arrays(self.parameters if version == CURRENT else self._versions[version])
+    def weights(self, version: str) -> Tensor:
+        """A copy of a version's weights, as one vector."""
+        weights = self.parameters if version == CURRENT else self._frozen(version)
+        return _joined(weights[name] for name in self.parameters)
 
-    def assign(self, weights: Arrays) -> None:
-        """Make another learner's `weights` the current ones."""
+    def assign(self, weights: Tensor, version: str = CURRENT) -> None:
+        """Take another learner's `weights`."""
         self._forget()
+        parts = self._parted(weights.to(self._device))
+        if version != CURRENT:
+            self._versions[version] = parts
+            return
         with torch.no_grad():
             for name, parameter in self.parameters.items():
-                parameter.copy_(torch.tensor(weights[name]))
+                parameter.copy_(parts[name])
 
     @_copying
     def freeze(self, version: str) -> None:
@@ -225,6 +237,10 @@ class Learner(ABC):
             else:
                 self._optimizer.state[self.parameters[name]][label] = tensor
 
+    def _parted(self, vector: Tensor) -> dict[str, Tensor]:
+        parts = vector.split([parameter.numel() for parameter in self.parameters.values()])
+        return {n: t.view_as(p) for (n, p), t in zip(self.parameters.items(), parts, strict=True)}
+
     def _frozen(self, version: str) -> dict[str, Tensor]:
         if version != BASE:
             return self._versions[version]
@@ -247,5 +263,5 @@ class Learner(ABC):
         """Drop whatever was derived from the weights, which are about to change."""
 
 
-def _arrays(tensors: Mapping[str, Tensor]) -> Arrays:
-    return {name: tensor.detach().float().cpu().numpy() for name, tensor in tensors.items()}
+def _joined(tensors: Iterable[Tensor]) -> Tensor:
+    return torch.cat([tensor.detach().flatten() for tensor in tensors])

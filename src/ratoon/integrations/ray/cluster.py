@@ -19,6 +19,7 @@ from ratoon.core.task import Task
 from ratoon.tasks.user_code import Passed, Reference, UserCode
 
 LOCAL = "local"
+LOOPBACK = "127.0.0.1"
 PROBE_SECONDS = 5
 _HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 _SETTINGS_FRAME = b"\x04"

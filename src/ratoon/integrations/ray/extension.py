@@ -1,9 +1,12 @@
 """The settings of a run on Ray: checking them, and starting its workers and learners."""
 
+import gc
 import logging
+import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import AfterValidator
@@ -13,6 +16,8 @@ from ratoon.config.settings import Count, CountOrZero, Mark, Unused, as_typed, f
 from ratoon.core.episodes import Problem
 from ratoon.core.errors import ConfigError
 from ratoon.integrations.ray.cluster import LOCAL, PackedTask, check_reachable, connected
+from ratoon.training.algorithms.base import Algorithm
+from ratoon.training.algorithms.grpo import Grpo
 from ratoon.training.extension import Extension
 
 if TYPE_CHECKING:
@@ -92,6 +97,14 @@ class RayExtension(Extension):
                     f"--workers play the task, which --method {config.method} does not. "
                     "To share its updates, use --learners."
                 )
+            kind = type(_playing(plan))
+            if not issubclass(kind, Grpo) or (kind.step, kind.examples) != (
+                Grpo.step,
+                Grpo.examples,
+            ):
+                raise ConfigError(
+                    f"--workers make GRPO's step, and --method {config.method} has its own."
+                )
             self._packed(plan, plan.problems["train"])
         if self.ray_address != LOCAL:
             check_reachable(self.ray_address)
@@ -122,42 +135,43 @@ class RayExtension(Extension):
         from ratoon.backends.torch.backend import TorchBackend
         from ratoon.integrations.ray.learners import ParallelBackend
         from ratoon.integrations.ray.pool import ActorPool
-        from ratoon.integrations.ray.workers import (
-            AheadSource,
-            Workers,
-            build_learner,
-            build_worker,
-        )
+        from ratoon.integrations.ray.spread import SpreadGrpo
+        from ratoon.integrations.ray.workers import AheadSource, Blueprint, Workers
 
         plan, config, backend = session.plan, session.plan.config, session.backend
         assert isinstance(backend, TorchBackend)
         threads = torch.get_num_threads() if self.ray_address == LOCAL else None
+        blueprint = Blueprint(
+            config, threads, _adapter_files(session) if session.state.step else {}
+        )
         pools: list[ActorPool[Any]] = []
 
         def start(role: str, size: int, build: Callable[[], object]) -> ActorPool[Any]:
-            logger.info("Starting %d %s%s on Ray.", size, role, "s" * (size > 1))
+            if size:
+                logger.info("Starting %d %s%s on Ray.", size, role, "s" * (size > 1))
             pools.append(ActorPool(role, size, build, _needs(plan), config.remote_timeout))
             return session.stack.enter_context(closing(pools[-1]))
 
-        if self.learners > 1:
-            learner = partial(build_learner, config, threads)
-            session.learner = ParallelBackend(backend, start("learner", self.learners - 1, learner))
+        learners = ParallelBackend(backend, start("learner", self.learners - 1, blueprint.learner))
+        session.learner = session.stack.enter_context(closing(learners))
         if self.workers:
-            worker = partial(build_worker, config, threads, self._packed(plan, ()))
-            workers = Workers(
-                backend, start("rollout worker", self.workers, worker), self.max_staleness + 1
-            )
+            grpo, worker = _playing(plan), partial(blueprint.worker, self._packed(plan, ()))
+            assert isinstance(grpo, Grpo)
+            pool = start("rollout worker", self.workers, worker)
+            workers = Workers(backend, pool, grpo, self.max_staleness + 1)
+            session.make_method = lambda _: SpreadGrpo(grpo)
             session.make_source = lambda stage, order: AheadSource(
                 player=workers,
                 order=order,
                 clock=session.state,
-                group_size=config.group_size,
                 batch_size=config.of_stage(stage, "batch_size"),
                 steps=config.of_stage(stage, "steps"),
                 max_staleness=self.max_staleness,
             )
         for pool in pools:
             pool.wait_until_loaded()
+        gc.freeze()  # as in the pools' processes
+        session.stack.callback(gc.unfreeze)
 
     @property
     def _processes(self) -> int:
@@ -167,6 +181,19 @@ class RayExtension(Extension):
     def _packed(self, plan: "Plan", problems: Sequence[Problem]) -> PackedTask:
         code = (str(plan.config.task), *plan.config.reward)
         return PackedTask.of(plan.task, problems, code, self.ray_address)
+
+
+def _playing(plan: "Plan") -> Algorithm:
+    """The algorithm of the stage that workers play."""
+    return next(a for a in map(plan.config.algorithm, plan.stages) if a.learns_from == "rewards")
+
+
+def _adapter_files(session: "Session") -> dict[str, bytes]:
+    """They travel by Ray, since the run's folder is on this machine only."""
+    with tempfile.TemporaryDirectory() as folder:
+        session.backend.export(Path(folder))
+        session.plan.model.renderer.save(Path(folder))
+        return {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
 
 
 def _needs(plan: "Plan") -> dict[str, int]:

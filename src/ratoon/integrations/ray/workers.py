@@ -2,47 +2,67 @@
 
 import logging
 import math
+import tempfile
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
-from typing import TYPE_CHECKING, Any, Protocol
+from pathlib import Path
+from typing import Any, Protocol
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from transformers.utils import logging as transformers_logging
 
 from ratoon.backends.model import ModelSetup
 from ratoon.backends.torch.backend import TorchBackend
-from ratoon.backends.torch.learner import Arrays
 from ratoon.core.episodes import Group, Problem
 from ratoon.core.task import EventLoop
 from ratoon.integrations.ray.cluster import PackedTask
 from ratoon.integrations.ray.learners import Replica
+from ratoon.integrations.ray.pool import ActorPool
+from ratoon.integrations.ray.spread import Part, Report, digest
 from ratoon.rewards import trl
 from ratoon.rollout.player import Player, seeded
 from ratoon.rollout.sources import ProblemSampler
+from ratoon.training.algorithms.grpo import Grpo
 from ratoon.training.settings import TrainConfig
-
-if TYPE_CHECKING:
-    from ratoon.integrations.ray.pool import ActorPool
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
+class Job:
+    """A worker's part of a batch."""
+
+    grpo: Grpo
+    problems: Sequence[Problem]
+    seed: int
+    start: int
+    """The place of the first problem in its batch."""
+    updates: int
+    """Those that the weights have had."""
+    now: trl.Clock
+
+
+@dataclass
 class Worker:
-    """The state of one rollout process. The player samples from the replica."""
+    """The state of one rollout process. The player samples from the backend."""
 
-    replica: Replica
+    backend: TorchBackend
     player: Player
+    updates: int | None = None
 
-    def play(
-        self, stamp: int, weights: Arrays, problems: Sequence[Problem], size: int, now: trl.Clock
-    ) -> tuple[list[Group], Sequence[str]]:
-        """The groups of problems that have their seeds, and the task's warnings."""
-        self.replica.take(stamp, weights)
-        with trl.at(now):
-            return self.player.play_seeded(problems, size), tuple(self.player.task.warnings)
+    def play(self, job: Job, weights: NDArray[np.float32]) -> tuple[Report, bytes]:
+        if job.updates != self.updates:
+            self.backend.assign(torch.tensor(weights, device=self.backend.device))
+            self.updates = job.updates
+        with trl.at(job.now):
+            problems = seeded(job.problems, job.seed, job.start)
+            groups = self.player.play_seeded(problems, job.grpo.group_size)
+        return digest(job.grpo, groups, self.player.task.warnings)
 
 
 class Workers:
@@ -52,7 +72,10 @@ class Workers:
     resumed run plays the batches that were in flight just as they would have been.
     """
 
-    def __init__(self, backend: TorchBackend, pool: "ActorPool[Worker]", kept: int) -> None:
+    def __init__(
+        self, backend: TorchBackend, pool: ActorPool[Worker], grpo: Grpo, kept: int
+    ) -> None:
+        self._grpo = grpo
         self._backend = backend
         self._pool = pool
         self._kept = kept
@@ -63,26 +86,26 @@ class Workers:
         self._backend.freeze(self._version(updates))
 
     def start(
-        self, problems: Sequence[Problem], group_size: int, seed: int, updates: int
+        self, problems: Sequence[Problem], seed: int, updates: int
     ) -> Callable[[], list[Group]]:
         version = self._version(updates)
         if version not in self._shared or self._shared[version][0] != updates:
-            self._shared[version] = updates, self._pool.share(self._backend.weights(version))
-        batch = seeded(problems, seed)
-        size = math.ceil(len(batch) / self._pool.size)
-        jobs = [
-            self._pool.start(
-                Worker.play, *self._shared[version], batch[at : at + size], group_size, trl.clock()
-            )
-            for at in range(0, len(batch), size)
+            weights = self._backend.weights(version).cpu().numpy()  # Ray stores it without pickling
+            self._shared[version] = updates, self._pool.share(weights)
+        size, waits = math.ceil(len(problems) / self._pool.size), []
+        for at in range(0, len(problems), size):
+            job = Job(self._grpo, problems[at : at + size], seed, at, updates, trl.clock())
+            start = partial(self._pool.start, Worker.play, job, self._shared[version][1])
+            waits.append((job, start, start()))
+        return lambda: [
+            group for job, start, wait in waits for group in self._groups(job, Part(*wait(), start))
         ]
-        return lambda: [group for wait in jobs for group in self._collected(*wait())]
 
-    def _collected(self, groups: list[Group], warnings: Sequence[str]) -> list[Group]:
-        for warning in sorted(set(warnings) - self._warned):
+    def _groups(self, job: Job, part: Part) -> list[Group]:
+        for warning in sorted(set(part.report.warnings) - self._warned):
             logger.warning("In a rollout worker: %s", warning)
-        self._warned.update(warnings)
-        return groups
+        self._warned.update(part.report.warnings)
+        return part.groups(job.problems)
 
     def _version(self, updates: int) -> str:
         return f"sampler-{updates % self._kept}"
@@ -95,7 +118,7 @@ class PlaysAhead(Protocol):
         """Remember the present weights under this number."""
 
     def start(
-        self, problems: Sequence[Problem], group_size: int, seed: int, updates: int
+        self, problems: Sequence[Problem], seed: int, updates: int
     ) -> Callable[[], list[Group]]:
         """Begin to play with weights that were kept. What is returned waits for the groups."""
 
@@ -126,7 +149,6 @@ class AheadSource:
     player: PlaysAhead
     order: ProblemSampler
     clock: Clock
-    group_size: int
     batch_size: int
     steps: int
     """The stage's length. Batches beyond it are scheduled, for a longer resume, but not played."""
@@ -160,7 +182,7 @@ class AheadSource:
     def _start(self, batch: _Batch) -> Callable[[], list[Group]]:
         if not batch.wait:
             problems = [self.order.problems[index] for index in batch.indices]
-            batch.wait = self.player.start(problems, self.group_size, batch.seed, batch.updates)
+            batch.wait = self.player.start(problems, batch.seed, batch.updates)
         return batch.wait
 
     def _collect(self, batch: _Batch) -> list[Group]:
@@ -169,21 +191,35 @@ class AheadSource:
         return [replace(group, staleness=self.clock.updates - batch.updates) for group in groups]
 
 
-def build_learner(config: TrainConfig, threads: int | None) -> Replica:
-    """``threads`` is ``None`` where Ray is to decide."""
-    return _replica(ModelSetup(config), threads)
+@dataclass(frozen=True)
+class Blueprint:
+    """What another process needs to load the run's model."""
 
+    config: TrainConfig
+    threads: int | None
+    """``None`` where Ray is to decide."""
+    checkpoint: Mapping[str, bytes]
+    """The files of a resumed run's adapter, which may adapt other layers than the settings do."""
 
-def build_worker(config: TrainConfig, threads: int | None, packed: PackedTask) -> Worker:
-    task, model = packed.unpack(), ModelSetup(config)
-    replica = _replica(model, threads)
-    return Worker(replica, Player.of(model, task, replica.backend, config.temperature, EventLoop()))
+    def learner(self) -> Replica:
+        return Replica(self._backend(ModelSetup(self.config)))
 
+    def worker(self, packed: PackedTask) -> Worker:
+        task, model = packed.unpack(), ModelSetup(self.config)
+        backend = self._backend(model)
+        return Worker(
+            backend, Player.of(model, task, backend, self.config.temperature, EventLoop())
+        )
 
-def _replica(model: ModelSetup[TrainConfig], threads: int | None) -> Replica:
-    transformers_logging.disable_progress_bar()
-    if threads:
-        torch.set_num_threads(threads)
-    backend = model.load(model.config)
-    assert isinstance(backend, TorchBackend)
-    return Replica(backend)
+    def _backend(self, model: ModelSetup[TrainConfig]) -> TorchBackend:
+        transformers_logging.disable_progress_bar()
+        if self.threads:
+            torch.set_num_threads(self.threads)
+        backend = model.load(model.config)
+        assert isinstance(backend, TorchBackend)
+        if self.checkpoint:
+            with tempfile.TemporaryDirectory() as folder:
+                for name, content in self.checkpoint.items():
+                    Path(folder, name).write_bytes(content)
+                backend.adapt_layers_of(Path(folder))
+        return backend

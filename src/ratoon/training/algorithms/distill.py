@@ -67,7 +67,7 @@ class Distill(Algorithm, PlayConfig):
         update = replace(update, temperature=self.temperature)
         with step.timed("update"):
             result = backend.train_step(examples, update)
-        step.metrics |= update_metrics(examples, [result], update)
+        step.metrics |= update_metrics(examples, result, update)
         step.metrics["teacher_kl"] = -sum(map(sum, leads)) / choices
         step.updated = True
         return step

@@ -57,7 +57,7 @@ class Dpo(Algorithm):
         with step.timed("update"):
             result = backend.train_step(examples, update)
         loss = -fmean(log_expit(margins))
-        step.metrics |= update_metrics(examples, [result], update)
+        step.metrics |= update_metrics(examples, result, update)
         step.metrics |= {"loss": loss, "train/loss": loss, "margin": fmean(margins)}
         return step
 

@@ -5,46 +5,32 @@ That comparison, the advantage, takes the place of a critic. A KL penalty keeps 
 one that the stage began with. KL is in nats per token that a constraint did not force.
 """
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from statistics import fmean
 from types import MappingProxyType
-from typing import Annotated, Any
+from typing import Annotated, Any, Protocol, TypeVar
 
 from pydantic import Field
 
 from ratoon.config.settings import Count, CountOrZero, NonNegative, Positive
-from ratoon.core.backend import Backend, Example, Logprobs, StepResult, Update
+from ratoon.core.backend import Backend, Example, Update
 from ratoon.core.episodes import Draw, Group, GroupSource, Turn
 from ratoon.core.errors import ConfigError, RunError, ServiceError
 from ratoon.training.algorithms.base import REFERENCE, Algorithm, PlayConfig, StepRecord
+from ratoon.training.algorithms.batch import Batch, LocalBatch
 from ratoon.training.credit import CreditConfig, Credited, group_advantages, less_the_mean
-from ratoon.training.metrics import rollout_metrics, update_metrics
+from ratoon.training.metrics import Metrics, over_updates, rollout_metrics
 
 MIN_WEIGHT, MAX_WEIGHT = 1e-4, 10.0
 ADAPTATION_RATE = 0.2
 
 
-def mean_kl(examples: Sequence[Example], present: Sequence[Logprobs] | None = None) -> float:
-    """Estimate the sampling policy's KL from the reference, per token.
-
-    Given the ``present`` policy's logprobs, estimate that policy's KL by importance sampling.
-    """
-    own = present or [example.sampled_logprobs or () for example in examples]
-    return fmean(
-        math.exp(min(logprobs[place] - example.sampled_logprobs[place], 20.0))
-        * token_kl(logprobs[place], example.reference_logprobs[place])
-        for example, logprobs in zip(examples, own, strict=True)
-        if example.sampled_logprobs and example.reference_logprobs
-        for place in example.choice_places
-    )
+class _Judged(Protocol):
+    @property
+    def has_signal(self) -> bool: ...
 
 
-def token_kl(logprob: float, reference: float) -> float:
-    """An estimate of KL from one sampled token, which is unbiased and never negative."""
-    gap = min(reference - logprob, 20.0)
-    return math.expm1(gap) - gap
+Judged = TypeVar("Judged", bound=_Judged)
 
 
 class Grpo(Algorithm, CreditConfig, PlayConfig):
@@ -101,31 +87,31 @@ class Grpo(Algorithm, CreditConfig, PlayConfig):
     ) -> StepRecord:
         step = StepRecord()
         examples = self.examples(backend, source.next_groups, batch_size, step)
-        self.learn(backend, examples, update, step)
+        self.learn(LocalBatch(backend, examples), update, step)
         return step
 
     def examples(self, backend: Backend, draw: Draw, count: int, step: StepRecord) -> list[Example]:
         """Sample a batch, record it in ``step``, and return the turns to train on."""
-
-        def play(groups: int) -> list[Credited]:
-            return [self.credited(group) for group in draw(groups)]
-
         with step.timed("sample"):
-            batch = play(count)
-            wanted = len(batch)
-            for _ in range(self.refill_tied):
-                if missing := wanted - sum(each.has_signal for each in batch):
-                    batch += play(missing)
+            batch = self.refilled(lambda groups: [*map(self.credited, draw(groups))], count)
         step.groups += [each.group for each in batch]
         step.metrics |= rollout_metrics(batch)
-        return self._weighted([each for each in batch if each.has_signal or not self.refill_tied])
+        turns, tokens = self.trained_turns(batch)
+        return [turn.example(1 / tokens, advantage) for turn, advantage in turns]
 
-    def learn(
-        self, backend: Backend, examples: Sequence[Example], update: Update, step: StepRecord
-    ) -> list[StepResult]:
+    def refilled(self, play: Callable[[int], list[Judged]], count: int) -> list[Judged]:
+        """Play a batch of groups, and further ones in place of those that are tied."""
+        batch = play(count)
+        wanted = len(batch)
+        for _ in range(self.refill_tied):
+            if missing := wanted - sum(each.has_signal for each in batch):
+                batch += play(missing)
+        return batch
+
+    def learn(self, batch: Batch, update: Update, step: StepRecord) -> None:
         """Update the weights, unless there is nothing to train or KL is past its limit."""
-        if not examples:
-            return []
+        if batch.is_empty:
+            return
         update = replace(
             update,
             temperature=self.temperature,  # the sampler's, so a fresh answer has a ratio of 1
@@ -134,25 +120,21 @@ class Grpo(Algorithm, CreditConfig, PlayConfig):
             kl_weight=self._kl_weight,
             entropy_bonus=self.entropy_bonus,
         )
-        has_kl = self._measures_kl and any(example.sampled_logprobs for example in examples)
-        stale = any(group.staleness for group in step.groups)
-        if has_kl:
-            with step.timed("reference"):
-                examples = self._with_reference(backend, examples)
-                kl = mean_kl(examples)
-                if stale and self.kl_max is not None:  # the limit needs the current KL now
-                    kl = mean_kl(examples, backend.logprobs(examples, temperature=self.temperature))
-            if self.kl_max is not None and kl > self.kl_max:
-                self._note_kl(kl, step)
-                step.stop_reason = f"KL reached {kl:.3g} per token, which is above --kl-max"
-                return []
-        with step.timed("update"):
-            results = self._updates(backend, examples, update)
-        if has_kl:
-            self._note_kl(mean_kl(examples, results[0].logprobs) if stale else kl, step)
-        step.metrics |= update_metrics(examples, results, update)
-        step.updated = True
-        return results
+        kl, stale = None, any(group.staleness for group in step.groups)
+        if self._measures_kl and batch.is_sampled:
+            with step.timed("reference"):  # a limit needs the present KL before the update
+                kl = batch.kl(self.temperature, present=stale and self.kl_max is not None)["kl"]
+        if kl is not None and self.kl_max is not None and kl > self.kl_max:
+            step.stop_reason = f"KL reached {kl:.3g} per token, which is above --kl-max"
+        else:
+            with step.timed("update"):
+                metrics = self._updates(batch, update)
+            present_kl = metrics.pop("kl")
+            kl = present_kl if stale else kl
+            step.metrics |= metrics
+            step.updated = True
+        if kl is not None:
+            self._note_kl(kl, step)
 
     def state(self) -> dict[str, Any]:
         return {"kl_weight": self._kl_weight}
@@ -178,24 +160,24 @@ class Grpo(Algorithm, CreditConfig, PlayConfig):
         )
         return Credited(group, [None if a is None else [a] * len(e.turns) for e, a in pairs])
 
-    def _updates(
-        self, backend: Backend, examples: Sequence[Example], update: Update
-    ) -> list[StepResult]:
-        first, more = backend.train_step(examples, update), range(1, self.updates_per_batch)
+    def _updates(self, batch: Batch, update: Update) -> Metrics:
+        first, more = batch.learn(update), range(1, self.updates_per_batch)
         try:
-            return [first, *(backend.train_step(examples, update) for _ in more)]
+            return over_updates([first, *(batch.learn(update) for _ in more)])
         except ServiceError as error:  # the loop would checkpoint the half-made step
             raise RunError(f"{error}\nA step was half made. Go on with --resume.") from error
 
-    def _weighted(self, groups: Sequence[Credited]) -> list[Example]:
-        """The turns to train on, weighted so that the loss is a mean over the batch's tokens.
+    def trained_turns(self, groups: Sequence[Credited]) -> tuple[list[tuple[Turn, float]], int]:
+        """The turns to train on with their advantages, and the tokens that the loss is a mean over.
 
-        Forced tokens and tied groups count in the denominator. Forced tokens have no loss, and tied
-        groups are trained on only if there is an entropy bonus.
+        Those include forced tokens, and tied groups unless they were replaced. Forced tokens have
+        no loss, and tied groups are trained on only if there is an entropy bonus.
         """
         credited: list[tuple[Turn, float]] = []
         tokens = 0
         for each in groups:
+            if self.refill_tied and not each.has_signal:
+                continue
             turns = [
                 (turn, advantage)
                 for episode, advantages in zip(each.group.episodes, each.advantages, strict=True)
@@ -206,26 +188,10 @@ class Grpo(Algorithm, CreditConfig, PlayConfig):
             tokens += sum(len(turn.tokens) for turn, _ in turns)
             if each.has_signal or self.entropy_bonus:
                 credited += turns
-        return [
-            turn.example(1 / tokens, advantage)
-            for turn, advantage in credited
-            if turn.choice_places
-        ]
+        return [(turn, advantage) for turn, advantage in credited if turn.choice_places], tokens
 
     def _note_kl(self, kl: float, step: StepRecord) -> None:
         step.metrics |= {"kl": kl, "kl_weight": self._kl_weight}
         if self.kl_target is not None:  # the weight rises while KL is above it, and falls below it
             factor = 1 + ADAPTATION_RATE * min(kl / self.kl_target - 1, 1.0)
             self._adapted_kl_weight = min(max(self._kl_weight * factor, MIN_WEIGHT), MAX_WEIGHT)
-
-    def _with_reference(self, backend: Backend, examples: Sequence[Example]) -> list[Example]:
-        """Give sampled examples the reference's log-probabilities."""
-        sampled = [example for example in examples if example.sampled_logprobs]
-        scored = backend.logprobs(sampled, temperature=self.temperature, version=REFERENCE)
-        references = iter(scored)
-        return [
-            replace(example, reference_logprobs=next(references))
-            if example.sampled_logprobs
-            else example
-            for example in examples
-        ]

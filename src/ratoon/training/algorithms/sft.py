@@ -21,5 +21,5 @@ class Sft(Algorithm):
         examples = [Example(turn.prompt, turn.tokens, weight) for turn in turns]
         with step.timed("update"):
             result = backend.train_step(examples, update)
-        step.metrics |= update_metrics(examples, [result], update)
+        step.metrics |= update_metrics(examples, result, update)
         return step
