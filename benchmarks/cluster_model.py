@@ -1,98 +1,106 @@
 """Predict a step of Qwen3-4B on 64 GPUs: python benchmarks/cluster_model.py
 
-What the run's own process must do alone is measured on this machine. The GPUs' and the network's
-rates are assumed, and are flags.
+The work of the CPUs and the disk is measured on this machine, by cluster_costs.py, which starts a
+local Ray. The rates of the GPUs and the network are assumed, and are flags. It is also assumed:
 
-Scaling further would need learners that sum gradients among themselves, and workers that keep their
-own records.
+- The workload is "agent" with more prompts, and `--max-staleness` is 1.
+- A checkpoint and a validation come every ten steps, and all GPUs but one wait for them.
+- Adding the gradients and spreading the weights each get half of the network's rate.
+- All that Ray moves between machines passes through one of them, a copy at a time.
+- Tokenising, rewards and the engine's own Python take no time. They are shared out with the GPUs'
+  work, so counting them would make the ratio better.
 """
 
 import argparse
 import math
-import pickle
-import random
 import tempfile
-import time
 from dataclasses import dataclass, replace
 from pathlib import Path
-from statistics import median
 
-import torch
-from arithmetic import adapter_weights, operations
-from gpu_models import SHAPES
+from arithmetic import operations
+from cluster_costs import AGENT, MODEL, WEIGHTS, Costs, bench
 from measure import print_header, print_row
-from workloads import WORKLOADS
+from workloads import Workload
 
 from ratoon.backends.torch import hardware, loading
 from ratoon.backends.torch.sampling import MAX_ANSWERS
-from ratoon.core.backend import StepResult, Update
-from ratoon.core.episodes import Episode, Group, Outcome, Problem, Turn
-from ratoon.integrations.ray.learners import split
-from ratoon.training.algorithms.grpo import Grpo
-from ratoon.training.journal import Journal
 
-GPUS, GPUS_PER_MACHINE = 64, 8
-AGENT, MODEL = WORKLOADS["agent"], SHAPES["4B"]
-
-
-@dataclass
-class Others:
-    """A stand-in for workers and learners that compute instantly, to time sending them work."""
-
-    played: bytes
-
-    def next_groups(self, count: int) -> list[Group]:
-        return pickle.loads(self.played)
-
-    def logprobs(self, items: list, **_: object) -> list[tuple[float, ...]]:
-        for share in split(items, GPUS // 2):
-            pickle.dumps([items[index] for index in share])
-        return [item.sampled_logprobs for item in items]
-
-    def train_step(self, examples: list, update: Update) -> StepResult:
-        return StepResult(0.0, 0.0, self.logprobs(examples))
+GPUS, MACHINES = 64, 8
+ADAPTER_BYTES = 4 * WEIGHTS
+MODEL_BYTES = hardware.Footprint(loading.skeleton(MODEL), "bfloat16").bytes
+PAUSE_EVERY = 10
+VALIDATION = replace(AGENT, prompts=256, answers=1)
+ROUNDS = 4
+"""The learners' jobs in a step: the weights, the reference, the gradient, and adding it up."""
 
 
-def random_group(rng: random.Random, shared: list[int]) -> Group:
-    def tokens(count: int) -> list[int]:
-        return rng.choices(range(MODEL.vocab_size), k=count)
+@dataclass(frozen=True)
+class Cluster:
+    """The assumed rates, and the measured seconds that do not depend on the batch."""
 
-    prompt = (*shared, *tokens(AGENT.prompt_tokens - len(shared)))
-    said = ({"role": "user", "content": "word" * len(prompt)},)
-    turns = (
-        Turn(prompt, tuple(tokens(AGENT.answer_tokens)), logprobs=(-1.0,) * AGENT.answer_tokens)
-        for _ in range(AGENT.answers)
-    )
-    return Group(Problem(""), tuple(Episode((t,), said, Outcome(rng.random())) for t in turns))
+    rates: argparse.Namespace
+    copy: float
+    put: float
+    round_trip: float
 
+    def computing(self, workload: Workload, *phases: str) -> float:
+        needed = operations(workload, MODEL)
+        return sum(needed[phase] for phase in phases) / (self.rates.tflops * 1e12)
 
-def bookkeeping_seconds(prompts: int) -> float:
-    """Receiving a batch, assigning credit, sharing it out twice, and writing its record."""
-    rng, shared = random.Random(0), [*range(AGENT.shared_tokens)]
-    others = Others(pickle.dumps([random_group(rng, shared) for _ in range(prompts)]))
-    with tempfile.TemporaryDirectory() as folder:
-        started = time.perf_counter()
-        step = Grpo(kl_weight=AGENT.kl_weight).step(others, others, prompts, Update(1e-6))
-        Journal(Path(folder), 0).record({"step": 1}, step.groups)
-        return time.perf_counter() - started
+    def sampling(self, workload: Workload) -> float:
+        """Each decoding step of each wave of answers reads the weights, and a float32 cache."""
+        own = workload.prompt_tokens - workload.shared_tokens
+        own += workload.answers * workload.answer_tokens
+        tokens = workload.shared_tokens + MAX_ANSWERS // workload.answers * own
+        cached = 2 * MODEL.num_hidden_layers * MODEL.num_key_value_heads * MODEL.head_dim
+        read = (MODEL_BYTES + 4 * tokens * cached) / (self.rates.memory_tb * 1e12)
+        waves = math.ceil(workload.prompts * workload.answers / MAX_ANSWERS)
+        return self.computing(workload, "sample") + waves * workload.answer_tokens * read
 
+    def pauses(self, costs: Costs, checkpoint: float, adapters: int) -> float:
+        saving = checkpoint + adapters * self._to_gpu
+        return costs.sync + (saving + self.sampling(VALIDATION)) / PAUSE_EVERY
 
-def copy_seconds(weights: int) -> float:
-    """One pass over an adapter in this machine's memory."""
-    source, target, seconds = torch.ones(weights), torch.zeros(weights), []
-    for _ in range(5):
-        started = time.perf_counter()
-        target.copy_(source)
-        seconds.append(time.perf_counter() - started)
-    return median(seconds)
+    def alone(self, prompts: int, costs: Costs) -> float:
+        whole = replace(AGENT, prompts=prompts)
+        return self.sampling(whole) + self.computing(whole, "reference", "update") + costs.alone
 
+    def playing(self, prompts: int, workers: int, costs: Costs) -> float:
+        """The slowest worker's time to take the weights, play its part and digest it."""
+        part = replace(AGENT, prompts=math.ceil(prompts / workers))
+        playing = self.sampling(part) + costs.digest * part.prompts / prompts
+        return self.copy + self._to_gpu + self.rates.straggler * playing
 
-def decoding_bytes() -> int:
-    """What a step of a full batch of answers reads: the weights, and its cache in float32."""
-    own = AGENT.prompt_tokens - AGENT.shared_tokens + AGENT.answers * AGENT.answer_tokens
-    tokens = AGENT.shared_tokens + MAX_ANSWERS // AGENT.answers * own
-    cached = 2 * MODEL.num_hidden_layers * MODEL.num_key_value_heads * MODEL.head_dim
-    return hardware.Footprint(loading.skeleton(MODEL), "bfloat16").bytes + 4 * tokens * cached
+    def learning(self, prompts: int, learners: int) -> float:
+        """The slowest learner's passes. Its share may cut a group, whose prompt is read twice."""
+        share = replace(AGENT, prompts=math.ceil(prompts / learners) + 1)
+        return self.rates.straggler * self.computing(share, "reference", "update")
+
+    def exchanging(self, costs: Costs) -> float:
+        """What the learners wait for: two collectives, the workers' output, and Ray's answers."""
+        collective = 2 * 8 * ADAPTER_BYTES / (self.rates.gigabits * 1e9)
+        fetched = self._by_ray(costs.record_bytes + 2 * costs.parcel_bytes)
+        return 2 * collective + fetched + (ROUNDS + 1) * self.round_trip
+
+    def main(self, costs: Costs) -> float:
+        """The main process's own work, with publishing the adapter for the workers."""
+        return costs.main + self._to_gpu + self.copy + self.put
+
+    def step(self, prompts: int, learners: int, costs: Costs) -> tuple[float, ...]:
+        """Its seconds without the pauses, and then those of its parts."""
+        play = self.playing(prompts, GPUS - learners, costs)
+        learn = self.learning(prompts, learners), self.exchanging(costs), self.main(costs)
+        weights = (MACHINES - 1) * self._by_ray(ADAPTER_BYTES)
+        # Weights go out, play a batch, and are updated by it, within two steps.
+        step = max(play, sum(learn), weights, (weights + play + sum(learn)) / 2)
+        return step, weights, play, *learn
+
+    @property
+    def _to_gpu(self) -> float:
+        return ADAPTER_BYTES / (self.rates.pcie_gb * 1e9)
+
+    def _by_ray(self, size: float) -> float:
+        return size / min(self.rates.ray_gb * 1e9, self.rates.gigabits * 1e9 / 8)
 
 
 def main() -> None:
@@ -100,38 +108,32 @@ def main() -> None:
     parser.add_argument("--prompts", type=int, nargs="+", default=[512, 4096], help="in a step")
     parser.add_argument("--tflops", type=float, default=350, help="that a GPU sustains")
     parser.add_argument("--memory-tb", type=float, default=2, help="that it reads a second")
+    parser.add_argument("--pcie-gb", type=float, default=10, help="to or from it a second")
     parser.add_argument("--gigabits", type=float, default=100, help="of a machine's network")
+    parser.add_argument("--ray-gb", type=float, default=2, help="that Ray moves a second")
+    parser.add_argument("--straggler", type=float, default=1.15, help="slowest GPU over the usual")
     args = parser.parse_args()
 
-    weights = adapter_weights(AGENT, MODEL)
-    copy, send = copy_seconds(weights), 32 * weights / (args.gigabits * 1e9)
-    read = decoding_bytes() / (args.memory_tb * 1e12)
+    with tempfile.TemporaryDirectory() as folder, bench(Path(folder)) as measured:
+        cluster = Cluster(args, measured.copy_seconds(), *measured.ray_seconds())
+        saves = measured.checkpoint_seconds(0), measured.checkpoint_seconds(2)
+        by_prompts = {prompts: measured.costs(prompts) for prompts in args.prompts}
 
-    def computing(prompts: int, gpus: int, *phases: str) -> float:
-        needed = operations(replace(AGENT, prompts=math.ceil(prompts / gpus)), MODEL)
-        return sum(needed[phase] for phase in phases) / (args.tflops * 1e12)
-
-    def sampling(prompts: int, workers: int) -> float:
-        waves = math.ceil(prompts / workers * AGENT.answers / MAX_ANSWERS)
-        return computing(prompts, workers, "sample") + waves * AGENT.answer_tokens * read
-
-    def exchanging(learners: int) -> float:
-        """The adapter goes to each other machine, and each other learner's gradient comes back."""
-        return (GPUS // GPUS_PER_MACHINE - 1) * send + (learners - 1) * (send + copy)
-
-    print(f"An adapter is {4e-6 * weights:.0f} MB, and is copied in {1e3 * copy:.0f} ms.\n")
-    parts = "Sampling", "Learning", "Exchange", "Bookkeeping"
-    print_header("Prompts", "Workers", "Learners", *parts, "Step", "Times one GPU")
-    for prompts in args.prompts:
-        books, rows = bookkeeping_seconds(prompts), []
-        alone = sampling(prompts, 1) + computing(prompts, 1, "reference", "update") + books
-        for learners in range(1, GPUS):
-            play = sampling(prompts, GPUS - learners)
-            learn = computing(prompts, learners, "reference", "update"), exchanging(learners), books
-            rows.append((max(play, sum(learn)), learners, play, *learn))
-        step, learners, *seconds = min(rows)
-        times = (f"{each:.1f} s" for each in (*seconds, step))
-        print_row(prompts, GPUS - learners, learners, *times, f"{alone / step:.0f}")
+    print(
+        f"An adapter is {ADAPTER_BYTES / 1e6:.0f} MB. It is copied in {1e3 * cluster.copy:.0f} ms, "
+        f"put in Ray's store in {1e3 * cluster.put:.0f} ms, and checkpointed in {saves[1]:.1f} s.\n"
+    )
+    parts = "Weights out", "Playing", "Learning", "Exchange", "Main process", "Pauses"
+    print_header("Prompts", "Workers", "Learners", *parts, "Step", "One GPU", "Times one GPU")
+    for prompts, costs in by_prompts.items():
+        alone = cluster.alone(prompts, costs) + cluster.pauses(costs, saves[0], adapters=4)
+        pauses = cluster.pauses(costs, saves[1], adapters=6)
+        (step, *seconds), learners = min(
+            (cluster.step(prompts, learners, costs), learners) for learners in range(1, GPUS)
+        )
+        step += pauses
+        times = (f"{each:.2f} s" for each in (*seconds, pauses, step, alone))
+        print_row(prompts, GPUS - learners, learners, *times, f"{alone / step:.1f}")
 
 
 if __name__ == "__main__":
