@@ -43,8 +43,8 @@ from ratoon.backends.torch import hardware
 
 SLOT_TOKENS = 512
 """The context of each of llama.cpp's slots."""
-LLAMA_FLAGS = "--flash-attn off --no-kv-unified --cache-ram 0"
-"""The quickest of its settings on two Zen 5 cores."""
+LLAMA_FLAGS = "--flash-attn on --no-kv-unified --cache-ram 0"
+"""The quickest of the settings that were tried on two Zen 5 cores."""
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,9 @@
 """Giving way to other processes, which must not change a result."""
 
+import sys
 from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
@@ -83,3 +85,14 @@ def test_a_step_is_the_same_to_the_last_bit_on_fewer_threads(
 
     assert results[0][:2] == results[1][:2]
     torch.testing.assert_close(results[0][2], results[1][2], atol=0, rtol=0)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only GNU's OpenMP needs it")
+def test_an_idle_server_keeps_no_team_of_threads(make_sampler):
+    sampler = make_sampler()
+    torch.ones(10**6).exp()
+    before = {thread.id for thread in psutil.Process().threads()}
+
+    sampler.step()
+
+    assert before - {thread.id for thread in psutil.Process().threads()}

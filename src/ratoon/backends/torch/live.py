@@ -18,6 +18,7 @@ from ratoon.backends.torch.engine import PlainEngine
 from ratoon.backends.torch.loading import TorchSettings, adapted
 from ratoon.backends.torch.prefix_cache import CachedEngine, PrefixCache, Reads, Trail
 from ratoon.backends.torch.sampling import MAX_ANSWERS
+from ratoon.backends.torch.threads import Load, release_team
 from ratoon.backends.torch.tree_engine import choose_engine
 from ratoon.backends.torch.vocabulary import has_vocabulary, load_tokenizer, rows_of
 from ratoon.core.backend import Listener, Request, Sampling, decoder_of
@@ -72,7 +73,7 @@ class TorchLiveSampler:
 
     def __init__(self, settings: TorchSettings, max_length: int) -> None:
         """The cache holds ``settings.cache_tokens``, but at least ``max_length``."""
-        self._settings = settings
+        self._settings, self._load = settings, Load()
         with loading.room_to_load(settings):
             self._base = base = loading.load_model(settings).requires_grad_(False)
             base.to(torch.device(settings.device))
@@ -85,6 +86,7 @@ class TorchLiveSampler:
         self._versions: dict[str, _Version] = {}
         self._jobs: dict[Listener, _Job] = {}
         """Oldest first."""
+        release_team()  # since another thread may take the steps
 
     def load(self, version: str, adapter: Path | None) -> None:
         model, tokenizer = self._base, self._tokenizer
@@ -124,8 +126,11 @@ class TorchLiveSampler:
     def step(self) -> None:
         for job in [job for job in self._jobs.values() if job.answer.request.constraint]:
             self._attempt(job, job.answer.reach_choice)
-        for version, reads in self._batch().items():
-            self._advance(version, reads)
+        with self._load.giving_way():
+            for version, reads in self._batch().items():
+                self._advance(version, reads)
+        if not self._jobs:
+            release_team()
 
     def _batch(self) -> dict[_Version, _Reads]:
         """The next step's work: a token for each answer that fits, plus a budget of prefill."""

@@ -4,11 +4,14 @@ Threads wait for each other after every operator. One that shares its core holds
 whole turn of the scheduler, so two threads beside a busy process are far slower than one.
 """
 
+import ctypes
 import math
 import os
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import NamedTuple
 
 import psutil
@@ -18,6 +21,8 @@ INTERVAL = 0.25
 """The least seconds over which the load is measured. The system counts in hundredths."""
 TOLERATED = 0.35
 """The share of a core that other processes may use before a thread gives way."""
+
+_PAUSE_SOFTLY = 1
 
 
 class _Reading(NamedTuple):
@@ -67,6 +72,21 @@ class Load:
             yield adjust
         finally:
             _use(most)
+
+
+def release_team() -> None:
+    """End the OpenMP threads that work for this thread, which gets new ones when it needs them.
+
+    Each thread has a team of its own. Once all teams together outnumber the cores, GNU's OpenMP
+    has them sleep between operators, and waking them takes longer than many an operator.
+    """
+    if sys.platform == "linux" and hasattr(_torch_library(), "omp_pause_resource_all"):
+        _torch_library().omp_pause_resource_all(_PAUSE_SOFTLY)
+
+
+@cache
+def _torch_library() -> ctypes.CDLL:
+    return ctypes.CDLL(torch._C.__file__)
 
 
 def _use(threads: int) -> None:
