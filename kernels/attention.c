@@ -10,7 +10,7 @@ enum { TILE = 96 };
 typedef struct {
     Pool pool;
     real *output;       // (queries, heads, group, size)
-    float *log_sums;    // (heads, panels, LANES): each softmax's log-sum-exp
+    float *log_sums;    // (heads, panels, LANES): each softmax's log-sum-exp, in bits
     const real *query;  // like the output
     const real *kv;     // (slots, 2, heads, size)
     const long *positions, *slots, *key_positions, *first, *stop;  // a `Sight`
@@ -43,7 +43,7 @@ static Panel begin_panel(const Attention *p, long head, long number) {
     for (long i = 0; i < LANES; i++) {
         long lane = number * LANES + MIN(i, panel.rows.count - 1), query = lane / p->group;
         panel.rows.at[i] = ((query * p->heads + head) * p->group + lane % p->group) * p->size;
-        panel.query[i / W][i % W] = i < panel.rows.count ? query : -1;
+        panel.query[i / W][i % W] = query;
         panel.position[i / W][i % W] = p->positions[query];
         panel.earliest = MIN(panel.earliest, p->window ? p->positions[query] - p->window + 1 : 0);
         panel.last = query;
@@ -87,7 +87,7 @@ INLINE void add_weighted(Sums *sums, const Attention *p, const Panel *panel, con
     multiply(sums, left, rounded, 1, panel->rows.count);
 }
 
-// The scaled scores of a tile, which are -∞ where a query does not see a key.
+// The unscaled scores of a tile, which are -∞ where a query does not see a key.
 INLINE void score(Sums *scores, const Attention *p, const Panel *panel, const Tile *tile,
                   Line *query) {
     multiply(scores, by_key(p, panel, tile, 0), query, 0, panel->rows.count);
@@ -95,10 +95,11 @@ INLINE void score(Sums *scores, const Attention *p, const Panel *panel, const Ti
     for (long i = 0; i < tile->count; i++) {
         long key = tile->keys[i];
         int32_t first = p->first[key], stop = p->stop[key], position = p->key_positions[key];
+        if (first <= panel->first && panel->last < stop && !p->window) continue;
         for (int h = 0; h < 2; h++) {
             ints sees = (first <= panel->query[h]) & (panel->query[h] < stop) &
                         (panel->position[h] - position < window);
-            scores[i][h] = sees ? scores[i][h] * (float)p->scale : -INFINITY;
+            scores[i][h] = sees ? scores[i][h] : -INFINITY;
         }
     }
 }
@@ -115,19 +116,22 @@ static void forward_task(const void *arguments, long number, Line *scratch) {
     to_panel(query, p->query, &panel.rows, p->size);
     memset(output, 0, room(p->size) * sizeof(Sums));
 
+    float scale = p->scale * M_LOG2E;
     Sums highest = {-1e30f, -1e30f}, sum = {0, 0};
     for (Tile tile; next_tile(p, &panel, &tile);) {
         score(scores, p, &panel, &tile, query);
+        Sums top = {highest[0], highest[1]};
+        for (long i = 0; i < tile.count; i++)
+            for (int h = 0; h < 2; h++) top[h] = higher(scores[i][h], top[h]);
         for (int h = 0; h < 2; h++) {
-            vec top = highest[h], added = 0;
-            for (long i = 0; i < tile.count; i++) top = scores[i][h] > top ? scores[i][h] : top;
-            for (long i = 0; i < tile.count; i++)
-                added += scores[i][h] = exponential(scores[i][h] - top);
-            vec shrink = exponential(highest[h] - top);
+            vec shrink = power_of_two((highest[h] - top[h]) * scale);
             for (long d = 0; d < p->size; d++) output[d][h] *= shrink;
-            sum[h] = sum[h] * shrink + added;
-            highest[h] = top;
+            sum[h] *= shrink;
+            highest[h] = top[h];
         }
+        for (long i = 0; i < tile.count; i++)
+            for (int h = 0; h < 2; h++)
+                sum[h] += scores[i][h] = power_of_two((scores[i][h] - top[h]) * scale);
         add_weighted(output, p, &panel, &tile, 1, scores, scratch);
     }
 
@@ -135,7 +139,7 @@ static void forward_task(const void *arguments, long number, Line *scratch) {
         for (long d = 0; d < p->size; d++) output[d][h] *= 1.0f / sum[h];
     from_panel(p->output, output, &panel.rows, p->size, 0);
     for (long i = 0; p->log_sums && i < panel.rows.count; i++)
-        p->log_sums[number * LANES + i] = highest[i / W][i % W] + logf(sum[i / W][i % W]);
+        p->log_sums[number * LANES + i] = highest[i / W][i % W] * scale + log2f(sum[i / W][i % W]);
 }
 
 int attend(const Attention *p) {
@@ -177,7 +181,9 @@ static void backward_panel(const Attention *p, long head, long number, float *at
     copy_across(gradient_rows, LANES, 1, p->gradient, rows->at, 1, rows->count, p->size);
     memset(at_query, 0, room(p->size) * sizeof(Sums));
 
-    Sums log_sum = {0, 0}, mean = {0, 0};  // the mean is of the gradient at the weights
+    float scale = p->scale * M_LOG2E;
+    Sums log_sum = {INFINITY, INFINITY};  // which gives the spare lanes no weight
+    Sums mean = {0, 0};                   // of the gradient at the weights
     for (long i = 0; i < rows->count; i++) {
         vec products = 0;
         for (long d = 0, at = rows->at[i]; d < p->size; d += W)
@@ -192,7 +198,7 @@ static void backward_panel(const Attention *p, long head, long number, float *at
         multiply(at_scores, by_key(p, &panel, &tile, 1), gradient, 0, rows->count);
         for (long i = 0; i < tile.count; i++)
             for (int h = 0; h < 2; h++) {
-                weights[i][h] = exponential(weights[i][h] - log_sum[h]);
+                weights[i][h] = power_of_two(weights[i][h] * scale - log_sum[h]);
                 at_scores[i][h] = weights[i][h] * (at_scores[i][h] - mean[h]) * (float)p->scale;
             }
         add_weighted(at_query, p, &panel, &tile, 0, at_scores, scratch);

@@ -1,4 +1,4 @@
-// Work that takes each row by itself: RMS norm, rotary positions and the SiLU gate.
+// Work that takes each row by itself: RMS norm, rotary positions, the SiLU gate and softmax.
 
 #include "vectors.h"
 
@@ -80,10 +80,40 @@ typedef struct {
 FOR_EACH_ROW(gate, Gate) {
     ALONG (width) {
         vec gate = load(p->gate + at + i, left), up = load(p->up + at + i, left);
-        vec open = 1.0f / (1.0f + exponential(-gate));
+        vec open = 1.0f / (1.0f + power_of_two(-higher(gate * (float)M_LOG2E, -100.0f)));
         vec factor = p->gradient ? load(p->gradient + at + i, left) : up;
         store(p->out.result + at + i, gate * open * factor, left);
         if (p->gradient)
             store(p->at_gate + at + i, factor * up * open * (1.0f + gate * (1.0f - open)), left);
     }
+}
+
+typedef struct {
+    Output out;       // the result, if there is one, is each row's softmax times its factor
+    float *log_sums;  // (rows): the log-sum-exp, which is written if there is no result
+    const real *logits;
+    const float *factors;
+    double scale;  // of the logits
+} Softmax;
+
+INLINE vec load_or_least(const real *from, long count) {
+    reals x = narrow(-INFINITY);
+    COPY(&x, from, count, real);
+    return widen(x);
+}
+
+FOR_EACH_ROW(softmax, Softmax) {
+    const real *logits = p->logits + at;
+    float scale = p->scale * M_LOG2E;
+    if (p->out.result) {
+        float top = p->log_sums[row] * M_LOG2E, factor = p->factors[row];
+        ALONG(width)
+            store(p->out.result + at + i, power_of_two(load(logits + i, left) * scale - top) * factor, left);
+        return;
+    }
+    vec tops = -INFINITY, sums = 0;
+    ALONG(width) tops = higher(load_or_least(logits + i, left), tops);
+    float top = __builtin_reduce_max(tops);
+    ALONG(width) sums += power_of_two((load_or_least(logits + i, left) - top) * scale);
+    p->log_sums[row] = top * p->scale + logf(total(sums));
 }

@@ -43,18 +43,19 @@ typedef int32_t ints __attribute__((ext_vector_type(W)));
 #ifdef __AVX512BF16__
 typedef uint16_t real;
 typedef real reals __attribute__((ext_vector_type(W)));
-enum { PER = 2 };
-INLINE words spread(reals x) { return __builtin_convertvector(x, words); }
+enum { PER = 2, DEGREE = 4 };
 INLINE reals narrow(vec x) { return AS(reals, _mm512_cvtneps_pbh(x)); }
-INLINE vec widen(reals x) { return AS(vec, spread(x) << 16); }
-INLINE words join(reals first, reals second) { return spread(first) | spread(second) << 16; }
+INLINE vec widen(reals x) { return AS(vec, __builtin_convertvector(x, words) << 16); }
+INLINE words join(reals first, reals second) {
+    return AS(words, __builtin_shufflevector(first, second, ZIP_LOW, ZIP_HIGH));
+}
 INLINE vec dot(vec sum, words a, words b) {
     return _mm512_dpbf16_ps(sum, AS(__m512bh, a), AS(__m512bh, b));
 }
 #else
 typedef float real;
 typedef vec reals;
-enum { PER = 1 };
+enum { PER = 1, DEGREE = 6 };
 INLINE reals narrow(vec x) { return x; }
 INLINE vec widen(reals x) { return x; }
 INLINE words join(reals first, reals second) { return AS(words, first); }
@@ -80,16 +81,18 @@ INLINE float total(vec x) {
     return sum;
 }
 
-// Right to float32's precision, but 0 below e^-60, since denormal numbers are slow.
-INLINE vec exponential(vec x) {
-    const float shift = 0x1.8p23f;  // adding it rounds to a whole number, in the lowest bits
-    x = x > 80.0f ? 80.0f : x;
-    vec shifted = x * (float)M_LOG2E + shift, power = shifted - shift;
-    vec rest = x - power * 0x1.63p-1f - power * (float)(M_LN2 - 0x1.63p-1), series = 1.0f / 720;
-    const float terms[] = {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1};
-    UNROLLED for (int i = 0; i < 6; i++) series = series * rest + terms[i];
-    return x < -60.0f ? 0.0f : series * AS(vec, (AS(words, shifted) + 127) << 23);
+// 2^x for x below 128, to the precision of a real. It is 0 below 2^-86, as denormal numbers are slow.
+INLINE vec power_of_two(vec x) {
+    const float shift = 0x1.8p23f + 127;  // adding it leaves a float's exponent in the lowest bits
+    const float l = M_LN2;
+    const float terms[] = {1, l, l * l / 2, l * l * l / 6, l * l * l * l / 24,
+                           l * l * l * l * l / 120, l * l * l * l * l * l / 720};
+    vec shifted = x + shift, rest = x - (shifted - shift), series = terms[DEGREE];
+    UNROLLED for (int i = DEGREE - 1; i >= 0; i--) series = series * rest + terms[i];
+    return x < -86.0f ? 0.0f : series * AS(vec, AS(words, shifted) << 23);
 }
+
+INLINE vec higher(vec a, vec b) { return a > b ? a : b; }
 
 INLINE void transpose(words x[W]) {
     UNROLLED for (int round = 1; round < W; round *= 2) {

@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM
 from transformers.models.llama.modeling_llama import rotate_half
 
 from ratoon.backends.torch import kernels
+from ratoon.backends.torch.engine import FORBIDDEN
 from ratoon.backends.torch.fused import Norm, fuse_layers
 from ratoon.backends.torch.layers import FrozenLinear, freeze_linears, fuse_adapter, prepare_adapter
 from ratoon.backends.torch.sight import Sight
@@ -125,6 +126,19 @@ def test_the_kernels_on_rows_match_their_formulas(dtype, shape):
     )
     for gate in torch.randn(shape), 100 * torch.randn(shape):
         assert_same_function(kernels.Gate.apply, lambda a, b: silu(a) * b, [gate, x], dtype)
+
+
+@pytest.mark.parametrize("width", [2, 42, 20_000])
+def test_the_kernel_for_log_probabilities_matches_log_softmax(dtype, width):
+    logits = 5 * torch.randn(4, width)
+    logits[1, 0], logits[2, 0] = 30, FORBIDDEN
+    rows, columns = torch.tensor([0, 1, 1, 1, 2]), torch.tensor([width - 1, 0, 0, 1, 1])
+    assert_same_function(
+        lambda x: kernels.Logprobs.apply(x, rows, columns, 1.25),
+        lambda x: (1.25 * x).log_softmax(-1)[rows, columns],
+        [logits],
+        dtype,
+    )
 
 
 @pytest.mark.parametrize("window", [0, 9])

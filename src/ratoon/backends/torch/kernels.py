@@ -60,13 +60,13 @@ def _torch_threads() -> int:
     )
 
 
-def _run(kernel: str, *fields: Tensor | int | float | None) -> None:
-    """Call the kernel for the first field's precision. Tensors must be contiguous."""
+def _run(kernel: str, dtype: torch.dtype, *fields: Tensor | int | float | None) -> None:
+    """Tensors must be contiguous."""
     layout, values = "qq", [_torch_threads(), torch.get_num_threads()]
     for field in cast(Any, fields):
         layout += "d" if type(field) is float else "q"
         values.append(field.data_ptr() if isinstance(field, Tensor) else field or 0)
-    if not getattr(library(cast(Tensor, fields[0]).dtype), kernel)(struct.pack(layout, *values)):
+    if not getattr(library(dtype), kernel)(struct.pack(layout, *values)):
         raise MemoryError
 
 
@@ -82,14 +82,14 @@ def linear(
     assert x.shape[-1] == inputs
     y = x.new_empty(*x.shape[:-1], outputs)
     sizes = x.numel() // inputs, inputs, outputs, 0 if down is None else down.shape[0]
-    _run("linear", y, middle, x.contiguous(), weight.contiguous(), bias, down, up, *sizes)
+    _run("linear", y.dtype, y, middle, x.contiguous(), weight.contiguous(), bias, down, up, *sizes)
     return y
 
 
 def product(left: Tensor, right: Tensor, plus: tuple[Tensor, Tensor] | None = None) -> Tensor:
     """``left @ right``, with the product of two more matrices added."""
     y = left.new_empty(left.shape[0], right.shape[1])
-    _run("product", y, *y.shape, *_term(left, right), *(_term(*plus) if plus else (None, None, 0)))
+    _run("product", y.dtype, y, *y.shape, *_term(left, right), *(_term(*plus) if plus else (None, None, 0)))
     return y
 
 
@@ -141,11 +141,36 @@ class Gate(torch.autograd.Function):
         return at_gate, _by_row("gate", up, at_gate, gate, up, gradient.contiguous())
 
 
+class Logprobs(torch.autograd.Function):
+    """``(scale * logits).log_softmax(-1)[rows, columns]`` in float32, without the other entries."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, rows: Tensor, columns: Tensor, scale: float) -> Tensor:
+        logits, log_sums = logits.contiguous(), torch.empty(len(logits), dtype=torch.float32)
+        _run("softmax", logits.dtype, None, *logits.shape, log_sums, logits, None, scale)
+        logprobs = logits[rows, columns].float() * scale - log_sums[rows]
+        ctx.save_for_backward(logits, rows, columns, log_sums, logprobs)
+        ctx.scale = scale
+        return logprobs
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        logits, rows, columns, log_sums, logprobs = ctx.saved_tensors
+        gradient, at_logits = gradient * ctx.scale, torch.empty_like(logits)
+        factors = torch.zeros_like(log_sums).index_add_(0, rows, -gradient)
+        _run("softmax", logits.dtype, at_logits, *logits.shape, log_sums, logits, factors, ctx.scale)
+        # A likely token's two terms nearly cancel, so they are added before they are rounded.
+        _, twins = (rows * logits.shape[1] + columns).unique(return_inverse=True)
+        own = torch.zeros_like(gradient).index_add_(0, twins, gradient)[twins]
+        at_logits[rows, columns] = (own + factors[rows] * logprobs.exp()).to(logits.dtype)
+        return at_logits, None, None, None
+
+
 def _by_row(kernel: str, like: Tensor, *fields: Tensor | int | float | None) -> Tensor:
     if not serve(like, *(field for field in fields if isinstance(field, Tensor))):
         raise TypeError("they mix precisions, or have an odd width")
     result = like.new_empty(like.shape)
-    _run(kernel, result, like.numel() // like.shape[-1], like.shape[-1], *fields)
+    _run(kernel, like.dtype, result, like.numel() // like.shape[-1], like.shape[-1], *fields)
     return result
 
 
@@ -168,7 +193,7 @@ class Attention(torch.autograd.Function):
         output = torch.empty_like(query)
         log_sums = torch.empty(count * width + heads * LANES, dtype=torch.float32)
         ctx.save_for_backward(output, log_sums, query, kv)
-        _run("attend", output, log_sums, query, kv, *ctx.fields, None, None, None, 0, 0)
+        _run("attend", kv.dtype, output, log_sums, query, kv, *ctx.fields, None, None, None, 0, 0)
         return output
 
     @staticmethod
@@ -178,5 +203,5 @@ class Attention(torch.autograd.Function):
         parts = min(cores // math.gcd(cores, kv.shape[2]), MOST_PARTS)
         at_query, at_kv = torch.empty_like(query), torch.zeros(parts, *kv.shape)
         results = gradient.contiguous(), at_query, at_kv, parts, len(kv)
-        _run("attend_backward", *saved, *ctx.fields, *results)
+        _run("attend_backward", kv.dtype, *saved, *ctx.fields, *results)
         return at_query, at_kv.sum(0).to(kv.dtype), None, None, None

@@ -10,6 +10,7 @@ import torch
 from peft import LoraConfig
 from peft.tuners import lora
 from torch import Tensor
+from torch.nn.functional import linear
 
 from ratoon.backends.torch import kernels
 
@@ -41,6 +42,13 @@ class FrozenLinear(torch.nn.Linear):
         if not self.frozen:
             return super().forward(input)
         return cast(Tensor, _Frozen.apply(input, self.weight, self.bias))
+
+
+def some_outputs(layer: torch.nn.Linear, x: Tensor, outputs: Tensor) -> Tensor:
+    """``layer(x)[:, outputs]``, without computing the others."""
+    weight, bias = layer.weight[outputs], None if layer.bias is None else layer.bias[outputs]
+    quick = isinstance(layer, FrozenLinear) and layer.frozen
+    return cast(Tensor, (_Frozen.apply if quick else linear)(x, weight, bias))
 
 
 class _Frozen(torch.autograd.Function):

@@ -6,6 +6,7 @@ from itertools import chain
 import torch
 from torch import Tensor
 
+from ratoon.backends.torch import kernels
 from ratoon.core.backend import Continuation, Example, Logprobs, Update
 
 MAX_LOG_RATIO = 20.0
@@ -34,17 +35,25 @@ class Scores:
         return [tuple(part.tolist()) for part in self._logprobs.cpu().split(self._lengths)]
 
     def _read(
-        self, logits: Tensor, rows: Tensor, targets: Tensor, columns: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        """Log-probabilities of all the logits' tokens by row, and of the targets."""
-        logits = logits.float()
-        if self._temperature != 1:
-            logits = logits / self._temperature
-        vocabulary = logits.log_softmax(-1)
-        tokens = self._tokens[targets]
-        chosen = vocabulary[
-            rows, tokens if columns is None else torch.searchsorted(columns, tokens)
-        ]
+        self,
+        logits: Tensor,
+        rows: Tensor,
+        targets: Tensor,
+        columns: Tensor | None,
+        whole: bool = False,
+    ) -> tuple[Tensor | None, Tensor]:
+        """Log-probabilities of all the logits' tokens by row if ``whole``, and of the targets."""
+        tokens, vocabulary = self._tokens[targets], None
+        if columns is not None:
+            tokens = torch.searchsorted(columns, tokens)
+        if not whole and kernels.serve(logits):
+            chosen: Tensor = kernels.Logprobs.apply(logits, rows, tokens, 1 / self._temperature)
+        else:
+            logits = logits.float()
+            if self._temperature != 1:
+                logits = logits / self._temperature
+            vocabulary = logits.log_softmax(-1)
+            chosen = vocabulary[rows, tokens]
         self._logprobs[targets] = chosen.detach()
         return vocabulary, chosen
 
@@ -80,7 +89,7 @@ class Loss(Scores):
         self, logits: Tensor, rows: Tensor, targets: Tensor, columns: Tensor | None = None
     ) -> Tensor:
         update = self._update
-        vocabulary, logprobs = self._read(logits, rows, targets, columns)
+        vocabulary, logprobs = self._read(logits, rows, targets, columns, bool(update.entropy_bonus))
         advantages = self._advantages[targets]
 
         ratio = (logprobs - self._sampled[targets]).clamp(max=MAX_LOG_RATIO).exp()
@@ -91,7 +100,7 @@ class Loss(Scores):
         if update.kl_weight:
             gap = (self._reference[targets] - logprobs).clamp(max=MAX_LOG_RATIO)
             losses = losses + update.kl_weight * self._has_reference[targets] * (gap.expm1() - gap)
-        if update.entropy_bonus:
+        if update.entropy_bonus and vocabulary is not None:
             entropy = -(vocabulary.exp() * vocabulary).sum(-1)
             losses = losses - update.entropy_bonus * self._explores[targets] * entropy[rows]
 

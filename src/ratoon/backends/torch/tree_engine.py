@@ -7,7 +7,6 @@ from functools import partial
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
 from transformers import PreTrainedModel
 
 from ratoon.backends.memory import exhausted
@@ -17,6 +16,7 @@ from ratoon.backends.torch.engine import Choices, Engine, PlainEngine, Reader, m
 from ratoon.backends.torch.flash import has_ranges
 from ratoon.backends.torch.fused import fuse_layers
 from ratoon.backends.torch.graphs import GraphedDecoder, Graphs
+from ratoon.backends.torch.layers import some_outputs
 from ratoon.backends.torch.loading import TorchSettings
 from ratoon.backends.torch.loss import Scores
 from ratoon.backends.torch.mixers import replace_mixers, state_tokens, stock_mixers
@@ -169,8 +169,7 @@ class TreeEngine:
     def _logits(self, hidden: Tensor, columns: Tensor) -> Tensor:
         head = self._head
         if isinstance(head, torch.nn.Linear) and len(columns) <= NARROW * head.out_features:
-            bias = None if head.bias is None else head.bias[columns]
-            return linear(hidden, head.weight[columns], bias)
+            return some_outputs(head, hidden, columns)
         logits: Tensor = head(hidden)
         return logits[:, columns]
 
