@@ -23,7 +23,7 @@ class Kernels(BuildHookInterface):
         build_data["pure_python"] = False
         sources = sorted(Path(self.root, "kernels").glob("*.c"))
         for name, processor in PROCESSORS.items():
-            library = Path(self._folder.name, f"lib{name}.so")
+            library = Path(self._folder.name, f"{name}.so")
             compiler = [sys.executable, "-m", "ziglang", "cc", "--target=x86_64-linux-gnu.2.28"]
             options = [f"-mcpu={processor}", *FLAGS.split()]
             subprocess.run([*compiler, *options, *sources, "-o", library], check=True)

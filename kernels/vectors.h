@@ -3,6 +3,8 @@
 // The kernels are built once for each kind of processor. They read and write `real`, which is
 // bfloat16 where the processor multiplies it and float32 elsewhere, and they add up in float32.
 
+#pragma once
+
 #include <immintrin.h>
 #include <math.h>
 #include <stdatomic.h>
@@ -81,12 +83,18 @@ INLINE float total(vec x) {
     return sum;
 }
 
-// 2^x for x below 128, to the precision of a real. It is 0 below 2^-86, as denormal numbers are slow.
+// 2^x for x below 128, to the precision of a real. It is 0 below 2^-86, as denormal numbers are
+// slow.
 INLINE vec power_of_two(vec x) {
     const float shift = 0x1.8p23f + 127;  // adding it leaves a float's exponent in the lowest bits
     const float l = M_LN2;
-    const float terms[] = {1, l, l * l / 2, l * l * l / 6, l * l * l * l / 24,
-                           l * l * l * l * l / 120, l * l * l * l * l * l / 720};
+    const float terms[] = {1,
+                           l,
+                           l * l / 2,
+                           l * l * l / 6,
+                           l * l * l * l / 24,
+                           l * l * l * l * l / 120,
+                           l * l * l * l * l * l / 720};
     vec shifted = x + shift, rest = x - (shifted - shift), series = terms[DEGREE];
     UNROLLED for (int i = DEGREE - 1; i >= 0; i--) series = series * rest + terms[i];
     return x < -86.0f ? 0.0f : series * AS(vec, AS(words, shifted) << 23);

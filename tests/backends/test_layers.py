@@ -15,8 +15,8 @@ from transformers.models.llama.modeling_llama import rotate_half
 
 from ratoon.backends.torch import kernels
 from ratoon.backends.torch.engine import FORBIDDEN
-from ratoon.backends.torch.fused import Norm, fuse_layers
-from ratoon.backends.torch.layers import FrozenLinear, freeze_linears, fuse_adapter, prepare_adapter
+from ratoon.backends.torch.fused import Norm, fuse_layers, prepare
+from ratoon.backends.torch.layers import FrozenLinear, freeze_linears, fuse_adapter
 from ratoon.backends.torch.sight import Sight
 from ratoon.backends.torch.tree import PrefixTree
 
@@ -30,7 +30,7 @@ def dtype(request, monkeypatch):
         pytest.skip("the kernels are built for Linux on x86-64")
     if not torch.cpu.get_capabilities().get(NEEDS[request.param]):
         pytest.skip(f"needs {NEEDS[request.param]}")
-    library = ctypes.CDLL(str(resources.files(kernels.PACKAGE) / f"lib{request.param}.so"))
+    library = ctypes.CDLL(str(resources.files(kernels.PACKAGE) / f"{request.param}.so"))
     dtype = torch.bfloat16 if request.param == "bfloat16" else torch.float32
     monkeypatch.setattr(kernels, "library", {dtype: library}.get)
     threads = torch.get_num_threads()
@@ -76,7 +76,7 @@ def assert_adapted_alike(rows, dtype, **variant):
     x = torch.randn(1, rows, 12).to(dtype)
     for _ in range(2):
         ours.load_state_dict(stock.state_dict())
-        prepare_adapter(ours)
+        prepare(ours)
         results = []
         for model, given in (ours, x), (stock, x.float()):
             weights, output = [p for p in model.parameters() if p.requires_grad], model(given)
@@ -93,7 +93,7 @@ def assert_adapted_alike(rows, dtype, **variant):
 def test_an_adapted_layer_has_the_outputs_and_gradients_of_peft(dtype, rows):
     base = assert_adapted_alike(rows, dtype)
     assert isinstance(base[2], FrozenLinear)
-    assert base[1]._prepared
+    assert base[1].matrices
 
 
 @pytest.mark.parametrize(
@@ -156,7 +156,7 @@ def test_the_attention_kernel_matches_a_masked_softmax(dtype, heads, group, size
         scores = torch.einsum("qhd,khd->hqk", query, key).where(torch.tensor(sees), -torch.inf)
         return torch.einsum("hqk,khd->qhd", (0.3 * scores).softmax(-1), value)
 
-    sight = Sight.of(tree, nodes, slots)
+    sight = kernels.Seen(Sight.of(tree, nodes, slots))
     inputs = torch.randn(len(nodes), heads * group, size), torch.randn(300, 2, heads, size)
     assert_same_function(
         lambda *given: kernels.Attention.apply(*given, sight, 0.3, window), stock, inputs, dtype

@@ -5,6 +5,7 @@ Shapes: H key-value heads, G query heads for each of them, D head size, Q querie
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Protocol, cast
 
 import torch
@@ -89,7 +90,7 @@ class TreeAttention:
     def __call__(self, layer: int, query: Tensor, kv: Tensor, scale: float, window: int) -> Tensor:
         kv = self.join(layer, kv)
         if kernels.serve(query, kv):
-            return cast(Tensor, kernels.Attention.apply(query, kv, self.sight, scale, window))
+            return cast(Tensor, kernels.Attention.apply(query, kv, self._seen, scale, window))
         if self.grid and kv.is_cpu:
             return self.grid(query, kv, scale, window)
         if window > self.sight.positions.max():
@@ -102,3 +103,7 @@ class TreeAttention:
                 else MaskedBlocks(self.sight, window, query, kv)
             )
         return self._plans[kind](query, kv, scale)
+
+    @cached_property
+    def _seen(self) -> kernels.Seen:
+        return kernels.Seen(self.sight)

@@ -11,9 +11,8 @@ from typing import TypeVar
 import torch
 
 from ratoon.backends.memory import exhausted, needing_memory
-from ratoon.backends.torch import loading
+from ratoon.backends.torch import fused, loading
 from ratoon.backends.torch.hardware import release_memory
-from ratoon.backends.torch.layers import prepare_adapter
 from ratoon.backends.torch.learner import Learner
 from ratoon.backends.torch.loading import TorchSettings
 from ratoon.backends.torch.loss import Loss, Scores
@@ -202,7 +201,7 @@ class TorchBackend(Learner):
         try:
             for name, tensor in weights.items():
                 self.parameters[name].data = tensor
-            prepare_adapter(self._model)
+            fused.prepare(self._model)
             with (
                 self._load.giving_way() as adjust,
                 self._model.get_input_embeddings().register_forward_pre_hook(adjust),

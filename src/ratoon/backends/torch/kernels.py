@@ -8,7 +8,8 @@ import ctypes
 import math
 import os
 import struct
-from functools import cache
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache, reduce
 from importlib import resources, util
 from typing import Any, cast
 
@@ -23,8 +24,15 @@ PACKAGE = "ratoon_kernels"
 """Where the wheel keeps them, which it does on Linux for x86-64."""
 LANES = 32
 """The most queries that attention takes at once."""
-MOST_PARTS = 8
-"""Attention's backward pass gives each thread its own copy of the keys' gradient, up to this."""
+CORES, MOST_PARTS = os.cpu_count() or 1, 8
+"""Attention's backward pass adds up the keys' gradient in enough parts to keep the cores busy."""
+
+Field = Tensor | bytes | int | float | None
+_PACKERS: dict[type, Callable[[Any], bytes]] = {
+    int: struct.Struct("q").pack,
+    float: struct.Struct("d").pack,
+    bytes: bytes,
+}
 
 
 def build_for(dtype: torch.dtype) -> str | None:
@@ -41,7 +49,7 @@ def build_for(dtype: torch.dtype) -> str | None:
 @cache
 def library(dtype: torch.dtype) -> ctypes.CDLL | None:
     build = build_for(dtype)
-    return ctypes.CDLL(str(resources.files(PACKAGE) / f"lib{build}.so")) if build else None
+    return ctypes.CDLL(str(resources.files(PACKAGE) / f"{build}.so")) if build else None
 
 
 def serve(*tensors: Tensor) -> bool:
@@ -60,42 +68,97 @@ def _torch_threads() -> int:
     )
 
 
-def _run(kernel: str, dtype: torch.dtype, *fields: Tensor | int | float | None) -> None:
-    """Tensors must be contiguous."""
-    layout, values = "qq", [_torch_threads(), torch.get_num_threads()]
-    for field in cast(Any, fields):
-        layout += "d" if type(field) is float else "q"
-        values.append(field.data_ptr() if isinstance(field, Tensor) else field or 0)
-    if not getattr(library(dtype), kernel)(struct.pack(layout, *values)):
+def _struct(fields: Iterable[Field]) -> bytes:
+    """A C struct of 64-bit fields. A tensor must be contiguous, and bytes are an inner struct."""
+    return b"".join([_PACKERS.get(type(field), _address)(field) for field in fields])
+
+
+def _address(tensor: Any) -> bytes:
+    return _PACKERS[int](0 if tensor is None else tensor.data_ptr())
+
+
+def _run(kernel: str, dtype: torch.dtype, *fields: Field) -> None:
+    arguments = _struct((_torch_threads(), torch.get_num_threads(), *fields))
+    if not getattr(library(dtype), kernel)(arguments):
         raise MemoryError
 
 
-def linear(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    adapter: tuple[Tensor, Tensor] | None = None,
-    middle: Tensor | None = None,
-) -> Tensor:
-    """``x @ weight.T + bias + x @ down.T @ up.T``. ``middle`` receives ``x @ down.T``."""
-    (outputs, inputs), (down, up) = weight.shape, adapter or (None, None)
-    assert x.shape[-1] == inputs
-    y = x.new_empty(*x.shape[:-1], outputs)
-    sizes = x.numel() // inputs, inputs, outputs, 0 if down is None else down.shape[0]
-    _run("linear", y.dtype, y, middle, x.contiguous(), weight.contiguous(), bias, down, up, *sizes)
-    return y
+class Matrices:
+    """A linear layer, with the adapter ``up @ down`` if it has one."""
+
+    def __init__(
+        self, weight: Tensor, bias: Tensor | None, adapter: tuple[Tensor, Tensor] | None = None
+    ) -> None:
+        self.weight = weight.contiguous()
+        self.outputs, self.inputs = weight.shape
+        self.rank = adapter[0].size(0) if adapter else 0
+        self._tensors = self.weight, bias, *(adapter or (None, None))
+        self.struct = _struct((*self._tensors, self.outputs, self.inputs, self.rank))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> None:
+        """A copy of a model has other weights, so it must be prepared anew."""
 
 
-def product(left: Tensor, right: Tensor, plus: tuple[Tensor, Tensor] | None = None) -> Tensor:
-    """``left @ right``, with the product of two more matrices added."""
-    y = left.new_empty(left.shape[0], right.shape[1])
-    _run("product", y.dtype, y, *y.shape, *_term(left, right), *(_term(*plus) if plus else (None, None, 0)))
-    return y
+class Linear(torch.autograd.Function):
+    """A frozen layer, or with ``down`` and ``up`` one whose adapter is a scaled copy of those."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, layer: Matrices, down: Tensor | None, up: Tensor | None, scale: float
+    ) -> Tensor:
+        assert x.size(-1) == layer.inputs
+        x, tokens = x.contiguous(), x.numel() // layer.inputs
+        y, middle = x.new_empty(*x.shape[:-1], layer.outputs), x.new_empty(tokens, layer.rank)
+        ctx.save_for_backward(x if layer.rank else None, middle)
+        ctx.layer, ctx.scale = layer, float(scale)
+        _run("linear", x.dtype, y, middle, x, tokens, layer.struct)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (x, middle), layer = ctx.saved_tensors, ctx.layer
+        at_x = at_down = at_up = None
+        if ctx.needs_input_grad[0]:
+            at_x = gradient.new_empty(*gradient.shape[:-1], layer.inputs)
+        if layer.rank:
+            at_down = torch.empty(layer.rank, layer.inputs, dtype=torch.float32)
+            at_up = torch.empty(layer.outputs, layer.rank, dtype=torch.float32)
+        gradient = pad(gradient, (0, 1)) if layer.outputs % 2 else gradient
+        tokens = middle.size(0)
+        work = middle.new_empty(2 * tokens + 1, layer.rank)
+        frozen = at_x, gradient.contiguous(), tokens, layer.struct
+        _run("linear_backward", middle.dtype, *frozen, at_down, at_up, x, middle, work, ctx.scale)
+        return at_x, None, at_down, at_up, None
 
 
-def _term(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor, int]:
-    depth = right.shape[0]
-    return (pad(left, (0, 1)) if depth % 2 else left).contiguous(), right.contiguous(), depth
+class Layer:
+    """A whole decoder layer, with no gradient. Its parts are those of `Layer` in `layer.c`."""
+
+    def __init__(
+        self, matrices: Sequence[Matrices], norms: Sequence[tuple[Tensor | None, float]]
+    ) -> None:
+        self._matrices, self._norms = matrices, norms
+        fields = [*(m.struct for m in matrices), *(field for norm in norms for field in norm)]
+        self._struct = torch.frombuffer(bytearray(_struct(fields)), dtype=torch.int64)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> None:
+        """As for `Matrices`."""
+
+    def __call__(
+        self, x: Tensor, cos: Tensor, sin: Tensor, attend: Callable[[Tensor, Tensor], Tensor]
+    ) -> Tensor:
+        """Map (1, tokens, width) to the same. ``attend`` takes the queries and their own kv."""
+        of_query, of_key, *_, down = self._matrices
+        x, cos, sin = x.contiguous(), cos.contiguous(), sin.contiguous()
+        (_, tokens, width), size = x.shape, cos.size(-1)
+        assert (width, cos.size(-2), cos.dtype) == (down.outputs, tokens, x.dtype)
+        query = x.new_empty(tokens, of_query.outputs // size, size)
+        kv = x.new_empty(tokens, 2, of_key.outputs // size, size)
+        work = x.new_empty(tokens, width + 2 * max(of_key.outputs, down.inputs))
+        given, y = _struct((self._struct, tokens, x)), torch.empty_like(x)
+        _run("before_attention", x.dtype, given, query, kv, work, cos, sin, size)
+        _run("after_attention", x.dtype, given, y, work, attend(query, kv).contiguous())
+        return y
 
 
 class Norm(torch.autograd.Function):
@@ -158,7 +221,9 @@ class Logprobs(torch.autograd.Function):
         logits, rows, columns, log_sums, logprobs = ctx.saved_tensors
         gradient, at_logits = gradient * ctx.scale, torch.empty_like(logits)
         factors = torch.zeros_like(log_sums).index_add_(0, rows, -gradient)
-        _run("softmax", logits.dtype, at_logits, *logits.shape, log_sums, logits, factors, ctx.scale)
+        _run(
+            "softmax", logits.dtype, at_logits, *logits.shape, log_sums, logits, factors, ctx.scale
+        )
         # A likely token's two terms nearly cancel, so they are added before they are rounded.
         _, twins = (rows * logits.shape[1] + columns).unique(return_inverse=True)
         own = torch.zeros_like(gradient).index_add_(0, twins, gradient)[twins]
@@ -166,7 +231,7 @@ class Logprobs(torch.autograd.Function):
         return at_logits, None, None, None
 
 
-def _by_row(kernel: str, like: Tensor, *fields: Tensor | int | float | None) -> Tensor:
+def _by_row(kernel: str, like: Tensor, *fields: Field) -> Tensor:
     if not serve(like, *(field for field in fields if isinstance(field, Tensor))):
         raise TypeError("they mix precisions, or have an odd width")
     result = like.new_empty(like.shape)
@@ -174,34 +239,43 @@ def _by_row(kernel: str, like: Tensor, *fields: Tensor | int | float | None) -> 
     return result
 
 
+class Seen:
+    """A `Sight` as the attention kernel reads it, which serves every layer of a pass."""
+
+    def __init__(self, sight: Sight) -> None:
+        facts = sight.positions, sight.slots, sight.key_positions, sight.first, sight.stop
+        self._facts = [np.ascontiguousarray(each, np.int64) for each in facts]
+        self.queries, self.last_slot = len(sight.positions), int(sight.slots.max())
+        addresses = (each.ctypes.data for each in self._facts)
+        self.struct = _struct((*addresses, self.queries, len(sight.slots)))
+
+
 class Attention(torch.autograd.Function):
-    """Queries (Q, H * G, D) attend to the keys and values (K, 2, H, D) that a sight shows them."""
+    """Queries (Q, H * G, D) attend to those of the keys and values (K, 2, H, D) that they see."""
 
     @staticmethod
     def forward(
-        ctx: Any, query: Tensor, kv: Tensor, sight: Sight, scale: float, window: int
+        ctx: Any, query: Tensor, kv: Tensor, seen: Seen, scale: float, window: int
     ) -> Tensor:
         query, kv = query.contiguous(), kv.contiguous()
-        (count, width, size), heads = query.shape, kv.shape[2]
-        assert (len(sight.positions), size) == (count, kv.shape[3])
-        assert sight.slots.max() < len(kv)
-        assert query.dtype == kv.dtype
-        facts = sight.positions, sight.slots, sight.key_positions, sight.first, sight.stop
-        ctx.facts = [np.ascontiguousarray(each, np.int64) for each in facts]
-        ctx.fields = [each.ctypes.data for each in ctx.facts]
-        ctx.fields += count, len(sight.slots), heads, width // heads, size, window, float(scale)
+        (count, width, size), (slots, _, heads, own_size) = query.shape, kv.shape
+        assert (seen.queries, size, query.dtype) == (count, own_size, kv.dtype)
+        assert seen.last_slot < slots
+        ctx.seen, ctx.shape = seen, (heads, width // heads, size, window, float(scale))
         output = torch.empty_like(query)
         log_sums = torch.empty(count * width + heads * LANES, dtype=torch.float32)
         ctx.save_for_backward(output, log_sums, query, kv)
-        _run("attend", kv.dtype, output, log_sums, query, kv, *ctx.fields, None, None, None, 0, 0)
+        _run("attend", kv.dtype, output, log_sums, query, kv, seen.struct, *ctx.shape, *[None] * 5)
         return output
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None, None, None]:
         *_, query, kv = saved = ctx.saved_tensors
-        cores = os.cpu_count() or 1  # unlike the number of threads, it stays the same
-        parts = min(cores // math.gcd(cores, kv.shape[2]), MOST_PARTS)
-        at_query, at_kv = torch.empty_like(query), torch.zeros(parts, *kv.shape)
+        parts = min(CORES // math.gcd(CORES, kv.shape[2]), MOST_PARTS)
+        at_query, at_kv = (
+            torch.empty_like(query),
+            torch.zeros(parts, *kv.shape, dtype=torch.float32),
+        )
         results = gradient.contiguous(), at_query, at_kv, parts, len(kv)
-        _run("attend_backward", kv.dtype, *saved, *ctx.fields, *results)
-        return at_query, at_kv.sum(0).to(kv.dtype), None, None, None
+        _run("attend_backward", kv.dtype, *saved, ctx.seen.struct, *ctx.shape, *results)
+        return at_query, reduce(Tensor.add_, at_kv).to(kv.dtype), None, None, None

@@ -4,7 +4,7 @@ On a CPU, `torch.nn.Linear` calls MKL in float32, which leaves a quarter of an A
 layers here call Ratoon's kernels, which read the weights where they lie, or else oneDNN.
 """
 
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import torch
 from peft import LoraConfig
@@ -41,30 +41,34 @@ class FrozenLinear(torch.nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         if not self.frozen:
             return super().forward(input)
-        return cast(Tensor, _Frozen.apply(input, self.weight, self.bias))
+        return _frozen_linear(input, self.weight, self.bias)
 
 
 def some_outputs(layer: torch.nn.Linear, x: Tensor, outputs: Tensor) -> Tensor:
     """``layer(x)[:, outputs]``, without computing the others."""
     weight, bias = layer.weight[outputs], None if layer.bias is None else layer.bias[outputs]
     quick = isinstance(layer, FrozenLinear) and layer.frozen
-    return cast(Tensor, (_Frozen.apply if quick else linear)(x, weight, bias))
+    return _frozen_linear(x, weight, bias) if quick else linear(x, weight, bias)
 
 
-class _Frozen(torch.autograd.Function):
+def _frozen_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if suits_kernels(x, weight):
+        return cast(Tensor, kernels.Linear.apply(x, kernels.Matrices(weight, bias), None, None, 1))
+    return cast(Tensor, _OneDnn.apply(x, weight, bias))
+
+
+class _OneDnn(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.weight, ctx.own = weight, _suits_kernels(x, weight)
-        return (kernels.linear if ctx.own else onednn_linear)(x, weight, bias)
+        ctx.weight = weight
+        return onednn_linear(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        rows, weight = gradient.reshape(-1, gradient.shape[-1]), ctx.weight
-        at_x = kernels.product(rows, weight) if ctx.own else onednn_linear(rows, weight.mT)
-        return at_x.view(*gradient.shape[:-1], weight.shape[1]), None, None
+        return onednn_linear(gradient, ctx.weight.mT), None, None
 
 
-def _suits_kernels(x: Tensor, weight: Tensor) -> bool:
+def suits_kernels(x: Tensor, weight: Tensor) -> bool:
     units = MATRIX_UNITS and x.dtype == torch.bfloat16 and x.shape[:-1].numel() > FEW_ROWS
     return not units and kernels.serve(x, weight)
 
@@ -82,17 +86,6 @@ def freeze_linears(model: torch.nn.Module) -> None:
                 model.set_submodule(name, FrozenLinear(layer).eval())
 
 
-class _Prepared(NamedTuple):
-    """A frozen layer and its adapter, as the kernels read them."""
-
-    weight: Tensor
-    bias: Tensor | None
-    factors: tuple[Tensor, Tensor]
-    """The adapter's ``down`` and ``scale * up``, in the layer's precision."""
-    adds: bool
-    """False for an adapter of zeros, such as the reference's."""
-
-
 class FusedLora(lora.Linear):
     """Adds the adapter's product into the base layer's output, in the model's precision.
 
@@ -101,24 +94,25 @@ class FusedLora(lora.Linear):
     weights, since in bfloat16 it would round away.
     """
 
-    _prepared: _Prepared | None = None
+    matrices: kernels.Matrices | None = None
+    """The layer as the kernels read it, with ``down`` and ``scale * up`` in its own precision."""
 
     def prepare(self) -> None:
         """Copy the adapter for the kernels. After the first call, call it whenever that changes."""
         base, (down, up, scale) = self.base_layer, self._adapter()
-        self._prepared = None
+        self.matrices = None
         if isinstance(base, FrozenLinear) and base.frozen and self._is_plain():
             down, up = (m.detach().to(base.weight.dtype).contiguous() for m in (down, scale * up))
             if kernels.serve(down, up):
-                self._prepared = _Prepared(base.weight, base.bias, (down, up), bool(up.any()))
+                adds = torch.is_grad_enabled() or up.any()  # the reference's adapter is zero
+                self.matrices = kernels.Matrices(
+                    base.weight, base.bias, (down, up) if adds else None
+                )
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if (ready := self._prepared) and _suits_kernels(x, ready.weight):
-            if torch.is_grad_enabled():
-                return cast(Tensor, _Adapted.apply(x, *self._adapter(), ready))
-            return kernels.linear(
-                x, ready.weight, ready.bias, ready.factors if ready.adds else None
-            )
+        layer = self.matrices
+        if layer and suits_kernels(x, layer.weight) and (layer.rank or not torch.is_grad_enabled()):
+            return cast(Tensor, kernels.Linear.apply(x, layer, *self._adapter()))
         if not self._is_plain():
             return super().forward(x, *args, **kwargs)
         down, up, scale = self._adapter()
@@ -136,34 +130,6 @@ class FusedLora(lora.Linear):
         return not (self.lora_variant or any(self.lora_bias.values()))
 
 
-class _Adapted(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, down: Tensor, up: Tensor, scale: float, ready: _Prepared
-    ) -> Tensor:
-        middle = x.new_empty(x.shape[:-1].numel(), len(down))
-        ctx.save_for_backward(x, middle, ready.weight, *ready.factors)
-        ctx.scale = scale
-        return kernels.linear(x, ready.weight, ready.bias, ready.factors, middle)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        x, middle, weight, down, up = ctx.saved_tensors
-        gradient, at_x = gradient.contiguous().flatten(0, -2), None
-        at_middle = kernels.product(gradient, up)
-        if ctx.needs_input_grad[0]:
-            at_x = kernels.product(gradient, weight, plus=(at_middle, down)).view(x.shape)
-        at_down = kernels.product(at_middle.mT, x.flatten(0, -2))
-        at_up = kernels.product(middle.mT, gradient).float().mul_(ctx.scale).mT
-        return at_x, at_down, at_up, None, None
-
-
 def fuse_adapter(config: LoraConfig) -> None:
     """Have PEFT build `FusedLora` layers from this config."""
     config._register_custom_module({torch.nn.Linear: FusedLora})
-
-
-def prepare_adapter(model: torch.nn.Module) -> None:
-    for layer in model.modules():
-        if isinstance(layer, FusedLora):
-            layer.prepare()

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ratoon.backends.answers import Answer
 from ratoon.backends.memory import needing_memory
-from ratoon.backends.torch import loading
+from ratoon.backends.torch import fused, loading
 from ratoon.backends.torch.drawing import draw
 from ratoon.backends.torch.engine import PlainEngine
 from ratoon.backends.torch.loading import TorchSettings, adapted
@@ -95,6 +95,7 @@ class TorchLiveSampler:
                 model = adapted(self._base, adapter, self._settings)
             if has_vocabulary(adapter):
                 tokenizer = load_tokenizer(self._settings.model, adapter)
+        fused.prepare(model)
         root = self._cache.new_root()
         engine = CachedEngine(model, self._cache) if self._on_tree else PlainEngine(model)
         self._versions[version] = _Version(engine, root, rows_of(model), decoder_of(tokenizer))

@@ -398,5 +398,4 @@ def adapted(base: PreTrainedModel, adapter: Path, settings: TorchSettings) -> Pr
         if isinstance(layer, FusedLora) and not layer.lora_variant:  # avoids a cast at each step
             layer.lora_A.to(base.dtype)
             layer.lora_B.to(base.dtype)
-            layer.prepare()
     return model

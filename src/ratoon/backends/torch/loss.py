@@ -89,7 +89,9 @@ class Loss(Scores):
         self, logits: Tensor, rows: Tensor, targets: Tensor, columns: Tensor | None = None
     ) -> Tensor:
         update = self._update
-        vocabulary, logprobs = self._read(logits, rows, targets, columns, bool(update.entropy_bonus))
+        vocabulary, logprobs = self._read(
+            logits, rows, targets, columns, bool(update.entropy_bonus)
+        )
         advantages = self._advantages[targets]
 
         ratio = (logprobs - self._sampled[targets]).clamp(max=MAX_LOG_RATIO).exp()

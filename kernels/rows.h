@@ -31,6 +31,17 @@ static long rows_of_task(const Output *out) { return PIECES(TASK_SIZE, out->widt
 
 typedef struct {
     Output out;
+    const real *first, *second;
+} Sum;
+
+FOR_EACH_ROW(add, Sum) {
+    ALONG (width)
+        store(p->out.result + at + i,
+              load(p->first + at + i, left) + load(p->second + at + i, left), left);
+}
+
+typedef struct {
+    Output out;
     const real *x, *weight;
     const real *gradient;  // if given, the result is the gradient at x
     double epsilon;
@@ -107,13 +118,14 @@ FOR_EACH_ROW(softmax, Softmax) {
     float scale = p->scale * M_LOG2E;
     if (p->out.result) {
         float top = p->log_sums[row] * M_LOG2E, factor = p->factors[row];
-        ALONG(width)
-            store(p->out.result + at + i, power_of_two(load(logits + i, left) * scale - top) * factor, left);
+        ALONG (width)
+            store(p->out.result + at + i,
+                  power_of_two(load(logits + i, left) * scale - top) * factor, left);
         return;
     }
     vec tops = -INFINITY, sums = 0;
-    ALONG(width) tops = higher(load_or_least(logits + i, left), tops);
+    ALONG (width) tops = higher(load_or_least(logits + i, left), tops);
     float top = __builtin_reduce_max(tops);
-    ALONG(width) sums += power_of_two((load_or_least(logits + i, left) - top) * scale);
+    ALONG (width) sums += power_of_two((load_or_least(logits + i, left) - top) * scale);
     p->log_sums[row] = top * p->scale + logf(total(sums));
 }
