@@ -39,6 +39,7 @@ _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size":
 ARCHITECTURES = {
     "llama": ("llama", _SHAPE),
     "wide": ("llama", {**_SHAPE, "hidden_size": 64}),
+    "qwen2": ("qwen2", _SHAPE),
     "qwen3": ("qwen3", _SHAPE),
     "gpt2": ("gpt2", {"n_embd": 32, "n_layer": 2, "n_head": 4}),
     "sliding": ("mistral", {**_SHAPE, "sliding_window": 9}),

@@ -8,17 +8,21 @@ from importlib import resources
 import numpy as np
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model
 from torch.nn.functional import rms_norm, silu
 from transformers import AutoModelForCausalLM
 from transformers.models.llama.modeling_llama import rotate_half
 
 from ratoon.backends.torch import kernels
+from ratoon.backends.torch.backend import TorchBackend
 from ratoon.backends.torch.engine import FORBIDDEN
-from ratoon.backends.torch.fused import Norm, fuse_layers, prepare
+from ratoon.backends.torch.fused import prepare
 from ratoon.backends.torch.layers import FrozenLinear, freeze_linears, fuse_adapter
+from ratoon.backends.torch.loading import TorchSettings
 from ratoon.backends.torch.sight import Sight
 from ratoon.backends.torch.tree import PrefixTree
+from ratoon.core.backend import Example, Update
+from tests.models import make_tokenizer
 
 NEEDS = {"avx2": "avx2", "avx512": "avx512_bw", "bfloat16": "avx512_bf16"}
 
@@ -163,12 +167,32 @@ def test_the_attention_kernel_matches_a_masked_softmax(dtype, heads, group, size
     )
 
 
-@pytest.mark.parametrize("architecture", ["llama", "qwen3", "sliding"])
-def test_fused_layers_keep_the_names_of_a_models_weights(tiny_models, architecture):
-    model = AutoModelForCausalLM.from_pretrained(tiny_models(architecture))
-    names = list(model.state_dict())
+@pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3", "sliding"])
+def test_fused_layers_score_and_learn_as_the_stock_model_with_peft(
+    tiny_models, tmp_path, dtype, architecture
+):
+    stock = AutoModelForCausalLM.from_pretrained(tiny_models(architecture))
+    for weight in stock.parameters():  # norms begin as ones, and biases as zeros
+        weight.data = weight + 0.3 * torch.randn(len(weight)) if weight.ndim == 1 else weight / 2
+    stock.to(dtype).save_pretrained(tmp_path)
+    make_tokenizer().save_pretrained(tmp_path)
+    precision = str(dtype).removeprefix("torch.")
+    backend = TorchBackend(TorchSettings(model=str(tmp_path), precision=precision))
+    for weight in backend.parameters.values():
+        weight.data.normal_(std=0.05)
+    backend.export(tmp_path / "adapter")
+    stock = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+    PeftModel.from_pretrained(stock, tmp_path / "adapter", is_trainable=True)
+    tokens = torch.randint(250, (40,))
+    exact = stock(tokens[None]).logits[0].log_softmax(-1)[torch.arange(39), tokens[1:]]
+    exact.sum().neg().backward()
+    example = Example((*tokens[:1].tolist(),), (*tokens[1:].tolist(),), weight=1.0)
 
-    fuse_layers(model)
+    (scored,) = backend.logprobs([example])
+    assert all(layer._whole for layer in backend.engine.model.model.layers)
+    (learned,) = backend.differentiate([example], Update(0.0)).logprobs
 
-    assert isinstance(model.model.norm, Norm)
-    assert list(model.state_dict()) == names
+    assert_near(torch.tensor([scored, learned]), [exact, exact], dtype)
+    ours = torch.cat([weight.grad.flatten() for weight in backend.parameters.values()])
+    wanted = torch.cat([stock.get_parameter(name).grad.flatten() for name in backend.parameters])
+    assert_near([ours], [wanted], dtype)
