@@ -181,7 +181,7 @@ def report(names: dict[str, object], figures: dict[str, float]) -> None:
 
 def time_steps(args: argparse.Namespace) -> None:
     """Without a pause the steps follow at once, as they would on the quickest GPU."""
-    for answers, pause in [(2, 0)] if args.quick else product([64, 256], [0, 0.02]):
+    for answers, pause in [(9, 0)] if args.quick else product([64, 256], [0, 0.02]):
         with TemporaryDirectory() as folder:
             timed = own_work(args.model, answers, 4 if args.quick else 60, pause, Path(folder))
         for steps, figures in timed.items():
