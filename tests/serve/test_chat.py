@@ -15,9 +15,14 @@ CALL = '<tool_call>{"name": "weather", "arguments": {"city": "Zürich"}}</tool_c
 
 def test_a_stream_is_sent_as_it_is_drawn_and_in_whole_characters(served, parrot):
     chunks = ask(served, "né🙂…!", stream=True)
-    assert [next(chunks).choices[0].delta.content for _ in range(4)] == ["", "n", "é", "🙂"]
+    text = ""
+    while text != "né🙂":  # a chunk may hold several tokens
+        text += next(chunks).choices[0].delta.content
+        assert "né🙂".startswith(text)
     parrot.go_on.set()
-    assert [chunk.choices[0].finish_reason for chunk in chunks] == [None, None, "stop"]
+    *rest, last = (chunk.choices[0] for chunk in chunks)
+    assert "".join(choice.delta.content for choice in rest) == "…!"
+    assert ({choice.finish_reason for choice in rest}, last.finish_reason) == ({None}, "stop")
 
 
 def test_a_stream_is_server_sent_events_that_end_in_done(served):
