@@ -2,8 +2,8 @@
 
 uv run --with trl==1.20.0 benchmarks/parity.py
 
-Both get the same sums, model, adapter shape, optimizer and loss. Each has its own random numbers,
-and so its own order of the sums.
+Both get the same sums, model, precision, adapter shape, optimizer and loss. Each has its own
+random numbers, and so its own order of the sums.
 """
 
 import os
@@ -30,9 +30,10 @@ from trl_step import grpo_settings, lora
 from workloads import WORKLOADS
 
 import ratoon
+from ratoon.backends.torch import hardware
 from ratoon.backends.torch.learner import ADAM_BETAS
 
-SHAPE = replace(WORKLOADS["gate"], prompts=4, answers=8, answer_tokens=4)
+SHAPE = replace(WORKLOADS["gate"], answer_tokens=4, precision=hardware.detect("cpu").precision)
 LEARNING_RATE = 5e-4
 TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
 
@@ -61,7 +62,7 @@ def ratoon_curve(seed: int, steps: int, folder: Path) -> list[float]:
         chat_template=template,
         model=SHAPE.model,
         backend="cpu",
-        precision="float32",
+        precision=SHAPE.precision,
         steps=steps,
         batch_size=SHAPE.prompts,
         group_size=SHAPE.answers,

@@ -74,7 +74,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Time training steps of Ratoon and of TRL.")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=[*WORKLOADS])
     parser.add_argument("--precision", choices=["float32", "bfloat16"], default=machine.precision)
-    parser.add_argument("--steps", type=int, default=3, help="Ratoon's, to take the median of")
+    parser.add_argument("--steps", type=int, default=7, help="Ratoon's, to take the median of")
     parser.add_argument("--trl-steps", type=int, default=1, help="the same for TRL, or 0")
     parser.add_argument("--micro-batch", type=int, nargs="+", help="TRL's sizes to try")
     parser.add_argument("--against", metavar="COMMIT", help="also time an earlier Ratoon")

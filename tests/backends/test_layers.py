@@ -13,7 +13,7 @@ from torch.nn.functional import rms_norm, silu
 from transformers import AutoModelForCausalLM
 from transformers.models.llama.modeling_llama import rotate_half
 
-from ratoon.backends.torch import kernels
+from ratoon.backends.torch import kernels, layers
 from ratoon.backends.torch.backend import TorchBackend
 from ratoon.backends.torch.engine import FORBIDDEN
 from ratoon.backends.torch.fused import prepare
@@ -109,6 +109,11 @@ def test_so_does_an_unusual_adapter(variant):
 
 def test_so_does_a_layer_without_the_kernels(without_kernels):
     assert_adapted_alike(7, torch.float32)
+
+
+def test_so_does_a_layer_whose_large_products_go_to_intels_matrix_units(dtype, monkeypatch):
+    monkeypatch.setattr(layers, "MATRIX_UNITS", True)
+    assert_adapted_alike(layers.FEW_ROWS + 1, dtype)
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 2), (5, 3, 36), (200, 3, 64)])

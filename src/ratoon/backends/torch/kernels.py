@@ -19,6 +19,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ratoon.backends.torch.sight import Sight
+from ratoon.backends.torch.threads import torch_library
 
 PACKAGE = "ratoon_kernels"
 """Where the wheel keeps them, which it does on Linux for x86-64."""
@@ -63,9 +64,7 @@ def serve(*tensors: Tensor) -> bool:
 
 @cache
 def _torch_threads() -> int:
-    return cast(
-        int, ctypes.cast(ctypes.CDLL(torch._C.__file__).GOMP_parallel, ctypes.c_void_p).value
-    )
+    return cast(int, ctypes.cast(torch_library().GOMP_parallel, ctypes.c_void_p).value)
 
 
 def _struct(fields: Iterable[Field]) -> bytes:
@@ -219,11 +218,10 @@ class Logprobs(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
         logits, rows, columns, log_sums, logprobs = ctx.saved_tensors
-        gradient, at_logits = gradient * ctx.scale, torch.empty_like(logits)
+        scale, at_logits = ctx.scale, torch.empty_like(logits)
+        gradient = gradient * scale
         factors = torch.zeros_like(log_sums).index_add_(0, rows, -gradient)
-        _run(
-            "softmax", logits.dtype, at_logits, *logits.shape, log_sums, logits, factors, ctx.scale
-        )
+        _run("softmax", logits.dtype, at_logits, *logits.shape, log_sums, logits, factors, scale)
         # A likely token's two terms nearly cancel, so they are added before they are rounded.
         _, twins = (rows * logits.shape[1] + columns).unique(return_inverse=True)
         own = torch.zeros_like(gradient).index_add_(0, twins, gradient)[twins]
@@ -272,10 +270,8 @@ class Attention(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None, None, None]:
         *_, query, kv = saved = ctx.saved_tensors
         parts = min(CORES // math.gcd(CORES, kv.shape[2]), MOST_PARTS)
-        at_query, at_kv = (
-            torch.empty_like(query),
-            torch.zeros(parts, *kv.shape, dtype=torch.float32),
-        )
+        at_query = torch.empty_like(query)
+        at_kv = torch.zeros(parts, *kv.shape, dtype=torch.float32)
         results = gradient.contiguous(), at_query, at_kv, parts, len(kv)
         _run("attend_backward", kv.dtype, *saved, ctx.seen.struct, *ctx.shape, *results)
         return at_query, reduce(Tensor.add_, at_kv).to(kv.dtype), None, None, None

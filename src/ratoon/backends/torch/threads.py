@@ -80,12 +80,13 @@ def release_team() -> None:
     Each thread has a team of its own. Once all teams together outnumber the cores, GNU's OpenMP
     has them sleep between operators, and waking them takes longer than many an operator.
     """
-    if sys.platform == "linux" and hasattr(_torch_library(), "omp_pause_resource_all"):
-        _torch_library().omp_pause_resource_all(_PAUSE_SOFTLY)
+    if sys.platform == "linux" and hasattr(torch_library(), "omp_pause_resource_all"):
+        torch_library().omp_pause_resource_all(_PAUSE_SOFTLY)
 
 
 @cache
-def _torch_library() -> ctypes.CDLL:
+def torch_library() -> ctypes.CDLL:
+    """The way to torch's own OpenMP, of which a process may hold several copies."""
     return ctypes.CDLL(torch._C.__file__)
 
 
