@@ -80,16 +80,23 @@ typedef struct {
     const real *left;   // (rows, depth), with a column of zeros more if the depth is odd
     const real *right;  // (depth, columns)
     long depth;
+    long spare;  // columns of the right side that are passed over
 } Term;
+
+// A place for a matrix in float32, which is scaled as it is written.
+typedef struct {
+    float *numbers;
+    long row, column;  // how far apart the rows and the columns are
+    float scale;
+} Exact;
 
 // y = left right, plus the same of a second term
 typedef struct {
     Pool pool;
     long rows, columns;
     Term terms[2];
-    real *y;  // (rows, columns). If there is none, y is written unrounded and scaled:
-    float *exact, scale;
-    long row_step, column_step;
+    real *y;  // (rows, columns), or none if it goes to `exact`
+    Exact exact;
 } Product;
 
 // A task takes one panel of columns and a share of the rows. Few panels need more shares.
@@ -109,8 +116,8 @@ static void product_task(const void *arguments, long number, Line *scratch) {
     for (const Term *term = p->terms; term < p->terms + 2; term++)
         for (long k = 0; k < term->depth; k += DEPTH * PER) {
             long count = MIN(DEPTH * PER, term->depth - k), stride = term->depth + term->depth % 2;
-            const real *right = term->right + k * p->columns + column;
-            copy_across(panel, 0, 1, right, 0, p->columns, count, width);
+            const real *right = term->right + k * (p->columns + term->spare) + column;
+            copy_across(panel, 0, 1, right, 0, p->columns + term->spare, count, width);
             Left left = {term->left + first * stride + k, rows, PIECES(count, PER), stride / PER,
                          1};
             multiply(sums, left, panel, k || term > p->terms, width);
@@ -119,8 +126,8 @@ static void product_task(const void *arguments, long number, Line *scratch) {
         for (long n = 0; p->y && n < width; n += W)
             store(p->y + row * p->columns + column + n, sums[i][n / W], width - n);
         for (long n = 0; !p->y && n < width; n++)
-            p->exact[row * p->row_step + (column + n) * p->column_step] =
-                ((float *)sums[i])[n] * p->scale;
+            p->exact.numbers[row * p->exact.row + (column + n) * p->exact.column] =
+                ((float *)sums[i])[n] * p->exact.scale;
     }
 }
 
@@ -143,45 +150,31 @@ typedef struct {
     double scale;
 } Backward;
 
-// leftᵀ right, which sums over the tokens. The left side has `rank` columns.
-static Term over_tokens(const Backward *p, const real *left, const real *right) {
+// The unrounded leftᵀ right, which sums over the tokens. The left side has `rank` columns.
+static Product over_tokens(const Backward *p, const real *left, const real *right, long columns) {
     long rank = p->m.rank, stride = p->tokens + p->tokens % 2;
     real *turned = p->work + p->tokens * rank;
     for (long r = 0; r < rank; r++) {
         turned[(r + 1) * stride - 1] = 0;
         for (long i = 0; i < p->tokens; i++) turned[r * stride + i] = left[i * rank + r];
     }
-    return (Term){turned, right, p->tokens};
+    return (Product){p->pool, rank, columns, {{turned, right, p->tokens, columns % 2}}};
 }
 
 int linear_backward(const Backward *p) {
     Matrices m = p->m;
     real *at_middle = p->work;
-    Product to_middle = {p->pool, p->tokens, m.rank, {{p->gradient, m.up, m.outputs}}, at_middle};
-    Product to_x = {p->pool,
-                    p->tokens,
-                    m.inputs,
-                    {{p->gradient, m.weight, m.outputs}, {at_middle, m.down, m.rank}},
-                    p->at_x};
-    if (m.rank && !product(to_middle)) return 0;
-    if (p->at_x && !product(to_x)) return 0;
+    Term by_up = {p->gradient, m.up, m.outputs}, by_down = {at_middle, m.down, m.rank};
+    Term by_weight = {p->gradient, m.weight, m.outputs};
+    if (m.rank && !product((Product){p->pool, p->tokens, m.rank, {by_up}, at_middle})) return 0;
+    if (p->at_x && !product((Product){p->pool, p->tokens, m.inputs, {by_weight, by_down}, p->at_x}))
+        return 0;
     if (!m.rank) return 1;
-    return product((Product){p->pool,
-                             m.rank,
-                             m.inputs,
-                             {over_tokens(p, at_middle, p->x)},
-                             0,
-                             p->at_down,
-                             1,
-                             m.inputs,
-                             1}) &&
-           product((Product){p->pool,
-                             m.rank,
-                             m.outputs,
-                             {over_tokens(p, p->middle, p->gradient)},
-                             0,
-                             p->at_up,
-                             p->scale,
-                             1,
-                             m.rank});
+
+    Product at_down = over_tokens(p, at_middle, p->x, m.inputs);
+    at_down.exact = (Exact){p->at_down, m.inputs, 1, 1};
+    if (!product(at_down)) return 0;
+    Product at_up = over_tokens(p, p->middle, p->gradient, m.outputs);
+    at_up.exact = (Exact){p->at_up, 1, m.rank, p->scale};
+    return product(at_up);
 }

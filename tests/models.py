@@ -34,11 +34,21 @@ _LINEAR = _SHAPE | {
     "linear_key_head_dim": 8,
     "linear_value_head_dim": 8,
 }
+_LONGROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 1e4,
+    "factor": 32.0,
+    "original_max_position_embeddings": 32,
+    "short_factor": [1.0] * 4,
+    "long_factor": [4.0] * 4,
+}
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 
 ARCHITECTURES = {
     "llama": ("llama", _SHAPE),
     "wide": ("llama", {**_SHAPE, "hidden_size": 64}),
+    "odd": ("llama", {**_SHAPE, "intermediate_size": 63}),
+    "longrope": ("llama", {**_SHAPE, "rope_parameters": _LONGROPE}),
     "qwen2": ("qwen2", _SHAPE),
     "qwen3": ("qwen3", _SHAPE),
     "gpt2": ("gpt2", {"n_embd": 32, "n_layer": 2, "n_head": 4}),

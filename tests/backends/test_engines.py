@@ -124,7 +124,7 @@ def test_an_adapter_on_the_top_layer_gets_the_plain_gradients(make_backend):
     torch.testing.assert_close(ours, stock, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("architecture", ["recurrent", "scaled_logits"])
+@pytest.mark.parametrize("architecture", ["recurrent", "scaled_logits", "longrope"])
 def test_a_model_that_the_tree_cannot_serve_trains_on_the_plain_path(
     make_backend, architecture, caplog
 ):

@@ -21,7 +21,8 @@ from ratoon.backends.torch.layers import FrozenLinear, freeze_linears, fuse_adap
 from ratoon.backends.torch.loading import TorchSettings
 from ratoon.backends.torch.sight import Sight
 from ratoon.backends.torch.tree import PrefixTree
-from ratoon.core.backend import Example, Update
+from ratoon.backends.torch.tree_engine import TreeEngine
+from ratoon.core.backend import BASE, Example, Update
 from tests.models import make_tokenizer
 
 NEEDS = {"avx2": "avx2", "avx512": "avx512_bw", "bfloat16": "avx512_bf16"}
@@ -65,7 +66,7 @@ def assert_same_function(ours, stock, inputs, dtype):
 
 def network():
     torch.manual_seed(0)
-    sizes = [(12, 70, True), (70, 230, False), (230, 6, True), (6, 5, True)]
+    sizes = [(12, 70, True), (70, 231, False), (231, 6, True), (6, 5, True)]
     return torch.nn.Sequential(*(torch.nn.Linear(*size) for size in sizes))
 
 
@@ -201,3 +202,25 @@ def test_fused_layers_score_and_learn_as_the_stock_model_with_peft(
     ours = torch.cat([weight.grad.flatten() for weight in backend.parameters.values()])
     wanted = torch.cat([stock.get_parameter(name).grad.flatten() for name in backend.parameters])
     assert_near([ours], [wanted], dtype)
+
+
+def test_an_odd_width_keeps_the_prefix_tree(tiny_models):
+    assert isinstance(TorchBackend(TorchSettings(model=tiny_models("odd"))).engine, TreeEngine)
+
+
+def test_biases_and_whole_layers_of_an_adapter_gather_small_updates_in_bfloat16(
+    tiny_models, tmp_path
+):
+    config = LoraConfig(target_modules=["q_proj"], modules_to_save=["norm"], bias="all")
+    stock = AutoModelForCausalLM.from_pretrained(model := tiny_models("qwen2"))
+    get_peft_model(stock, config).save_pretrained(tmp_path)
+    backend = TorchBackend(TorchSettings(model=model, adapter=tmp_path, precision="bfloat16"))
+    example = Example((1, 2, 3), (4, 5), weight=1.0)
+
+    for _ in range(2):
+        backend.train_step([example], Update(1e-4))
+        backend.logprobs([example], version=BASE)
+
+    assert {weight.dtype for weight in backend.parameters.values()} == {torch.float32}
+    norm = backend.parameters["model.norm.modules_to_save.default.weight"]
+    assert (norm - 1).abs().median().item() == pytest.approx(2e-4, rel=0.05)

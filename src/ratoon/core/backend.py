@@ -42,7 +42,7 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Request:
-    """One answer to sample. The result depends on its seed, and not on the rest of the batch."""
+    """One answer to sample. Its seed decides it. The rest of the batch affects only rounding."""
 
     prompt: Tokens
     seed: int

@@ -56,6 +56,11 @@ class TorchBackend(Learner):
             super().__init__(loading.load_model(settings), settings)
             self.engine = choose_engine(self._model, settings)
         self._autocast = settings.tuning == "full" and settings.precision == "bfloat16"
+        self._rounded = {n: p.dtype for n, p in self.parameters.items() if p.dtype != torch.float32}
+        """Biases or whole layers that an adapter trains. Updates would round away in their own
+        precision, so they are kept in float32 and cast as the model runs."""
+        for name in self._rounded:
+            self.parameters[name].data = self.parameters[name].data.float()
         self._cached_version: str | None = None
         """The version of the weights that filled the engine's KV cache, if that is valid."""
 
@@ -197,6 +202,10 @@ class TorchBackend(Learner):
     def _running(self, version: str) -> Iterator[None]:
         """Put a version's weights in the model, and compute at the chosen precision."""
         weights = {} if version == CURRENT else self._frozen(version)
+        weights = weights | {
+            name: weights.get(name, self.parameters[name].data).to(dtype)
+            for name, dtype in self._rounded.items()
+        }
         current = {name: self.parameters[name].data for name in weights}
         try:
             for name, tensor in weights.items():
@@ -210,4 +219,6 @@ class TorchBackend(Learner):
                 yield
         finally:
             for name, tensor in current.items():
-                self.parameters[name].data = tensor
+                parameter = self.parameters[name]
+                parameter.data = tensor
+                parameter.grad = None if parameter.grad is None else parameter.grad.float()

@@ -21,7 +21,7 @@ class Norm(torch.nn.RMSNorm):
     """Without Ratoon's kernels it is torch's, one GPU kernel where `transformers` has eight."""
 
     def __init__(self, stock: Any) -> None:
-        super().__init__(stock.weight.shape, stock.variance_epsilon, device="meta")
+        super().__init__(stock.weight.shape, float(stock.variance_epsilon), device="meta")
         self.weight = stock.weight
 
     def forward(self, x: Tensor) -> Tensor:
@@ -49,12 +49,12 @@ class SelfAttention(torch.nn.Module):
         self.q_proj, self.k_proj, self.v_proj = stock.q_proj, stock.k_proj, stock.v_proj
         self.o_proj = stock.o_proj
         self.q_norm, self.k_norm = getattr(stock, "q_norm", None), getattr(stock, "k_norm", None)
-        self._layer, self._size, self._scale = stock.layer_idx, stock.head_dim, stock.scaling
+        self.layer_idx, self._size, self._scale = stock.layer_idx, stock.head_dim, stock.scaling
         window = getattr(stock, "sliding_window", getattr(stock.config, "sliding_window", None))
         self._window = window or 0
 
     def attend(self, attention: Attention, query: Tensor, kv: Tensor) -> Tensor:
-        return attention(self._layer, query, kv, self._scale, self._window)
+        return attention(self.layer_idx, query, kv, self._scale, self._window)
 
     def forward(
         self,
@@ -98,7 +98,7 @@ class DecoderLayer(torch.nn.Module):
             attention.k_norm,
         )
         if len(matrices) == 7 and all(isinstance(norm, Norm | None) for norm in norms):
-            scales = [(norm.weight, float(norm.eps)) if norm else (None, 0.0) for norm in norms]
+            scales = [(norm.weight, norm.eps) if norm else (None, 0.0) for norm in norms]
             weights = [*(m.weight for m in matrices), *(w for w, _ in scales if w is not None)]
             if kernels.serve(*weights):
                 self._whole = kernels.Layer(matrices, scales)
@@ -135,5 +135,6 @@ def fuse_layers(model: PreTrainedModel) -> None:
             kinds["MLP"] = GatedMlp
     fused = {family + name: kind for family in FAMILIES for name, kind in kinds.items()}
     for name, stock in reversed(list(model.named_modules())):  # each after its own parts
-        if kind := fused.get(type(stock).__name__):
+        kind = fused.get(type(stock).__name__)
+        if kind and not (kind is GatedMlp and stock.intermediate_size % 2):
             model.set_submodule(name, kind(stock).eval())

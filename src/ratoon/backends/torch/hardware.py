@@ -146,12 +146,13 @@ def _cpu() -> Hardware:
     # Without these instructions bfloat16 is emulated, and several times slower than float32.
     capabilities = torch.cpu.get_capabilities()
     native_bfloat16 = capabilities.get("avx512_bf16") or capabilities.get("amx_bf16")
-    own = "with" if kernels.build_for(torch.float32) else "without"
+    precision: Literal["float32", "bfloat16"] = "bfloat16" if native_bfloat16 else "float32"
+    own = "with" if kernels.build_for(getattr(torch, precision)) else "without"
     instructions = torch.backends.cpu.get_cpu_capability()
     return Hardware(
         device="cpu",
         description=f"{torch.get_num_threads()} threads, {instructions}, {own} Ratoon's kernels",
-        precision="bfloat16" if native_bfloat16 else "float32",
+        precision=precision,
         model="HuggingFaceTB/SmolLM2-135M-Instruct",
         work=CORE_WORK * min(torch.get_num_threads(), MOST_CORES),
     )

@@ -6,7 +6,6 @@ of threads.
 
 import ctypes
 import math
-import os
 import struct
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache, reduce
@@ -25,8 +24,8 @@ PACKAGE = "ratoon_kernels"
 """Where the wheel keeps them, which it does on Linux for x86-64."""
 LANES = 32
 """The most queries that attention takes at once."""
-CORES, MOST_PARTS = os.cpu_count() or 1, 8
-"""Attention's backward pass adds up the keys' gradient in enough parts to keep the cores busy."""
+BACKWARD_TASKS = 8
+"""The fewest tasks of attention's backward pass. Each has one head, and its own keys' gradient."""
 
 Field = Tensor | bytes | int | float | None
 _PACKERS: dict[type, Callable[[Any], bytes]] = {
@@ -269,7 +268,7 @@ class Attention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None, None, None]:
         *_, query, kv = saved = ctx.saved_tensors
-        parts = min(CORES // math.gcd(CORES, kv.shape[2]), MOST_PARTS)
+        parts = 2 * math.ceil(BACKWARD_TASKS / 2 / kv.shape[2])
         at_query = torch.empty_like(query)
         at_kv = torch.zeros(parts, *kv.shape, dtype=torch.float32)
         results = gradient.contiguous(), at_query, at_kv, parts, len(kv)

@@ -163,7 +163,8 @@ def write_adapter(adapter: Adapter, folder: Path) -> None:
 
 def leaves_base_alone(adapter: Path) -> bool:
     """False for an adapter that brings whole layers, such as embeddings, or rewrites them."""
-    harmless = read_adapter(adapter).init_lora_weights in _INITS_THAT_KEEP_BASE
+    config = read_adapter(adapter)
+    harmless = config.init_lora_weights in _INITS_THAT_KEEP_BASE and not config.layer_replication
     return harmless and all(".lora_" in key for key in adapter_shapes(adapter))
 
 

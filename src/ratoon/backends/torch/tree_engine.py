@@ -240,6 +240,8 @@ def _declared_obstacle(model: PreTrainedModel) -> str | None:
         return "its attention cannot be replaced"
     if any(getattr(config, f"{part}_logit_softcapping", None) for part in ("attn", "final")):
         return "it caps its logits"
+    if (getattr(config, "rope_parameters", None) or {}).get("rope_type") == "longrope":
+        return "its positions are scaled by the length of each sequence"
     return None
 
 
