@@ -95,7 +95,7 @@ def test_a_family_trains_and_stock_peft_gives_our_logprobs(tiny_families, short_
     expected = ours(trained(model, 0, adapter=result.adapter, tuning="none"))
     assert stock(own_class(model)) != expected
     assert stock(own_class(model), export) == expected
-    assert all(tensor.any() for tensor in load_file(export / WEIGHTS).values())
+    assert [name for name, tensor in load_file(export / WEIGHTS).items() if not tensor.any()] == []
 
 
 def test_peft_never_drops_a_multimodal_adapter_in_silence(tiny_families, tmp_path):
