@@ -41,7 +41,8 @@ def measure(script: str, workload: Workload, root: Path = ROOT, **options: int) 
     command = [sys.executable, root / "benchmarks" / script, job]
     paths = filter(None, [str(root / "src"), os.environ.get("PYTHONPATH")])
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
-    return Cost(**json.loads(subprocess.check_output(command, env=environment)))
+    printed = subprocess.check_output(command, env=environment)  # libraries may print before it
+    return Cost(**json.loads(printed.splitlines()[-1]))
 
 
 def report(run: Callable[..., list[Seconds]]) -> None:
