@@ -22,7 +22,7 @@ from workloads import WORKLOADS, Workload
 
 from ratoon.backends.torch import hardware
 
-MICRO_BATCHES = {"gate": 1, "agent": 1, "long answer": 8, "supervised": 4, "short rows": 16}
+MICRO_BATCHES = {"gate": 1, "agent": 1, "long answer": 4, "supervised": 1, "short rows": 16}
 """TRL's micro-batch sizes, unless --micro-batch gives others. TRL is not timed on "episode"."""
 SHORT_STEPS = 15
 """A step on short rows takes a second or less, so every trainer makes this many."""
