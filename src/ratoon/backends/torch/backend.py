@@ -219,6 +219,7 @@ class TorchBackend(Learner):
                 yield
         finally:
             for name, tensor in current.items():
-                parameter = self.parameters[name]
-                parameter.data = tensor
-                parameter.grad = None if parameter.grad is None else parameter.grad.float()
+                self.parameters[name].data = tensor
+            for name in self._rounded:
+                if (gradient := self.parameters[name].grad) is not None:
+                    self.parameters[name].grad = gradient.float()

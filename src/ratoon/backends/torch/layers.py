@@ -99,15 +99,15 @@ class FusedLora(lora.Linear):
 
     def prepare(self) -> None:
         """Copy the adapter for the kernels. After the first call, call it whenever that changes."""
-        base, (down, up, scale) = self.base_layer, self._adapter()
-        self.matrices = None
-        if isinstance(base, FrozenLinear) and base.frozen and self._is_plain():
-            down, up = (m.detach().to(base.weight.dtype).contiguous() for m in (down, scale * up))
-            if kernels.serve(down, up):
-                adds = torch.is_grad_enabled() or up.any()  # the reference's adapter is zero
-                self.matrices = kernels.Matrices(
-                    base.weight, base.bias, (down, up) if adds else None
-                )
+        base, self.matrices = self.base_layer, None
+        if not (isinstance(base, FrozenLinear) and base.frozen and self._is_plain()):
+            return
+        down, up, scale = self._adapter()
+        if not kernels.serve(base.weight) or len(down) % 2:
+            return
+        down, up = (m.detach().to(base.weight.dtype).contiguous() for m in (down, scale * up))
+        adds = torch.is_grad_enabled() or up.any()  # the reference's adapter is zero
+        self.matrices = kernels.Matrices(base.weight, base.bias, (down, up) if adds else None)
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         layer = self.matrices

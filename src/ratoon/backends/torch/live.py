@@ -18,6 +18,7 @@ from ratoon.backends.torch.engine import PlainEngine
 from ratoon.backends.torch.loading import TorchSettings, adapted
 from ratoon.backends.torch.prefix_cache import CachedEngine, PrefixCache, Reads, Trail
 from ratoon.backends.torch.sampling import MAX_ANSWERS
+from ratoon.backends.torch.sight import on_device
 from ratoon.backends.torch.threads import Load, release_team
 from ratoon.backends.torch.tree_engine import choose_engine
 from ratoon.backends.torch.vocabulary import has_vocabulary, load_tokenizer, rows_of
@@ -244,5 +245,4 @@ def _restricted(logits: Tensor, answers: Sequence[Answer]) -> Tensor:
             forbidden[row, np.asarray(allowed)] = False
         else:
             forbidden[row] = forbidden[first[id(allowed)]]
-    mask = torch.from_numpy(forbidden).to(logits.device, non_blocking=True)
-    return logits.masked_fill(mask, -torch.inf)
+    return logits.masked_fill(on_device(forbidden, logits.device), -torch.inf)

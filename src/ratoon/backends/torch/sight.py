@@ -67,6 +67,6 @@ class Sight:
         )
 
 
-def on_device(values: Nodes, device: torch.device) -> torch.Tensor:
+def on_device(values: Nodes | NDArray[np.bool], device: torch.device) -> torch.Tensor:
     """These numbers as a tensor, without waiting for the device's earlier work."""
     return torch.from_numpy(values).to(device, non_blocking=True)

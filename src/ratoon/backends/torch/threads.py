@@ -35,7 +35,8 @@ class _Reading(NamedTuple):
 def _read() -> _Reading:
     times = psutil.cpu_times(percpu=True)
     if hasattr(os, "sched_getaffinity"):
-        times = [each for core, each in enumerate(times) if core in os.sched_getaffinity(0)]
+        allowed = os.sched_getaffinity(0)
+        times = [each for core, each in enumerate(times) if core in allowed]
     busy = sum(core.user + core.system for core in times)
     return _Reading(time.monotonic(), busy - time.process_time(), len(times))
 

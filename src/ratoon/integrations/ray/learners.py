@@ -8,12 +8,12 @@ weights. It has the only optimizer, so a learner that is lost takes nothing of v
 import logging
 from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
-from itertools import accumulate, pairwise, takewhile
-from operator import eq
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any, TypeVar
 
 from ratoon.backends.torch.backend import TorchBackend
+from ratoon.backends.torch.tree import common_prefix
 from ratoon.core.backend import CURRENT, Continuation, Example, Logprobs, StepResult, Update
 from ratoon.core.errors import ServiceError
 from ratoon.integrations.ray.collective import Collective, CollectiveError, Meeting, host
@@ -233,5 +233,4 @@ def owners(costs: Sequence[int], start: int, total: int, learners: int) -> list[
 def _added(before: Continuation, item: Continuation) -> int:
     if item.prompt == before.prompt:
         return len(item.tokens)
-    shared = sum(takewhile(bool, map(eq, before.prompt, item.prompt)))
-    return len(item.prompt) - shared + len(item.tokens)
+    return len(item.prompt) - common_prefix(before.prompt, item.prompt) + len(item.tokens)
