@@ -48,12 +48,12 @@ class Cluster:
         return sum(needed[phase] for phase in phases) / (self.rates.tflops * 1e12)
 
     def sampling(self, workload: Workload) -> float:
-        """Each decoding step of each wave of answers reads the weights, and a float32 cache."""
+        """Each decoding step of each wave of answers reads the weights and the bfloat16 cache."""
         own = workload.prompt_tokens - workload.shared_tokens
         own += workload.answers * workload.answer_tokens
         tokens = workload.shared_tokens + MAX_ANSWERS // workload.answers * own
         cached = 2 * MODEL.num_hidden_layers * MODEL.num_key_value_heads * MODEL.head_dim
-        read = (MODEL_BYTES + 4 * tokens * cached) / (self.rates.memory_tb * 1e12)
+        read = (MODEL_BYTES + 2 * tokens * cached) / (self.rates.memory_tb * 1e12)
         waves = math.ceil(workload.prompts * workload.answers / MAX_ANSWERS)
         return self.computing(workload, "sample") + waves * workload.answer_tokens * read
 
